@@ -1,0 +1,90 @@
+//! What can be wrong with a GGUF file.
+
+use std::io;
+
+/// Why one file could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The source or the destination failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The file is something else; the text says what it looks like.
+    #[error("not a GGUF file: {0}")]
+    Foreign(&'static str),
+    /// A version other than 2 or 3.
+    #[error("GGUF version {0} is not supported (2 and 3 are)")]
+    Version(u32),
+    /// The file ends early.
+    #[error("the file is truncated: it has {size} bytes, and {what} needs {needed}")]
+    Truncated {
+        /// The part that is cut off.
+        what: String,
+        /// Where that part ends.
+        needed: u64,
+        /// Where the file ends.
+        size: u64,
+    },
+    /// One of the [`limits`](crate::limits) is passed.
+    #[error("too many {what}: {found}, and the limit is {limit}")]
+    Limit {
+        /// What is counted.
+        what: &'static str,
+        /// The count in the file.
+        found: u64,
+        /// The most that is accepted.
+        limit: u64,
+    },
+    /// A tensor's type number is not one of ggml's.
+    #[error("tensor {tensor:?} has the unknown type {id}")]
+    UnknownEncoding {
+        /// The tensor's name.
+        tensor: String,
+        /// The type number.
+        id: u32,
+    },
+    /// One file of a split model is absent.
+    #[error("this shard of a split model is missing")]
+    MissingShard,
+    /// A key that the format itself defines is wrong.
+    #[error(transparent)]
+    Metadata(#[from] MetadataError),
+    /// The file breaks a rule of the format.
+    #[error("{0}")]
+    Malformed(String),
+}
+
+impl Error {
+    pub(crate) fn check_limit(what: &'static str, found: u64, limit: u64) -> Result<u64, Self> {
+        if found > limit { Err(Self::Limit { what, found, limit }) } else { Ok(found) }
+    }
+}
+
+/// An [`Error`] with the file in which it happened.
+#[derive(Debug, thiserror::Error)]
+#[error("{file}: {error}")]
+pub struct FileError {
+    /// The file's path or address.
+    pub file: String,
+    /// What is wrong with it.
+    pub error: Error,
+}
+
+/// A metadata key is absent, or its value is not what the caller needs.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum MetadataError {
+    /// The key is absent.
+    #[error("the metadata key {0:?} is missing")]
+    Missing(String),
+    /// The value has another type, or is out of range.
+    #[error("the metadata key {key:?} should be {expected}, but is {found}")]
+    Mismatch {
+        /// The key.
+        key: String,
+        /// What was asked for.
+        expected: &'static str,
+        /// What is there.
+        found: String,
+    },
+}

@@ -1,0 +1,44 @@
+#![doc = include_str!("../README.md")]
+#![deny(unsafe_code)]
+
+mod error;
+mod header;
+mod metadata;
+mod model;
+mod parse;
+mod source;
+mod tensor;
+mod value;
+mod writer;
+
+pub use error::{Error, FileError, MetadataError};
+pub use header::Header;
+pub use metadata::{Encode, Metadata};
+pub use model::{Gguf, Shard, shard_names};
+pub use plimsoll_quant::Encoding;
+pub use source::{Mapping, Ranged, Source};
+pub use tensor::{Tensor, TensorSpec};
+pub use value::{Array, FromValue, Kind, Value};
+pub use writer::Writer;
+
+const MAGIC: [u8; 4] = *b"GGUF";
+const ALIGNMENT_KEY: &str = "general.alignment";
+const DEFAULT_ALIGNMENT: u32 = 32;
+
+/// What the reader accepts. Each limit is far above any real model.
+pub mod limits {
+    /// Bytes of metadata and tensor table in one file.
+    pub const HEADER_BYTES: u64 = 128 << 20;
+    /// Metadata keys in one file.
+    pub const KEYS: u64 = 1 << 16;
+    /// Tensors in one model.
+    pub const TENSORS: u64 = 1 << 17;
+    /// Bytes in a key or in a tensor's name.
+    pub const NAME_BYTES: u64 = 256;
+    /// Dimensions of a tensor.
+    pub const DIMENSIONS: u64 = 4;
+    /// Levels of arrays inside arrays.
+    pub const NESTING: u64 = 8;
+    /// Bytes of tensor alignment.
+    pub const ALIGNMENT: u64 = 1 << 24;
+}

@@ -1,0 +1,178 @@
+//! A whole model: one file, or the shards of a split one with their tensor tables merged.
+
+use std::collections::HashMap;
+use std::io;
+use std::path::Path;
+
+use crate::{Error, FileError, Header, Mapping, Source, Tensor, limits};
+
+/// One file of a model.
+#[derive(Debug)]
+pub struct Shard {
+    name: String,
+    header: Header,
+    mapping: Option<Mapping>,
+}
+
+impl Shard {
+    /// The file's path or address.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The file's own header.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The mapped file, if the model was opened from a path.
+    pub fn mapping(&self) -> Option<&Mapping> {
+        self.mapping.as_ref()
+    }
+}
+
+/// A model's metadata and all of its tensors. Opening one reads headers only.
+#[derive(Debug)]
+pub struct Gguf {
+    shards: Vec<Shard>,
+    tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+}
+
+impl Gguf {
+    /// Opens the file at `path` and, if it is any shard of a split model, the others beside it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, FileError> {
+        let path = path.as_ref();
+        let named = path.to_string_lossy();
+        Self::assemble(&named, |name| {
+            // The path as given is used where it can be, since it need not be UTF-8.
+            let sibling = || path.with_file_name(Path::new(name).file_name().unwrap_or_default());
+            let mapping = if name == named { Mapping::open(path) } else { Mapping::open(&sibling()) }?;
+            Ok((Header::read(mapping.clone())?, Some(mapping)))
+        })
+    }
+
+    /// Like [`open`](Self::open), for files that `source` finds by name. Their tensor data is not available.
+    pub fn open_with<S: Source + 'static>(
+        name: &str,
+        mut source: impl FnMut(&str) -> io::Result<S>,
+    ) -> Result<Self, FileError> {
+        Self::assemble(name, |name| Ok((Header::read(source(name)?)?, None)))
+    }
+
+    fn assemble(
+        name: &str,
+        mut read: impl FnMut(&str) -> Result<(Header, Option<Mapping>), Error>,
+    ) -> Result<Self, FileError> {
+        let mut open = |file: &str| match read(file) {
+            Ok((header, mapping)) => Ok(Shard { name: file.into(), header, mapping }),
+            Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound && file != name => {
+                Err(in_file(file, Error::MissingShard))
+            }
+            Err(error) => Err(in_file(file, error)),
+        };
+        let named = open(name)?;
+        let (_, count) = split_position(&named)?;
+        if count == 1 {
+            return Self::merge(vec![named]);
+        }
+        let Some(names) = shard_names(name).filter(|names| names.len() == count) else {
+            let message =
+                format!("this is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf");
+            return Err(in_file(name, Error::Malformed(message)));
+        };
+        let mut named = Some(named);
+        let mut shards = Vec::new();
+        for (index, file) in names.iter().enumerate() {
+            let shard = named.take_if(|_| file == name).map_or_else(|| open(file), Ok)?;
+            let (number, of) = split_position(&shard)?;
+            if (number, of) != (index, count) {
+                let message = format!("its header says that it is shard {} of {of}", number + 1);
+                return Err(in_file(file, Error::Malformed(message)));
+            }
+            shards.push(shard);
+        }
+        Self::merge(shards)
+    }
+
+    fn merge(shards: Vec<Shard>) -> Result<Self, FileError> {
+        let (mut tensors, mut by_name) = (Vec::new(), HashMap::new());
+        for (index, shard) in shards.iter().enumerate() {
+            for tensor in shard.header.tensors() {
+                if by_name.insert(tensor.name().to_owned(), tensors.len()).is_some() {
+                    let message = format!("tensor {:?} appears twice", tensor.name());
+                    return Err(in_file(&shard.name, Error::Malformed(message)));
+                }
+                tensors.push(Tensor { shard: index, ..tensor.clone() });
+            }
+            Error::check_limit("tensors", tensors.len() as u64, limits::TENSORS)
+                .map_err(|error| in_file(&shard.name, error))?;
+        }
+        let first = &shards[0];
+        match first.header.get::<u64>("split.tensors.count").map_err(|e| in_file(&first.name, e.into()))? {
+            Some(stated) if shards.len() > 1 && stated != tensors.len() as u64 => {
+                let message = format!("the shards hold {} tensors, but should hold {stated}", tensors.len());
+                Err(in_file(&first.name, Error::Malformed(message)))
+            }
+            _ => Ok(Self { shards, tensors, by_name }),
+        }
+    }
+
+    /// The first shard's header, which has the model's metadata.
+    pub fn header(&self) -> &Header {
+        &self.shards[0].header
+    }
+
+    /// The files, in order. There is at least one.
+    pub fn shards(&self) -> &[Shard] {
+        &self.shards
+    }
+
+    /// The tensors of every shard.
+    pub fn tensors(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// The tensor called `name`.
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// The size of all tensors, without padding.
+    pub fn tensor_bytes(&self) -> u64 {
+        self.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.bytes()))
+    }
+
+    /// The data of one of this model's tensors, if the model was opened from a path.
+    pub fn data(&self, tensor: &Tensor) -> Option<&[u8]> {
+        let range = tensor.range();
+        let file = self.shards.get(tensor.shard)?.mapping.as_ref()?;
+        file.as_ref().get(range.start as usize..range.end as usize)
+    }
+}
+
+fn in_file(file: &str, error: Error) -> FileError {
+    FileError { file: file.into(), error }
+}
+
+/// The shard's index and the number of shards. A merged file keeps these keys, with a count of 0.
+fn split_position(shard: &Shard) -> Result<(usize, usize), FileError> {
+    let get = |key: &str| match shard.header.get::<u32>(key) {
+        Ok(value) => Ok(value.unwrap_or(0) as usize),
+        Err(error) => Err(in_file(&shard.name, error.into())),
+    };
+    Ok((get("split.no")?, get("split.count")?.max(1)))
+}
+
+/// The names of all shards, given one that ends like `-00002-of-00005.gguf`.
+pub fn shard_names(name: &str) -> Option<Vec<String>> {
+    let (stem, extension) = name.rsplit_once('.')?;
+    let (rest, count) = stem.rsplit_once("-of-")?;
+    let (prefix, number) = rest.rsplit_once('-')?;
+    let parse = |digits: &str| -> Option<u32> {
+        (digits.len() == 5 && digits.bytes().all(|b| b.is_ascii_digit())).then(|| digits.parse().ok())?
+    };
+    let all = 1..=parse(count)?;
+    all.contains(&parse(number)?)
+        .then(|| all.map(|n| format!("{prefix}-{n:05}-of-{count}.{extension}")).collect())
+}

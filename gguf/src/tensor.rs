@@ -1,0 +1,88 @@
+//! Rows of the tensor table.
+
+use std::ops::Range;
+
+use crate::{Encoding, Error, limits};
+
+/// A tensor's name, shape and encoding, with a size that is known to be whole blocks and not to overflow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorSpec {
+    name: String,
+    shape: Vec<u64>,
+    encoding: Encoding,
+    bytes: u64,
+}
+
+impl TensorSpec {
+    /// Checks and sizes a tensor. `shape` is in GGUF's order: the length of a row comes first.
+    pub fn new(name: impl Into<String>, shape: &[u64], encoding: Encoding) -> Result<Self, Error> {
+        let name = name.into();
+        Error::check_limit("bytes in a name", name.len() as u64, limits::NAME_BYTES)?;
+        Error::check_limit("dimensions in a tensor", shape.len() as u64, limits::DIMENSIONS)?;
+        let row = shape.first().copied().unwrap_or(1);
+        let block = encoding.block_values() as u64;
+        if !row.is_multiple_of(block) {
+            return Err(Error::Malformed(format!(
+                "tensor {name:?} has rows of {row} values, which are not whole {encoding} blocks of {block}"
+            )));
+        }
+        let values = shape.iter().try_fold(1u64, |product, &n| product.checked_mul(n));
+        match values.and_then(|values| encoding.bytes_for(values)) {
+            Some(bytes) => Ok(Self { name, shape: shape.to_vec(), encoding, bytes }),
+            None => Err(Error::Malformed(format!("tensor {name:?} has the impossible shape {shape:?}"))),
+        }
+    }
+
+    /// The tensor's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The dimensions, starting with the length of a row.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// How the values are stored.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// The number of values.
+    pub fn values(&self) -> u64 {
+        self.shape.iter().product()
+    }
+
+    /// The size of the data, without padding.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
+
+/// A tensor and its place in a file. It dereferences to its [`TensorSpec`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    pub(crate) spec: TensorSpec,
+    pub(crate) shard: usize,
+    pub(crate) offset: u64,
+}
+
+impl Tensor {
+    /// The index of the shard that holds the data.
+    pub fn shard(&self) -> usize {
+        self.shard
+    }
+
+    /// The data's bytes, counted from the start of that shard. They are known to lie inside it.
+    pub fn range(&self) -> Range<u64> {
+        self.offset..self.offset + self.spec.bytes
+    }
+}
+
+impl std::ops::Deref for Tensor {
+    type Target = TensorSpec;
+
+    fn deref(&self) -> &TensorSpec {
+        &self.spec
+    }
+}
