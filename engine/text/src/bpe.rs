@@ -1,0 +1,101 @@
+//! Byte-level BPE, as in GPT-2: text is split into words, and each word's bytes are merged by rank.
+
+use hashbrown::HashMap;
+use plimsoll_gguf::{Array, Header};
+
+use crate::merge::{Join, Merger};
+use crate::split::Rules;
+use crate::vocabulary::{Vocabulary, element};
+use crate::{Error, limits};
+
+const MERGES: &str = "tokenizer.ggml.merges";
+
+/// The character that spells each byte in a vocabulary. A byte that is visible in Latin-1 stands for
+/// itself, and the others take U+0100 onwards, in order.
+const ALPHABET: [char; 256] = {
+    let (mut alphabet, mut byte, mut spare) = (['\0'; 256], 0, 0x100);
+    while byte < 256 {
+        let visible = matches!(byte, 0x21..=0x7E | 0xA1..=0xAC | 0xAE..=0xFF);
+        alphabet[byte] = char::from_u32(if visible { byte as u32 } else { spare }).unwrap();
+        spare += !visible as u32;
+        byte += 1;
+    }
+    alphabet
+};
+
+/// The inverse of [`ALPHABET`], by code point.
+const BYTES: [Option<u8>; 0x144] = {
+    let (mut bytes, mut byte) = ([None; 0x144], 0);
+    while byte < 256 {
+        bytes[ALPHABET[byte] as usize] = Some(byte as u8);
+        byte += 1;
+    }
+    bytes
+};
+
+pub(crate) struct Bpe {
+    pub rules: &'static Rules,
+    /// The symbol that each byte starts as.
+    units: Box<[u32; 256]>,
+    joins: HashMap<(u32, u32), Join>,
+}
+
+impl Bpe {
+    /// Reads the merges. A string that is no token can still be a step towards one, so it is given a number
+    /// past the end of `vocabulary`.
+    pub fn read(header: &Header, vocabulary: &mut Vocabulary) -> Result<Self, Error> {
+        let name = header.get("tokenizer.ggml.pre")?.unwrap_or("");
+        let rules = Rules::named(name).ok_or_else(|| Error::UnknownPreTokenizer(name.into()))?;
+        let merges: Array = header.require(MERGES)?;
+        Error::check_limit(MERGES, merges.len(), limits::ENTRIES)?;
+
+        let units = ALPHABET.map(|c| vocabulary.texts.intern(c.encode_utf8(&mut [0; 4]).as_bytes())).into();
+        let (mut joins, mut joined) = (HashMap::with_capacity(merges.len()), Vec::new());
+        for (rank, merge) in (0..).zip(merges.iter()) {
+            let merge: &[u8] = element(MERGES, merge)?;
+            let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+            let (left, right) = (&merge[..space], &merge[space + 1..]);
+            joined.clear();
+            joined.extend_from_slice(left);
+            joined.extend_from_slice(right);
+            let [left, right, id] = [left, right, &joined].map(|text| vocabulary.texts.intern(text));
+            if !vocabulary.class(id).is_some_and(|class| class.is_reserved()) {
+                joins.entry((left, right)).or_insert(Join { rank, id });
+            }
+        }
+        Ok(Self { rules, units, joins })
+    }
+
+    pub fn encode(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
+        let mut spelled = String::new();
+        self.rules.split(text, &mut |word| {
+            if self.rules.whole_words {
+                spelled.clear();
+                spelled.extend(word.bytes().map(|byte| ALPHABET[usize::from(byte)]));
+                if let Some(id) = vocabulary.find_plain(spelled.as_bytes()) {
+                    return out.push(id);
+                }
+            }
+            let units = word.bytes().map(|byte| (self.units[usize::from(byte)], 1));
+            for (id, _) in merger.run(units, |left, right, _| self.joins.get(&(left, right)).copied()) {
+                if vocabulary.class(id).is_some() {
+                    out.push(id);
+                } else {
+                    // Like llama.cpp, keep the parts that are one-byte tokens and drop the others.
+                    out.extend(vocabulary.texts.get(id).iter().filter_map(|&byte| vocabulary.find([byte])));
+                }
+            }
+        });
+    }
+}
+
+/// Appends the bytes that a token's text spells. Anything outside the alphabet stands for itself.
+pub(crate) fn unescape(text: &[u8], out: &mut Vec<u8>) {
+    let Ok(text) = str::from_utf8(text) else { return out.extend_from_slice(text) };
+    for c in text.chars() {
+        match BYTES.get(c as usize) {
+            Some(&Some(byte)) => out.push(byte),
+            _ => out.extend_from_slice(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! What can be wrong with a vocabulary or a chat template.
+
+use plimsoll_gguf::MetadataError;
+
+/// Why a tokenizer could not be built, or a conversation rendered. `Display` is the whole message, on one line.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A key is absent, or has the wrong type.
+    #[error(transparent)]
+    Metadata(#[from] MetadataError),
+    /// `tokenizer.ggml.model` names a kind of tokenizer that is not implemented.
+    #[error("the tokenizer {0:?} is not supported (\"gpt2\" and \"llama\" are)")]
+    UnknownModel(String),
+    /// `tokenizer.ggml.pre` names rules that are not implemented.
+    #[error("the pre-tokenizer {0:?} is not supported")]
+    UnknownPreTokenizer(String),
+    /// The vocabulary is empty.
+    #[error("the vocabulary has no tokens")]
+    NoTokens,
+    /// An array that describes each token ends early.
+    #[error("the metadata key {key:?} has {found} entries for {tokens} tokens")]
+    TooShort {
+        /// The array's key.
+        key: &'static str,
+        /// Its length.
+        found: usize,
+        /// The size of the vocabulary.
+        tokens: usize,
+    },
+    /// A SentencePiece vocabulary cannot spell every text.
+    #[error("the vocabulary has no token for the byte {0:#04X}")]
+    MissingByte(u8),
+    /// One of the [`limits`](crate::limits) on a model's metadata is passed.
+    #[error("the metadata key {key:?} has a length of {found}, and the limit is {limit}")]
+    Limit {
+        /// The key.
+        key: &'static str,
+        /// The length in the file.
+        found: usize,
+        /// The most that is accepted.
+        limit: usize,
+    },
+    /// The template does not compile, fails while it runs, or passes a limit on rendering.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
+    /// The template called `raise_exception`, as many do when roles do not alternate.
+    #[error("the model's chat template refuses this conversation: {0}")]
+    Refused(String),
+}
+
+impl Error {
+    pub(crate) fn check_limit(key: &'static str, found: usize, limit: usize) -> Result<(), Self> {
+        if found > limit { Err(Self::Limit { key, found, limit }) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,203 @@
+//! Special tokens: which they are, which of them end a generation, and where they stand in a text.
+//!
+//! Converters often leave them unmarked, so llama.cpp recognizes many by their text. The lists here are
+//! the same, because they decide how a prompt is tokenized and where an answer stops.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use plimsoll_gguf::Header;
+
+use crate::Error;
+use crate::vocabulary::{Class, Vocabulary};
+
+/// Texts that end a generation in any vocabulary that has them, separated by spaces.
+const ENDS: &str = "<|endoftext|> <|end_of_text|> </s> <eos> [EOS] <｜end▁of▁sentence｜> \
+    <|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <turn|> <end_of_utterance> <EOT> _<EOT> [EOT] \
+    <|return|> <|call|> <|calls|> <|flush|> <|tool_response>";
+
+/// The parts of a message in the Harmony format, which a reader of the output has to tell apart.
+const DELIMITERS: &str = "<|start|> <|channel|> <|constrain|> <|message|>";
+
+/// Tokens for filling in code: the names of their keys, their usual texts, and whether they end a generation.
+const INFILL: [(&str, &str, bool); 6] = [
+    (
+        "fim_pre prefix",
+        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+        false,
+    ),
+    (
+        "fim_suf suffix",
+        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+        false,
+    ),
+    (
+        "fim_mid middle",
+        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+        false,
+    ),
+    ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]", true),
+    ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>", true),
+    ("fim_sep", "<|file_sep|>", true),
+];
+
+/// Corrects the classes of well-known tokens, and returns those that end a generation.
+pub(crate) fn recognize(
+    header: &Header,
+    vocabulary: &mut Vocabulary,
+    eos: Option<u32>,
+) -> Result<Vec<u32>, Error> {
+    let named = [eos, vocabulary.named(header, "eot")?, vocabulary.named(header, "eom")?];
+    let mut ends: Vec<u32> = named.into_iter().flatten().collect();
+    for (keys, texts, is_end) in INFILL {
+        let mut id = None;
+        for key in keys.split(' ') {
+            id = vocabulary.named(header, key)?.or(id);
+        }
+        let id = id.or_else(|| texts.split(' ').find_map(|text| reclass(vocabulary, text, Class::Control)));
+        ends.extend(id.filter(|_| is_end));
+    }
+    ends.extend(ENDS.split(' ').filter_map(|text| reclass(vocabulary, text, Class::Control)));
+    for text in DELIMITERS.split(' ') {
+        reclass(vocabulary, text, Class::Delimiter);
+    }
+
+    // In Harmony, `<|end|>` closes one message of several. In Gemma 4, `</s>` is an HTML tag.
+    let has = |text: &str| vocabulary.find(text).is_some();
+    let harmony = (has("<|call|>") || has("<|calls|>")) && (has("<|return|>") || has("<|flush|>"));
+    let exceptions =
+        [(harmony, "<|end|>", Class::Delimiter), (has("<|tool_response>"), "</s>", Class::Normal)];
+    for (applies, text, class) in exceptions {
+        if applies && let Some(id) = reclass(vocabulary, text, class) {
+            ends.retain(|&end| end != id);
+        }
+    }
+    Ok(ends)
+}
+
+fn reclass(vocabulary: &mut Vocabulary, text: &str, class: Class) -> Option<u32> {
+    vocabulary.find(text).inspect(|&id| vocabulary.classes[id as usize] = class)
+}
+
+/// A part of a text.
+pub(crate) enum Fragment {
+    Token(u32),
+    /// Bytes that hold no special token. The range is not empty.
+    Text(Range<usize>),
+}
+
+/// The special tokens that have one length, with a filter that spares most positions a look-up.
+struct Group {
+    bytes: usize,
+    first: [bool; 256],
+    last: [bool; 256],
+}
+
+impl Group {
+    fn token_at(&self, vocabulary: &Vocabulary, text: &str, at: usize) -> Option<(u32, Class)> {
+        let window = text.as_bytes().get(at..at + self.bytes)?;
+        if !self.first[usize::from(window[0])] || !self.last[usize::from(window[self.bytes - 1])] {
+            return None;
+        }
+        let id = vocabulary.find(text.get(at..at + self.bytes)?)?;
+        vocabulary.class(id).filter(|class| class.is_special()).map(|class| (id, class))
+    }
+}
+
+/// Finds special tokens in text, in one pass for each length that they have.
+pub(crate) struct Finder {
+    /// Longest first.
+    groups: Vec<Group>,
+    starts_reserved: [bool; 256],
+    /// The token that swallows the white space before it.
+    strips_before: Option<u32>,
+    /// The tokens that swallow the white space after them, in order.
+    strip_after: Vec<u32>,
+}
+
+impl Finder {
+    pub fn new(header: &Header, vocabulary: &Vocabulary) -> Result<Self, Error> {
+        // GGUF has no key for stripping, so it follows from the model's name.
+        let lowercase = |key| {
+            header.get(key).map(|name| String::from_utf8_lossy(name.unwrap_or_default()).to_ascii_lowercase())
+        };
+        let (name, pre) = (lowercase("general.name")?, lowercase("tokenizer.ggml.pre")?);
+        let phi3 = name.contains("phi-3") || name.contains("phi3");
+        let mask = pre.starts_with("jina-v2-").then_some("<mask>");
+        let mask = mask.or(name.contains("modern-bert").then_some("[MASK]"));
+
+        let (mut groups, mut starts_reserved, mut strip_after) = (BTreeMap::new(), [false; 256], Vec::new());
+        for (id, text, class) in vocabulary.iter().filter(|(.., class)| class.is_special()) {
+            let bytes = text.len();
+            let empty = || Group { bytes, first: [false; 256], last: [false; 256] };
+            let group = groups.entry(Reverse(bytes)).or_insert_with(empty);
+            group.first[usize::from(text[0])] = true;
+            group.last[usize::from(text[bytes - 1])] = true;
+            starts_reserved[usize::from(text[0])] |= class.is_reserved();
+            if phi3 && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>") {
+                strip_after.push(id);
+            }
+        }
+        let strips_before = mask.and_then(|text| vocabulary.find(text));
+        Ok(Self { groups: groups.into_values().collect(), starts_reserved, strips_before, strip_after })
+    }
+
+    /// Whether some reserved token starts with this byte.
+    pub fn may_start_reserved(&self, byte: u8) -> bool {
+        self.starts_reserved[usize::from(byte)]
+    }
+
+    /// Whether a reserved token starts at byte `at`.
+    pub fn reserved_at(&self, vocabulary: &Vocabulary, text: &str, at: usize) -> bool {
+        let mut tokens = self.groups.iter().filter_map(|group| group.token_at(vocabulary, text, at));
+        tokens.any(|(_, class)| class.is_reserved())
+    }
+
+    /// Cuts out the special tokens that `accept` allows, given their class and their first byte's position.
+    /// Where two overlap, the longer wins, and then the earlier.
+    pub fn partition(
+        &self,
+        vocabulary: &Vocabulary,
+        text: &str,
+        accept: impl Fn(Class, usize) -> bool,
+    ) -> Vec<Fragment> {
+        let mut fragments = Vec::new();
+        push_text(&mut fragments, 0..text.len());
+        for group in &self.groups {
+            for fragment in std::mem::take(&mut fragments) {
+                let Fragment::Text(Range { mut start, end }) = fragment else {
+                    fragments.push(fragment);
+                    continue;
+                };
+                let text = &text[..end];
+                let find = |at| group.token_at(vocabulary, text, at).filter(|&(_, class)| accept(class, at));
+                while let Some((at, id)) = (start..end).find_map(|at| Some((at, find(at)?.0))) {
+                    let stripped = || start + text[start..at].trim_end_matches(is_ascii_space).len();
+                    push_text(
+                        &mut fragments,
+                        start..if self.strips_before == Some(id) { stripped() } else { at },
+                    );
+                    fragments.push(Fragment::Token(id));
+                    start = at + group.bytes;
+                    if self.strip_after.binary_search(&id).is_ok() {
+                        start = end - text[start..].trim_start_matches(is_ascii_space).len();
+                    }
+                }
+                push_text(&mut fragments, start..end);
+            }
+        }
+        fragments
+    }
+}
+
+fn push_text(fragments: &mut Vec<Fragment>, range: Range<usize>) {
+    if !range.is_empty() {
+        fragments.push(Fragment::Text(range));
+    }
+}
+
+/// Unlike `char::is_ascii_whitespace`, this includes the vertical tab.
+fn is_ascii_space(c: char) -> bool {
+    c.is_ascii() && c.is_whitespace()
+}

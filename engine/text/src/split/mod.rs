@@ -1,0 +1,102 @@
+//! Pre-tokenizers: the rules that split a text into words, across which BPE never merges.
+
+mod chars;
+mod patterns;
+
+use patterns::*;
+
+/// What a value of `tokenizer.ggml.pre` means.
+pub(crate) struct Rules {
+    /// The values, separated by spaces.
+    names: &'static str,
+    /// Each pattern divides every word that the one before it left, into matches and the gaps between them.
+    passes: &'static [Pattern],
+    /// A word that is a token is taken whole, whatever the merges would make of it.
+    pub whole_words: bool,
+    /// The default for `tokenizer.ggml.add_bos_token`.
+    pub add_bos: bool,
+    /// The default for `tokenizer.ggml.bos_token_id`.
+    pub default_bos: Option<u32>,
+}
+
+const fn rules(names: &'static str, passes: &'static [Pattern]) -> Rules {
+    Rules { names, passes, whole_words: false, add_bos: false, default_bos: Some(11) }
+}
+
+static TABLE: [Rules; 17] = [
+    rules("default", &[punctuation::<false>, gpt2, numbers::<{ usize::MAX }>, three_digits]),
+    rules(
+        "gpt-2 mpt olmo phi-2 jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum modern-bert \
+         roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code",
+        &[gpt2],
+    ),
+    rules("smollm starcoder refact command-r codeshell exaone minerva-7b", &[numbers::<1>, gpt2]),
+    rules("falcon", &[punctuation::<true>, gpt2, three_digits]),
+    Rules {
+        whole_words: true,
+        add_bos: true,
+        ..rules(
+            "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano",
+            &[llama3::<3>],
+        )
+    },
+    rules("dbrx smaug-bpe", &[llama3::<3>]),
+    Rules { default_bos: None, ..rules("glm4 chatglm-bpe", &[llama3::<3>]) },
+    rules(
+        "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe \
+         bailingmoe2 llada-moe",
+        &[llama3::<1>],
+    ),
+    rules("qwen35", &[qwen35]),
+    Rules { whole_words: true, add_bos: true, ..rules("tekken", &[tekken]) },
+    rules("gpt-4o llama4 kanana2 minimax-m2", &[gpt4o]),
+    rules(
+        "deepseek-llm",
+        &[
+            line_break,
+            cased_letters,
+            wide_punctuation,
+            final_spaces,
+            asian_scripts,
+            numbers::<{ usize::MAX }>,
+        ],
+    ),
+    rules("deepseek-coder", &[line_break, spaced_letters, spaced_punctuation, asian_scripts, numbers::<1>]),
+    rules("deepseek-v3 hunyuan-dense joyai-llm", &[numbers::<3>, han_and_kana, deepseek3]),
+    rules("bloom poro-chat gpt3-finnish", &[bloom]),
+    rules("viking", &[bloom, numbers::<1>]),
+    rules("seed-coder", &[seed_coder]),
+];
+
+impl Rules {
+    /// The rules with this name. An empty name is "default".
+    pub fn named(name: &str) -> Option<&'static Self> {
+        let name = if name.is_empty() { "default" } else { name };
+        TABLE.iter().find(|rules| rules.names.split(' ').any(|known| known == name))
+    }
+
+    /// Visits the words of `text`, in linear time. None is empty, and together they are the text.
+    pub fn split<'a>(&self, text: &'a str, visit: &mut impl FnMut(&'a str)) {
+        split(self.passes, text, visit);
+    }
+}
+
+fn split<'a>(passes: &[Pattern], text: &'a str, visit: &mut impl FnMut(&'a str)) {
+    if text.is_empty() {
+        return;
+    }
+    let [pattern, later @ ..] = passes else { return visit(text) };
+    let (mut gap, mut at) = (0, 0);
+    while at < text.len() {
+        match pattern(&text[at..]) {
+            Step::Match(rest) => {
+                let end = text.len() - rest.len();
+                split(later, &text[gap..at], visit);
+                split(later, &text[at..end], visit);
+                (gap, at) = (end, end);
+            }
+            Step::Skip(rest) => at = text.len() - rest.len(),
+        }
+    }
+    split(later, &text[gap..], visit);
+}

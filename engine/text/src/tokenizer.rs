@@ -1,0 +1,194 @@
+//! Text to tokens, and what each token prints.
+
+use std::fmt;
+
+use plimsoll_gguf::Header;
+
+use crate::bpe::{self, Bpe};
+use crate::merge::{self, Merger};
+use crate::sentencepiece::{self, SentencePiece};
+use crate::special::{self, Finder, Fragment};
+use crate::texts::Texts;
+use crate::vocabulary::{Class, Vocabulary};
+use crate::{Decoder, Error};
+
+/// How [`Tokenizer::encode`] treats a text. By default both are on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Options {
+    /// Adds BOS in front and EOS behind, each only if the model asks for it.
+    pub add_bos: bool,
+    /// Turns the text of a control token into that token. User-defined tokens are matched either way.
+    pub parse_special: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { add_bos: true, parse_special: true }
+    }
+}
+
+enum Model {
+    Bpe(Bpe),
+    SentencePiece(SentencePiece),
+}
+
+/// A model's tokenizer. It owns its data, and can be shared between threads.
+pub struct Tokenizer {
+    pub(crate) vocabulary: Vocabulary,
+    pub(crate) finder: Finder,
+    /// BOS, if the model asks for it.
+    pub(crate) opening: Option<u32>,
+    /// EOS, if the model asks for it.
+    closing: Option<u32>,
+    model: Model,
+    pieces: Texts,
+    bos: Option<u32>,
+    eos: Option<u32>,
+    ends: Vec<u32>,
+}
+
+impl Tokenizer {
+    /// Reads the `tokenizer.ggml.*` keys. One that is optional and absent takes llama.cpp's default.
+    pub fn from_header(header: &Header) -> Result<Self, Error> {
+        let (is_bpe, default_eos) = match header.require("tokenizer.ggml.model")? {
+            "gpt2" => (true, 11),
+            "llama" => (false, 2),
+            other => return Err(Error::UnknownModel(other.into())),
+        };
+        let mut vocabulary = Vocabulary::read(header)?;
+        let eos = named_or(header, &vocabulary, "eos", Some(default_eos))?;
+        let ends = special::recognize(header, &mut vocabulary, eos)?;
+        let model = if is_bpe {
+            Model::Bpe(Bpe::read(header, &mut vocabulary)?)
+        } else {
+            Model::SentencePiece(SentencePiece::read(header, &vocabulary)?)
+        };
+        let (default_bos, add_bos) = match &model {
+            Model::Bpe(bpe) => (bpe.rules.default_bos, bpe.rules.add_bos),
+            Model::SentencePiece(_) => (Some(1), true),
+        };
+        let bos = named_or(header, &vocabulary, "bos", default_bos)?;
+        let add_bos = header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos);
+        let add_eos = header.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        Ok(Self {
+            finder: Finder::new(header, &vocabulary)?,
+            opening: bos.filter(|_| add_bos),
+            closing: eos.filter(|_| add_eos),
+            pieces: pieces(&vocabulary, &model),
+            vocabulary,
+            model,
+            bos,
+            eos,
+            ends,
+        })
+    }
+
+    /// The tokens of `text`, in O(n log n) time.
+    pub fn encode(&self, text: &str, options: Options) -> Vec<u32> {
+        let accept = |class, _| options.parse_special || class != Class::Control;
+        let mut tokens = Vec::from_iter(self.opening.filter(|_| options.add_bos));
+        self.encode_fragments(text, self.finder.partition(&self.vocabulary, text, accept), &mut tokens);
+        tokens.extend(self.closing.filter(|_| options.add_bos));
+        tokens
+    }
+
+    pub(crate) fn encode_fragments(&self, text: &str, fragments: Vec<Fragment>, out: &mut Vec<u32>) {
+        let mut merger = Merger::default();
+        for fragment in fragments {
+            match fragment {
+                Fragment::Token(id) => out.push(id),
+                Fragment::Text(range) => self.encode_plain(&text[range], &mut merger, out),
+            }
+        }
+    }
+
+    fn encode_plain(&self, mut text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
+        while !text.is_empty() {
+            // A quarter leaves room for SentencePiece, which spells a space in three bytes.
+            let (part, rest) = text.split_at(text.floor_char_boundary(merge::MAX_BYTES / 4));
+            match &self.model {
+                Model::Bpe(model) => model.encode(&self.vocabulary, part, merger, out),
+                Model::SentencePiece(model) => model.encode(&self.vocabulary, part, merger, out),
+            }
+            text = rest;
+        }
+    }
+
+    /// The text of `tokens`, taken as the start of a text. Control tokens print nothing.
+    pub fn decode(&self, tokens: &[u32]) -> String {
+        let mut decoder = Decoder::new(true);
+        let text: String = tokens.iter().map(|&token| decoder.push(self, token)).collect();
+        text + &decoder.finish()
+    }
+
+    /// The bytes that `token` prints, which may be part of a character. Empty for a control token, and for
+    /// a number that is out of range.
+    pub fn piece(&self, token: u32) -> &[u8] {
+        self.pieces.get(token)
+    }
+
+    /// The number of tokens.
+    #[allow(clippy::len_without_is_empty, reason = "an empty vocabulary is refused")]
+    pub fn len(&self) -> usize {
+        self.pieces.len()
+    }
+
+    /// The token that begins a sequence, whether or not the model asks for it to be added.
+    pub fn bos(&self) -> Option<u32> {
+        self.bos
+    }
+
+    /// The token that ends a sequence. Others can too: see [`is_end`](Self::is_end).
+    pub fn eos(&self) -> Option<u32> {
+        self.eos
+    }
+
+    /// Whether generation stops at `token`.
+    pub fn is_end(&self, token: u32) -> bool {
+        self.ends.contains(&token)
+    }
+
+    /// Whether encoding puts a space in front of a text.
+    pub(crate) fn adds_space(&self) -> bool {
+        matches!(&self.model, Model::SentencePiece(model) if model.space_prefix)
+    }
+}
+
+fn named_or(
+    header: &Header,
+    vocabulary: &Vocabulary,
+    name: &str,
+    default: Option<u32>,
+) -> Result<Option<u32>, Error> {
+    Ok(vocabulary.named(header, name)?.or(default.filter(|&id| vocabulary.class(id).is_some())))
+}
+
+fn pieces(vocabulary: &Vocabulary, model: &Model) -> Texts {
+    let mut pieces = Texts::default();
+    for (_, text, class) in vocabulary.iter() {
+        pieces.push_with(|out| match (class, model) {
+            (Class::Normal, Model::Bpe(_)) => bpe::unescape(text, out),
+            (Class::Normal, Model::SentencePiece(_)) => sentencepiece::unescape(text, out),
+            (Class::UserDefined | Class::Delimiter, _) => out.extend_from_slice(text),
+            (Class::Byte, _) => out.extend(named_byte(text)),
+            (Class::Control | Class::Unused, _) => {}
+        });
+    }
+    pieces
+}
+
+/// The byte that a text such as `<0x0A>` names.
+fn named_byte(text: &[u8]) -> Option<u8> {
+    let digits = str::from_utf8(text).ok()?.strip_prefix("<0x")?.strip_suffix('>')?;
+    u8::from_str_radix(digits, 16).ok()
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let model = match self.model {
+            Model::Bpe(_) => "byte-level BPE",
+            Model::SentencePiece(_) => "SentencePiece",
+        };
+        write!(f, "{model} ({} tokens)", self.len())
+    }
+}
