@@ -1,1 +1,87 @@
-//! To come.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod architecture;
+mod checkpoint;
+mod error;
+mod file_type;
+mod folder;
+mod mix;
+mod output;
+mod recipe;
+mod stream;
+mod vocabulary;
+
+use std::path::Path;
+
+use plimsoll_gguf::{Metadata, Writer};
+
+pub use error::Error;
+pub use file_type::{FileType, UnknownFileType};
+pub use folder::is_input_file;
+
+use crate::architecture::Architecture;
+use crate::folder::Json;
+use crate::output::Output;
+use crate::recipe::Recipe;
+
+/// Goes up whenever the same source would convert to different bytes, so it belongs in a cache key.
+pub const REVISION: u32 = 1;
+
+/// What a conversion wrote.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    /// The number of tensors.
+    pub tensors: usize,
+    /// The size of the file.
+    pub bytes: u64,
+}
+
+/// Converts `source`, a checkpoint's folder or a GGUF file, to one GGUF file at `output`.
+///
+/// The file appears whole or not at all, and whatever was at `output` stays until then, so a GGUF
+/// may be converted onto itself. `progress` is called on this thread with the bytes of tensor data
+/// written and their total, first with 0 and last with the total.
+pub fn convert(
+    source: &Path,
+    output: &Path,
+    file_type: FileType,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<Summary, Error> {
+    let mut recipe = if source.is_dir() { Recipe::from_folder(source) } else { Recipe::from_gguf(source) }?;
+    recipe.metadata.set("general.file_type", file_type.id()).set("general.quantization_version", 2u32);
+    let specs = mix::choose(&recipe, file_type).map_err(|error| Error::invalid(source, error))?;
+    let jobs = stream::prepare(&recipe, &specs)?;
+    if folder::holds_input(source, output) {
+        return Err(Error::write(output, std::io::Error::other("it is one of the checkpoint's own files")));
+    }
+
+    let file = Output::create(output).map_err(|error| Error::write(output, error))?;
+    let failed = |error| Error::from_writer(source, output, error);
+    let mut writer = Writer::new(file, &recipe.metadata, &specs).map_err(failed)?;
+    let summary = Summary { tensors: specs.len(), bytes: writer.file_size() };
+    let (mut done, total) = (0, specs.iter().map(|spec| spec.bytes()).sum());
+    progress(done, total);
+    stream::run(&jobs, &mut |bytes| {
+        writer.write_data(bytes).map_err(failed)?;
+        done += bytes.len() as u64;
+        progress(done, total);
+        Ok(())
+    })?;
+    writer.finish().map_err(failed)?.publish().map_err(|error| Error::write(output, error))?;
+    Ok(summary)
+}
+
+/// A GGUF file with the tokenizer and chat template of the checkpoint in `folder`, and no tensors.
+///
+/// It needs no weights, and no architecture that [`convert`] knows.
+pub fn convert_vocabulary(folder: &Path) -> Result<Vec<u8>, Error> {
+    let config = Json::read_or_empty(folder, folder::CONFIG)?;
+    let mut metadata = Metadata::new();
+    if let Ok(architecture) = Architecture::of(&config) {
+        metadata.set("general.architecture", architecture.name);
+    }
+    vocabulary::describe(folder, &config, &mut metadata)?;
+    let file = Writer::new(Vec::new(), &metadata, &[]).and_then(Writer::finish);
+    file.map_err(|error| Error::invalid(folder, error))
+}

@@ -1,0 +1,88 @@
+//! Why a conversion failed.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use plimsoll_gguf::{Encoding, FileError};
+
+/// Why a conversion failed. Its `Display` is the whole message, on one line.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message shows what its fields are")]
+pub enum Error {
+    /// A file of the source is absent or unreadable.
+    #[error("cannot read {}: {error}", path.display())]
+    Read { path: PathBuf, error: io::Error },
+    /// A file of the source breaks the rules of its format, or contradicts another.
+    #[error("{}: {problem}", path.display())]
+    Invalid { path: PathBuf, problem: String },
+    /// The source is a GGUF file that cannot be opened.
+    #[error(transparent)]
+    Gguf(#[from] FileError),
+    /// The source may be sound, but uses something that has no conversion.
+    #[error("{}: {what} is not supported (supported: {supported})", path.display())]
+    Unsupported { path: PathBuf, what: String, supported: String },
+    /// The architecture needs a tensor that the checkpoint lacks.
+    #[error("the checkpoint lacks the tensor {0:?}, which its config.json calls for")]
+    MissingTensor(String),
+    /// The checkpoint has a tensor that the architecture would not use.
+    #[error("the checkpoint has the tensor {0:?}, which its config.json does not call for")]
+    UnexpectedTensor(String),
+    /// A tensor's shape disagrees with the configuration.
+    #[error("tensor {tensor:?} has the shape {found:?}, but config.json implies {expected:?}")]
+    Shape { tensor: String, found: Vec<u64>, expected: Vec<u64> },
+    /// A weight is NaN or infinite.
+    #[error("tensor {tensor:?} holds {value}, so the weights are damaged")]
+    NotFinite { tensor: String, value: f32 },
+    /// A weight is beyond what its new encoding can hold.
+    #[error("tensor {tensor:?} holds {value:e}, which is too large for {encoding}; convert to F32 instead")]
+    TooLarge { tensor: String, value: f32, encoding: Encoding },
+    /// The output could not be written.
+    #[error("cannot write {}: {error}", path.display())]
+    Write { path: PathBuf, error: io::Error },
+    /// The system would not start a thread.
+    #[error("cannot start a thread for the conversion: {0}")]
+    Thread(io::Error),
+}
+
+impl Error {
+    /// Whether the model is unreadable or unsupported. If not, it was writing that failed.
+    pub fn is_bad_source(&self) -> bool {
+        !matches!(self, Self::Write { .. } | Self::Thread(_))
+    }
+
+    pub(crate) fn read(path: &Path, error: io::Error) -> Self {
+        Self::Read { path: path.into(), error }
+    }
+
+    pub(crate) fn write(path: &Path, error: io::Error) -> Self {
+        Self::Write { path: path.into(), error }
+    }
+
+    pub(crate) fn invalid(path: &Path, problem: impl Display) -> Self {
+        Self::Invalid { path: path.into(), problem: one_line(problem) }
+    }
+
+    pub(crate) fn unsupported(path: &Path, what: impl Display, supported: &[&str]) -> Self {
+        Self::Unsupported { path: path.into(), what: one_line(what), supported: supported.join(", ") }
+    }
+
+    /// Apart from failing to write, a GGUF writer only objects to what the source gave it.
+    pub(crate) fn from_writer(source: &Path, output: &Path, error: plimsoll_gguf::Error) -> Self {
+        match error {
+            plimsoll_gguf::Error::Io(error) => Self::write(output, error),
+            other => Self::invalid(source, other),
+        }
+    }
+}
+
+/// Parsers quote the file in their messages, and it may hold anything at any length.
+fn one_line(text: impl Display) -> String {
+    const SHOWN: usize = 400;
+    let text = text.to_string();
+    let mut characters = text.chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut line: String = characters.by_ref().take(SHOWN).collect();
+    line.extend(characters.next().map(|_| '…'));
+    line
+}

@@ -1,0 +1,141 @@
+//! Special tokens and chat templates, which transformers spreads over several files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use plimsoll_gguf::Metadata;
+use serde::Deserialize;
+
+use super::{Added, Framing, Kind, Token};
+use crate::Error;
+use crate::folder::{self, CHAT_TEMPLATE, GENERATION_CONFIG, Json, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+
+pub(super) struct Settings<'a> {
+    model: &'a Json,
+    generation: Json,
+    tokenizer: Json,
+    special_tokens: Json,
+    template_file: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token's text, or an object with its content")]
+enum TokenName {
+    Plain(String),
+    Detailed { content: String },
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a token id or a list of them")]
+enum Ids {
+    One(i64),
+    Many(Vec<i64>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a template or a list of named ones")]
+enum Templates {
+    One(String),
+    Named(Vec<NamedTemplate>),
+}
+
+#[derive(Deserialize)]
+struct NamedTemplate {
+    name: String,
+    template: String,
+}
+
+impl<'a> Settings<'a> {
+    pub fn read(folder: &Path, model: &'a Json) -> Result<Self, Error> {
+        Ok(Self {
+            model,
+            generation: Json::read_or_empty(folder, GENERATION_CONFIG)?,
+            tokenizer: Json::read_or_empty(folder, TOKENIZER_CONFIG)?,
+            special_tokens: Json::read_or_empty(folder, SPECIAL_TOKENS)?,
+            // Python reads text this way, so a Windows checkout renders the same prompt.
+            template_file: folder::read_text(&folder.join(CHAT_TEMPLATE))?
+                .map(|text| text.replace("\r\n", "\n")),
+        })
+    }
+
+    pub fn added_tokens(&self) -> Result<impl Iterator<Item = Added>, Error> {
+        let by_id: BTreeMap<u32, Added> = self.tokenizer.get("added_tokens_decoder")?.unwrap_or_default();
+        Ok(by_id.into_iter().map(|(id, token)| Added { id, ..token }))
+    }
+
+    pub fn space_prefix(&self) -> Result<Option<bool>, Error> {
+        self.tokenizer.get("add_prefix_space")
+    }
+
+    /// Adds the special ids and the templates. `framing` holds unless tokenizer_config.json overrides it.
+    pub fn describe(&self, tokens: &[Token], framing: Framing, metadata: &mut Metadata) -> Result<(), Error> {
+        let (bos, ends) = (self.ids("bos", tokens)?, self.ids("eos", tokens)?);
+        let unknown = tokens.iter().position(|token| token.kind == Kind::Unknown).map(|id| id as u32);
+        let keys = [
+            ("bos", bos.first().copied()),
+            ("unknown", self.ids("unk", tokens)?.first().copied().or(unknown)),
+            ("padding", self.ids("pad", tokens)?.first().copied()),
+        ];
+        // GGUF has room for three tokens that end an answer.
+        let end_keys = ["eos", "eot", "eom"].into_iter().zip(ends.iter().copied());
+        for (role, id) in keys.into_iter().filter_map(|(role, id)| Some((role, id?))).chain(end_keys) {
+            metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);
+        }
+        for (key, by_default) in [("add_bos_token", framing.bos), ("add_eos_token", framing.eos)] {
+            metadata.set(format!("tokenizer.ggml.{key}"), self.tokenizer.get(key)?.unwrap_or(by_default));
+        }
+        self.describe_templates(metadata)
+    }
+
+    /// The distinct tokens that any file gives this role, the tokenizer's own choice first.
+    fn ids(&self, role: &str, tokens: &[Token]) -> Result<Vec<u32>, Error> {
+        let mut ids = Vec::new();
+        for file in [&self.tokenizer, &self.special_tokens] {
+            if let Some(TokenName::Plain(text) | TokenName::Detailed { content: text }) =
+                file.get(&format!("{role}_token"))?
+            {
+                ids.extend(tokens.iter().rposition(|token| token.text == text).map(|id| id as i64));
+                break;
+            }
+        }
+        let key = format!("{role}_token_id");
+        // Generation follows config.json only where generation_config.json is silent.
+        match self.generation.get(&key)?.or(self.model.get(&key)?) {
+            Some(Ids::One(id)) => ids.push(id),
+            Some(Ids::Many(many)) => ids.extend(many),
+            None => {}
+        }
+        // An id outside the vocabulary, usually -1, is how some files say that there is none.
+        let mut distinct = Vec::new();
+        for id in ids.into_iter().filter_map(|id| u32::try_from(id).ok()) {
+            if (id as usize) < tokens.len() && !distinct.contains(&id) {
+                distinct.push(id);
+            }
+        }
+        Ok(distinct)
+    }
+
+    fn describe_templates(&self, metadata: &mut Metadata) -> Result<(), Error> {
+        const KEY: &str = "tokenizer.chat_template";
+        let named =
+            match self.template_file.clone().map(Templates::One).or(self.tokenizer.get("chat_template")?) {
+                None => Vec::new(),
+                Some(Templates::One(template)) => vec![NamedTemplate { name: "default".into(), template }],
+                Some(Templates::Named(named)) => named,
+            };
+        let mut others = Vec::new();
+        for NamedTemplate { name, template } in named {
+            if name == "default" {
+                metadata.set(KEY, template);
+            } else {
+                let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+                metadata.set(format!("{KEY}.{name}"), template);
+                others.push(name);
+            }
+        }
+        if !others.is_empty() {
+            metadata.set("tokenizer.chat_templates", others);
+        }
+        Ok(())
+    }
+}
