@@ -1,1 +1,38 @@
-//! To come.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod cache;
+mod checksum;
+mod config;
+mod download;
+mod error;
+mod http;
+mod hub;
+mod listing;
+#[cfg(feature = "mock")]
+pub mod mock;
+mod name;
+mod quant;
+mod remote;
+mod retry;
+mod url;
+
+pub use config::Config;
+pub use error::Error;
+pub use hub::Hub;
+pub use listing::{Listing, RemoteFile};
+pub use name::RepoName;
+pub use quant::Quant;
+pub use retry::Patience;
+
+/// What is accepted from a server. Each limit is far above what the hub sends for a model.
+pub mod limits {
+    /// Redirects for one request.
+    pub const REDIRECTS: usize = 10;
+    /// Files in one repository.
+    pub const FILES: usize = 1 << 18;
+    /// Pages in one listing.
+    pub const PAGES: usize = 1 << 10;
+    /// Bytes in one JSON answer.
+    pub const PAGE_BYTES: u64 = 32 << 20;
+}

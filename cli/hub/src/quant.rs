@@ -1,0 +1,129 @@
+//! Which of a repository's files are GGUF models, what each is called, and which one a name means.
+
+use std::collections::HashSet;
+
+use plimsoll_gguf::shard_names;
+
+use crate::{Listing, RemoteFile, RepoName};
+
+const FLOATS: [&str; 7] = ["BF16", "F16", "F32", "FP16", "FP32", "MXFP4", "NVFP4"];
+/// What may follow an underscore in a quant's name, besides one digit.
+const SUFFIXES: [&str; 10] = ["K", "S", "M", "L", "XS", "XXS", "XL", "XXL", "NL", "MOE"];
+
+/// One GGUF model in a repository.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Quant {
+    /// What selects it after `owner/repo:`. That is its quant in capitals, such as `Q4_K_M`, or the path
+    /// of its first file if that shows no quant or an earlier model has the same one.
+    pub name: String,
+    /// Its file, or its shards in order.
+    pub files: Vec<RemoteFile>,
+}
+
+impl Quant {
+    /// The size of all its files.
+    pub fn size(&self) -> u64 {
+        self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
+    }
+}
+
+impl Listing {
+    /// The GGUF models, ordered by path. Projectors, importance matrices and split models that lack a shard
+    /// are left out.
+    pub fn quants(&self) -> Vec<Quant> {
+        let (mut quants, mut names, mut shards) = (Vec::new(), HashSet::new(), HashSet::new());
+        for file in self.files().iter().filter(|file| is_model(&file.path)) {
+            if shards.contains(&file.path) {
+                continue;
+            }
+            let Some(mut quant) = self.model_with(&file.path) else { continue };
+            shards.extend(quant.files.iter().map(|shard| shard.path.clone()));
+            if !names.insert(quant.name.clone()) {
+                quant.name.clone_from(&file.path);
+            }
+            quants.push(quant);
+        }
+        quants
+    }
+
+    /// The model that `name` means: its file, or its quant in any case. `Q4_K_XL` also finds `UD-Q4_K_XL`.
+    ///
+    /// If it names neither, this is Q8_0. Failing that, and unless there are safetensors to convert, it is
+    /// Q4_K_M or else the first model. `None` leaves the safetensors, if there are any.
+    pub fn gguf(&self, name: &RepoName) -> Option<Quant> {
+        if let Some(path) = name.file() {
+            return self.model_with(path);
+        }
+        let quants = self.quants();
+        let exactly = |wanted: &str| quants.iter().find(|quant| quant.name == wanted);
+        let found = match name.quant().map(canonical) {
+            Some(wanted) => exactly(&wanted).or_else(|| exactly(&format!("UD-{wanted}"))),
+            None if self.has_safetensors() => exactly("Q8_0"),
+            None => exactly("Q8_0").or_else(|| exactly("Q4_K_M")).or(quants.first()),
+        };
+        found.cloned()
+    }
+
+    /// Whether the top folder has safetensors.
+    pub fn has_safetensors(&self) -> bool {
+        self.files().iter().any(|file| file.path.ends_with(".safetensors") && !file.path.contains('/'))
+    }
+
+    /// The model of which `path` is the file or any shard, if all of it is there.
+    fn model_with(&self, path: &str) -> Option<Quant> {
+        let paths = shard_names(path).unwrap_or_else(|| vec![path.into()]);
+        let files = paths.iter().map(|path| self.file(path).cloned()).collect::<Option<_>>()?;
+        let name = path.rsplit('/').find_map(label).unwrap_or_else(|| paths[0].clone());
+        Some(Quant { name, files })
+    }
+}
+
+pub(crate) fn is_gguf(path: &str) -> bool {
+    path.rsplit_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))
+}
+
+fn is_model(path: &str) -> bool {
+    let file = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
+    // `x-Q4_K_M-imatrix.gguf` is a model made with an importance matrix. `x-f16.imatrix.gguf` is the matrix.
+    let quantized = label(&file).is_some_and(|label| !FLOATS.contains(&label.as_str()));
+    let matrix = file.starts_with("imatrix") || (file.contains("imatrix") && !quantized);
+    is_gguf(&file) && !file.contains("mmproj") && !matrix
+}
+
+/// The last quant spelled out in the name of a file or a folder, in its canonical form.
+pub(crate) fn label(name: &str) -> Option<String> {
+    let name = name.to_ascii_uppercase();
+    // Each word keeps the separator that follows it, since only an underscore continues a quant.
+    let is_separator = |c: char| !c.is_ascii_alphanumeric();
+    let words: Vec<&str> = name.split_inclusive(is_separator).collect();
+    let bare = |index: usize| words[index].trim_end_matches(is_separator);
+    let start = (0..words.len()).rfind(|&index| starts_a_quant(bare(index)))?;
+
+    let mut label = String::from(if start > 0 && bare(start - 1) == "UD" { "UD-" } else { "" });
+    label += bare(start);
+    for index in start + 1..words.len() {
+        let is_suffix = SUFFIXES.contains(&bare(index)) || is_digit(bare(index));
+        if !(words[index - 1].ends_with('_') && is_suffix) {
+            break;
+        }
+        label = format!("{label}_{}", bare(index));
+    }
+    Some(canonical(&label))
+}
+
+fn starts_a_quant(word: &str) -> bool {
+    FLOATS.contains(&word)
+        || ["Q", "IQ", "TQ"].iter().any(|kind| word.strip_prefix(kind).is_some_and(is_digit))
+}
+
+fn is_digit(word: &str) -> bool {
+    matches!(word.as_bytes(), [b'0'..=b'9'])
+}
+
+fn canonical(quant: &str) -> String {
+    match quant.to_ascii_uppercase().as_str() {
+        "FP16" => "F16".into(),
+        "FP32" => "F32".into(),
+        other => other.into(),
+    }
+}

@@ -1,0 +1,94 @@
+//! How long to wait, and which failures are worth another try.
+
+use std::thread;
+use std::time::Duration;
+
+use crate::Error;
+
+/// The timeouts and retries of a [`Hub`](crate::Hub).
+#[derive(Clone, Copy, Debug)]
+pub struct Patience {
+    /// How long a connection may be silent. 30 s by default.
+    pub stall: Duration,
+    /// How long the hub has to say where a branch is, when the cache could answer instead. 3 s by default.
+    pub cached: Duration,
+    /// Further tries after a failure that may pass. They count from the last new byte. 4 by default.
+    pub retries: u32,
+    /// The pause before the first retry, which then doubles. 200 ms by default.
+    pub pause: Duration,
+    /// The longest `Retry-After` that is waited out. 60 s by default.
+    pub retry_after: Duration,
+}
+
+impl Default for Patience {
+    fn default() -> Self {
+        Self {
+            stall: Duration::from_secs(30),
+            cached: Duration::from_secs(3),
+            retries: 4,
+            pause: Duration::from_millis(200),
+            retry_after: Duration::from_secs(60),
+        }
+    }
+}
+
+/// The failures of one transfer.
+pub(crate) struct Retries {
+    patience: Patience,
+    failures: u32,
+    furthest: u64,
+}
+
+impl Retries {
+    pub(crate) fn new(patience: Patience) -> Self {
+        Self { patience, failures: 0, furthest: 0 }
+    }
+
+    /// Sleeps if a transfer that failed at byte `position` should be tried again, or else returns the error.
+    pub(crate) fn wait(&mut self, error: Error, position: u64) -> Result<(), Error> {
+        thread::sleep(self.pause(&error, position).ok_or(error)?);
+        Ok(())
+    }
+
+    fn pause(&mut self, error: &Error, position: u64) -> Option<Duration> {
+        // Only new ground counts, or a server that restarts from zero each time could go on for ever.
+        if position > self.furthest {
+            (self.furthest, self.failures) = (position, 0);
+        }
+        if self.failures >= self.patience.retries {
+            return None;
+        }
+        let backoff = self.patience.pause.saturating_mul(2u32.saturating_pow(self.failures));
+        self.failures += 1;
+        match *error {
+            Error::RateLimited { wait: Some(wait), .. } => {
+                (wait <= self.patience.retry_after).then_some(wait.max(backoff))
+            }
+            Error::RateLimited { .. } | Error::Network { .. } => Some(backoff),
+            Error::Status { status: 408 | 500 | 502..=504, .. } => Some(backoff),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_double_and_start_over_with_new_bytes() {
+        let error = Error::Status { what: "x".into(), host: "h".into(), status: 503 };
+        let mut retries = Retries::new(Patience::default());
+        let pauses = [0, 0, 9, 9, 3, 9, 9].map(|at| retries.pause(&error, at).map(|pause| pause.as_millis()));
+        assert_eq!(pauses, [Some(200), Some(400), Some(200), Some(400), Some(800), Some(1600), None]);
+    }
+
+    #[test]
+    fn retry_after_is_obeyed_up_to_a_minute() {
+        let pause = |seconds| {
+            let error = Error::RateLimited { host: "h".into(), wait: Some(Duration::from_secs(seconds)) };
+            Retries::new(Patience::default()).pause(&error, 0).map(|pause| pause.as_millis())
+        };
+        assert_eq!([0, 60, 61].map(pause), [Some(200), Some(60_000), None]);
+    }
+}
