@@ -1,0 +1,118 @@
+//! What a name means: which repository, and which model in it.
+
+use crate::*;
+
+#[test]
+fn names_and_pasted_addresses_are_understood() {
+    for (text, short) in [
+        ("a/b", "a/b"),
+        (" Qwen/Qwen2.5-0.5B:q4_k_m\n", "Qwen/Qwen2.5-0.5B:q4_k_m"),
+        ("a/b@refs/pr/3:sub/x.gguf", "a/b@refs/pr/3:sub/x.gguf"),
+        ("a/b.gguf:Q8_0", "a/b.gguf:Q8_0"),
+        ("hf.co/a/b:Q4_0", "a/b:Q4_0"),
+        ("https://huggingface.co/a/b/", "a/b"),
+        ("https://www.huggingface.co/a/b.git", "a/b"),
+        ("https://huggingface.co/a/b?library=x#use", "a/b"),
+        ("https://huggingface.co/a/b?show_file_info=Q8%2Fx.gguf", "a/b:Q8/x.gguf"),
+        ("https://huggingface.co/a/b/discussions/4", "a/b"),
+        ("https://huggingface.co/a/b/tree/main", "a/b"),
+        ("https://huggingface.co/a/b/tree/v2/UD-Q4_K_XL", "a/b@v2:UD-Q4_K_XL"),
+        ("https://huggingface.co/a/b/tree/refs%2Fpr%2F3/onnx", "a/b@refs/pr/3"),
+        ("https://huggingface.co/a/b/blob/main/model.safetensors", "a/b"),
+        ("https://huggingface.co/a/b/blob/main/my%20x.GGUF", "a/b:my x.GGUF"),
+        ("http://hf.co/a/b/resolve/refs/pr/3/s/x.gguf?download=true", "a/b@refs/pr/3:s/x.gguf"),
+    ] {
+        assert_eq!(name(text).to_string(), short);
+        assert_eq!(name(short), name(text));
+    }
+    let (quant, file) = (name("a/b:q4_0"), name("a/b@v2:x.gguf"));
+    assert_eq!(
+        (quant.repo(), quant.revision(), quant.quant(), quant.file()),
+        ("a/b", "main", Some("q4_0"), None)
+    );
+    assert_eq!(
+        (file.repo(), file.revision(), file.quant(), file.file()),
+        ("a/b", "v2", None, Some("x.gguf"))
+    );
+    assert_eq!(name("hf.co/a/b.gguf").repo(), "a/b.gguf");
+}
+
+#[test]
+fn paths_and_other_addresses_are_not_repositories() {
+    let short =
+        "x a/ a/b/c dir/name.gguf dir/name.GGUF dir/m.safetensors ./x /x ../x ~/x C:/x a/.. a/b: a--b/c";
+    let climbing =
+        "a/b@../../x a/b:../x.gguf hf.co/a/b/tree/%2E%2E hf.co/a/b/blob/main/../x.gguf hf.co/a/b%2Fc";
+    let foreign = "hf.co/a hf.co/datasets/a/b https://hf.co.example/a/b https://example.test/a/b.gguf";
+    for text in [short, climbing, foreign].iter().flat_map(|texts| texts.split(' ')).chain(["", "my dir/x"]) {
+        assert_eq!(RepoName::parse(text), None, "{text}");
+    }
+}
+
+fn listing_of(files: &[&str]) -> Listing {
+    let world = World::new();
+    world.mock.publish(REPO, files.iter().map(|&path| (path, path)));
+    world.list().unwrap()
+}
+
+/// The files that `REPO` followed by `suffix` selects.
+fn choose(listing: &Listing, suffix: &str) -> Option<String> {
+    let files = listing.gguf(&name(&format!("{REPO}{suffix}")))?.files;
+    Some(files.into_iter().map(|file| file.path).collect::<Vec<_>>().join(" "))
+}
+
+#[test]
+fn quants_are_named_after_their_files() {
+    for (path, expected) in [
+        ("Llama-3.2-1B-Q4_K_M.gguf", Some("Q4_K_M")),
+        ("llama-2-7b.q5_0.GGUF", Some("Q5_0")),
+        ("model_iq2_xxs.gguf", Some("IQ2_XXS")),
+        ("Qwen3-30B-A3B-UD-Q4_K_XL.gguf", Some("UD-Q4_K_XL")),
+        ("m-Q4_0_4_8.gguf", Some("Q4_0_4_8")),
+        ("m-Q6_K-2.gguf", Some("Q6_K")),
+        ("m-f16-TQ1_0.gguf", Some("TQ1_0")),
+        ("m-MXFP4_MOE.gguf", Some("MXFP4_MOE")),
+        ("qwen2-fp16.gguf", Some("F16")),
+        ("m-Q4_K_S-imatrix.gguf", Some("Q4_K_S")),
+        ("Q2_K/model.gguf", Some("Q2_K")),
+        ("seq2seq-é.gguf", Some("seq2seq-é.gguf")),
+        ("mmproj-F16.gguf", None),
+        ("Q8_0/m.mmproj-Q8_0.gguf", None),
+        ("imatrix_Q8_0.gguf", None),
+        ("m-f16.imatrix.gguf", None),
+        ("m-Q8_0-00001-of-00002.gguf", None),
+        ("m-Q8_0.gguf.part1of2", None),
+    ] {
+        let quants = listing_of(&[path]).quants();
+        assert_eq!(quants.first().map(|quant| quant.name.as_str()), expected, "{path}");
+    }
+}
+
+#[test]
+fn a_quant_matches_whole_and_in_any_case() {
+    let shards = ["Q6_K/m-Q6_K-00001-of-00002.gguf", "Q6_K/m-Q6_K-00002-of-00002.gguf"];
+    let others = ["m-BF16.gguf", "m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf", "mmproj-F16.gguf", "n-Q4_K_M.gguf"];
+    let listing = listing_of(&[&others[..], &[shards[1], shards[0]]].concat());
+    let quants = listing.quants();
+    let names: Vec<&str> = quants.iter().map(|quant| quant.name.as_str()).collect();
+    assert_eq!(names, ["Q6_K", "BF16", "Q4_K_M", "UD-Q4_K_XL", "n-Q4_K_M.gguf"]);
+    assert_eq!(quants[0].size(), 62);
+    for quant in &quants {
+        assert_eq!(listing.gguf(&name(&format!("{REPO}:{}", quant.name))).unwrap().files, quant.files);
+    }
+    assert_eq!(choose(&listing, ":q6_k"), Some(shards.join(" ")));
+    assert_eq!(choose(&listing, &format!(":{}", shards[1])), Some(shards.join(" ")));
+    assert_eq!(choose(&listing, ":q4_k_xl").unwrap(), "m-UD-Q4_K_XL.gguf");
+    assert_eq!(choose(&listing, ":mmproj-F16.gguf").unwrap(), "mmproj-F16.gguf");
+    assert_eq!([":Q4_K", ":F16", ":Q4"].map(|quant| choose(&listing, quant)), [None, None, None]);
+}
+
+#[test]
+fn the_default_is_q8_0_then_safetensors_then_q4_k_m_then_the_first() {
+    let files =
+        ["m-Q8_0.gguf", "model.safetensors", "m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q3_K.gguf", "README.md"];
+    let expected = [Some(0), None, Some(2), Some(3), Some(4), None];
+    for (first, expected) in expected.into_iter().enumerate() {
+        assert_eq!(choose(&listing_of(&files[first..]), "").as_deref(), expected.map(|index| files[index]));
+    }
+}
