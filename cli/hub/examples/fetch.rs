@@ -1,4 +1,4 @@
-//! `fetch NAME` downloads a model's GGUF, or else its top folder's safetensors and JSON, and prints the folder.
+//! `fetch NAME` downloads a model's GGUF, or else its safetensors and JSON, and prints their folder.
 
 use std::error::Error;
 use std::process::ExitCode;

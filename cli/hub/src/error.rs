@@ -45,7 +45,7 @@ pub enum Error {
         wait: Option<Duration>,
     },
     /// Any other status that is not success.
-    #[error("{host} answered with status {status} for {what}{}", if *.status >= 500 { "; try again later" } else { "" })]
+    #[error("{host} answered with status {status} for {what}{}", status_advice(*.status))]
     Status {
         /// What was asked for.
         what: String,
@@ -97,7 +97,8 @@ pub enum Error {
     },
     /// The cache's disk or quota has no room. What has arrived is kept, to be resumed.
     #[error(
-        "not enough disk space in {}: the download needs {} more{}; free some, or set HF_HOME to another disk",
+        "not enough disk space in {}: the download needs {} more{}; \
+         free some, or set HF_HOME to another disk",
         .folder.display(),
         size(*.needed),
         .free.map(|free| format!(", and {} is free", size(free))).unwrap_or_default()
@@ -154,6 +155,10 @@ fn token_advice(stale: bool) -> &'static str {
     } else {
         "if you have access, set HF_TOKEN to a token that can read it"
     }
+}
+
+fn status_advice(status: u16) -> &'static str {
+    if status >= 500 { "; try again later" } else { "" }
 }
 
 fn when(wait: Option<Duration>) -> String {

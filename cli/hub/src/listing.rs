@@ -18,7 +18,7 @@ pub struct RemoteFile {
 }
 
 impl RemoteFile {
-    /// Its SHA-256 or git blob id in hexadecimal, if known. Unlike the commit, this changes only with the file.
+    /// Its SHA-256 or git blob id in hexadecimal, if known. Unlike the commit, it changes only with the file.
     pub fn checksum(&self) -> Option<&str> {
         self.checksum.as_ref().map(Checksum::as_str)
     }

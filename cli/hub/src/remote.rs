@@ -17,7 +17,7 @@ const WHAT: &str = "the file";
 impl Hub {
     /// The file at any `http` or `https` address, for [`plimsoll_gguf::Gguf::open_with`].
     ///
-    /// Only what the header's parser asks for is read: if the server ignores `Range`, the connection is closed
+    /// Only what the header's parser asks for is read: if the server ignores `Range`, the connection ends
     /// there. An absent file is [`io::ErrorKind::NotFound`]. The token goes only to the endpoint's origin,
     /// and only that origin is ruled out by being offline.
     pub fn open_url(&self, url: &str) -> io::Result<impl Source + 'static + use<>> {

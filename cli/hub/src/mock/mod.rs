@@ -2,7 +2,7 @@
 //!
 //! It serves the revision, tree and resolve routes. Like the hub, it redirects a small file to a relative
 //! address and a large one (`.gguf`, `.safetensors`) to another origin, and it answers 401 to a bad token and
-//! to a stranger who asks for an unknown repository. Give [`MockHub::endpoint`] to a process as `HF_ENDPOINT`.
+//! to a stranger who asks for an unknown repository. A process finds it through `HF_ENDPOINT`.
 //!
 //! ```
 //! use plimsoll_hub::mock::{Fault, MockHub};

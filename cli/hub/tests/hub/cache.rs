@@ -136,5 +136,6 @@ fn a_cache_that_cannot_be_written_is_named() {
     let world = World::new();
     write(&world.config().cache, "a file");
     let message = fetch(&world.hub()).unwrap_err().to_string();
-    assert!(message.contains("the caché") && message.ends_with("set HF_HOME to another folder"), "{message}");
+    assert!(message.contains("the caché"), "{message}");
+    assert!(message.ends_with("set HF_HOME to another folder"), "{message}");
 }

@@ -203,7 +203,8 @@ fn a_disk_that_fills_up_is_one_message() {
     fs::create_dir_all(world.path("blobs")).unwrap();
     std::os::unix::fs::symlink("/dev/full", world.partial()).unwrap();
     let expected = format!(
-        "not enough disk space in {}: the download needs 585.9 KiB more; free some, or set HF_HOME to another disk",
+        "not enough disk space in {}: the download needs 585.9 KiB more; \
+         free some, or set HF_HOME to another disk",
         world.config().cache.display()
     );
     assert_eq!(fetch(&world.hub()).unwrap_err().to_string(), expected);
