@@ -2,7 +2,7 @@
 
 use plimsoll_gguf::MetadataError;
 
-/// Why a tokenizer could not be built, or a conversation rendered. `Display` is the whole message, on one line.
+/// Why a tokenizer could not be built, or a conversation rendered. `Display` is the whole one-line message.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

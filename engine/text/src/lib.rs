@@ -23,9 +23,9 @@ pub mod limits {
     /// Tokens in a vocabulary, and merges in one.
     pub const ENTRIES: usize = 1 << 22;
     /// Bytes in a chat template.
-    pub const TEMPLATE_BYTES: usize = 1 << 20;
+    pub const TEMPLATE_BYTES: usize = 128 << 10;
     /// Instructions that one rendering of a chat template may run.
-    pub const RENDER_STEPS: u64 = 20_000_000;
+    pub const RENDER_STEPS: u64 = 5_000_000;
     /// Bytes in a rendered conversation.
     pub const RENDER_BYTES: usize = 64 << 20;
 }

@@ -7,7 +7,8 @@ use crate::merge::{Join, Merger};
 use crate::vocabulary::{Vocabulary, per_token};
 
 /// How a vocabulary spells a space.
-const SPACE: &str = "\u{2581}";
+const SPACE: char = '▁';
+const SPACE_BYTES: &[u8] = "▁".as_bytes();
 
 /// The id of a character that has not been merged, and so may not be a token.
 const UNMERGED: u32 = u32::MAX;
@@ -18,6 +19,9 @@ pub(crate) struct SentencePiece {
     ranks: Vec<u32>,
     /// The token for each byte of a character that has none of its own.
     fallback: Vec<u32>,
+    /// The bytes that some token has just before a space. After any other byte, no merge crosses into a
+    /// space, so the text can be cut there and merged a word at a time.
+    joins_space: Box<[bool; 256]>,
 }
 
 impl SentencePiece {
@@ -26,7 +30,12 @@ impl SentencePiece {
             let token = vocabulary.find(format!("<0x{byte:02X}>")).or_else(|| vocabulary.find([byte]));
             token.ok_or(Error::MissingByte(byte))
         };
+        let mut joins_space = Box::new([false; 256]);
+        for window in vocabulary.iter().flat_map(|(_, text, _)| text.windows(1 + SPACE_BYTES.len())) {
+            joins_space[usize::from(window[0])] |= window.ends_with(SPACE_BYTES);
+        }
         Ok(Self {
+            joins_space,
             space_prefix: header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
             ranks: per_token(header, "tokenizer.ggml.scores", vocabulary.len(), 0.0, rank)?,
             fallback: (0..=u8::MAX).map(token_for).collect::<Result<_, _>>()?,
@@ -34,10 +43,19 @@ impl SentencePiece {
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
-        let mut text = text.replace(' ', SPACE);
-        if self.space_prefix {
-            text.insert_str(0, SPACE);
+        let mut word = String::from_iter(self.space_prefix.then_some(SPACE));
+        for c in text.chars().map(|c| if c == ' ' { SPACE } else { c }) {
+            let joined = |last| self.joins_space[usize::from(last)];
+            if c == SPACE && !word.bytes().next_back().is_some_and(joined) {
+                self.encode_word(vocabulary, &word, merger, out);
+                word.clear();
+            }
+            word.push(c);
         }
+        self.encode_word(vocabulary, &word, merger, out);
+    }
+
+    fn encode_word(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
         let bytes = text.as_bytes();
         let units = text.chars().map(|c| (UNMERGED, c.len_utf8()));
         let rule = |_, _, span| {
@@ -63,7 +81,7 @@ fn rank(score: f32) -> u32 {
 /// Appends the bytes that a token's text spells.
 pub(crate) fn unescape(mut text: &[u8], out: &mut Vec<u8>) {
     while let [first, others @ ..] = text {
-        let (byte, rest) = text.strip_prefix(SPACE.as_bytes()).map_or((*first, others), |rest| (b' ', rest));
+        let (byte, rest) = text.strip_prefix(SPACE_BYTES).map_or((*first, others), |rest| (b' ', rest));
         out.push(byte);
         text = rest;
     }

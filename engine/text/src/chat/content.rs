@@ -3,11 +3,11 @@
 //! A mark goes after each character of a message at which no control token may start. It travels through
 //! the template with the text, and is taken out before tokenizing, so it changes no merge.
 
-use crate::Tokenizer;
 use crate::special::Fragment;
+use crate::{Message, Tokenizer};
 
 /// A noncharacter, which Unicode sets aside for a program's own use. One that a message holds is doubled.
-const MARK: char = '\u{FDD0}';
+pub const MARK: char = '\u{FDD0}';
 
 /// Which characters get a mark.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +18,15 @@ pub enum Marking {
     FirstCharacters,
 }
 
-pub fn mark(tokenizer: &Tokenizer, text: &str, marking: Marking) -> String {
+pub fn mark(tokenizer: &Tokenizer, message: &Message, marking: Marking) -> Message {
+    // Templates compare roles with their own words, which a needless mark would defeat.
+    Message::new(
+        mark_text(tokenizer, &message.role, Marking::Tokens),
+        mark_text(tokenizer, &message.content, marking),
+    )
+}
+
+fn mark_text(tokenizer: &Tokenizer, text: &str, marking: Marking) -> String {
     let Tokenizer { finder, vocabulary, .. } = tokenizer;
     let mut marked = String::with_capacity(text.len());
     for (at, c) in text.char_indices() {

@@ -1,7 +1,7 @@
 //! Jinja, set up as transformers sets it up, with limits on what one rendering may cost.
 
 use std::error::Error as _;
-use std::io;
+use std::{io, thread};
 
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
@@ -9,6 +9,7 @@ use super::python;
 use crate::{Error, limits};
 
 const NAME: &str = "chat";
+const STACK_PER_BYTE: usize = 4096;
 
 /// The message of `raise_exception`, carried out of the template as an error's source.
 #[derive(Debug, thiserror::Error)]
@@ -29,8 +30,15 @@ pub fn compile(source: &str) -> Result<Environment<'static>, Error> {
 
     // Jinja reads every kind of line ending as "\n", inside string literals too.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    environment.add_template_owned(NAME, without_generation_tags(&source)).map_err(explain)?;
-    Ok(environment)
+    let source = without_generation_tags(&source);
+
+    // The compiler recurses once for each link of a chain such as `a + b + c`, without a limit. So it gets
+    // a stack in proportion to the source, of which an ordinary template touches only the first pages.
+    let compiler = thread::Builder::new().stack_size((1 << 20) + source.len() * STACK_PER_BYTE);
+    let job = move || environment.add_template_owned(NAME, source).map(|()| environment).map_err(explain);
+    let running =
+        compiler.spawn(job).map_err(|error| Error::Template(format!("cannot compile it: {error}")))?;
+    running.join().unwrap_or_else(|_| Err(Error::Template("it cannot be compiled".into())))
 }
 
 pub fn render(environment: &Environment<'_>, variables: Value) -> Result<String, Error> {

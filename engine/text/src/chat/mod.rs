@@ -2,6 +2,7 @@
 
 mod content;
 mod jinja;
+mod literal;
 mod python;
 
 use std::fmt;
@@ -71,7 +72,7 @@ impl ChatTemplate {
     ///
     /// The text does not say who wrote a control token, so use [`encode`](Self::encode) to get tokens.
     pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        self.render_with(messages, Local::now(), str::to_owned)
+        self.render_at(messages, Local::now())
     }
 
     /// The tokens of [`render`](Self::render), except that control tokens typed in a message stay text.
@@ -80,8 +81,9 @@ impl ChatTemplate {
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>, Error> {
         let now = Local::now();
         let prompt = |marking| {
-            let marked = self.render_with(messages, now, |text| content::mark(tokenizer, text, marking))?;
-            Ok::<_, Error>(Prompt::new(tokenizer, &marked))
+            let marked: Vec<_> =
+                messages.iter().map(|message| content::mark(tokenizer, message, marking)).collect();
+            self.render_at(&marked, now).map(|text| Prompt::new(tokenizer, &text))
         };
         // A template that joins or edits contents can assemble a control token that none of them holds. The
         // strict marking rules that out, but it also hides harmless tags such as `</think>` from the
@@ -95,14 +97,9 @@ impl ChatTemplate {
         Ok(tokens)
     }
 
-    fn render_with(
-        &self,
-        messages: &[Message],
-        now: DateTime<Local>,
-        prepare: impl Fn(&str) -> String,
-    ) -> Result<String, Error> {
+    fn render_at(&self, messages: &[Message], now: DateTime<Local>) -> Result<String, Error> {
         let messages = messages.iter().map(|message| {
-            Value::from_iter([("role", prepare(&message.role)), ("content", prepare(&message.content))])
+            Value::from_iter([("role", message.role.as_str()), ("content", message.content.as_str())])
         });
         let variables = context! {
             messages => Value::from_iter(messages),

@@ -100,3 +100,74 @@ fn split<'a>(passes: &[Pattern], text: &'a str, visit: &mut impl FnMut(&'a str))
     }
     split(later, &text[gap..], visit);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn words<'a>(name: &str, text: &'a str) -> Vec<&'a str> {
+        let mut words = Vec::new();
+        Rules::named(name).unwrap().split(text, &mut |word| words.push(word));
+        words
+    }
+
+    #[test]
+    fn each_family_splits_in_its_own_places() {
+        // Each text is given with a `¦` at every place where it is split.
+        let cases = [
+            ("", "it¦'¦s¦ ¦$¦123¦45¦ `"),
+            ("gpt-2", "it¦'s¦ IT¦'¦S¦  ¦ 12345¦ ?!¦\n¦\n¦x¦  "),
+            ("smollm", "in¦  ¦2¦0¦²¦ it¦'ll"),
+            ("falcon", "a¦ ¦`+¦b¦ ¦123¦456¦7"),
+            ("llama-bpe", "IT¦'S¦ ¦123¦45¦(a¦ ?!\n\n¦ \n¦ ¦ e¦\u{301}x"),
+            ("qwen2", "a¦ ¦1¦2¦\tb"),
+            ("qwen35", "e\u{301}x¦ !¦1¦\u{301}a"),
+            ("seed-coder", "a¦ ?¦\n¦1¦2"),
+            ("tekken", "camel¦Case¦ XMLHttp¦ É¦AB¦ it¦'s¦1¦2¦.\n/¦a"),
+            ("gpt-4o", "camel¦Case¦ IT'S¦ ¦123¦4"),
+            ("deepseek-llm", "a¦ b¦\n¦\n¦ !?¦漢字¦123¦ é¦  "),
+            ("deepseek-coder", "a¦\tb¦ ...¦漢字¦1¦2"),
+            ("deepseek-v3", "a¦.bc¦ ¦123¦4¦漢の¦ +=\n¦~¦+"),
+            ("bloom", "a1¦ b-c¦, (¦d¦。"),
+            ("viking", "a¦1¦2¦ b"),
+        ];
+        for (name, marked) in cases {
+            assert_eq!(words(name, &marked.replace('¦', "")).join("¦"), marked, "{name}");
+        }
+    }
+
+    #[test]
+    fn no_name_is_in_two_rows() {
+        for rules in &TABLE {
+            assert!(rules.names.split(' ').all(|name| std::ptr::eq(Rules::named(name).unwrap(), rules)));
+        }
+    }
+
+    #[test]
+    fn words_add_up_to_the_text() {
+        let alphabet: Vec<char> = "asAZéÉ漢の1٣'/~!。€ \t\r\n\u{A0}\u{3000}\u{301}\0🦙".chars().collect();
+        let mut rng = fastrand::Rng::with_seed(1);
+        for rules in TABLE.iter().cycle().take(TABLE.len() * 200) {
+            let text: String = (0..rng.usize(..20)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect();
+            let mut joined = String::new();
+            rules.split(&text, &mut |word| {
+                assert!(!word.is_empty());
+                joined += word;
+            });
+            assert_eq!(joined, text);
+        }
+    }
+
+    /// A pattern that rescanned each run from every position would take half a billion steps here.
+    #[test]
+    fn long_runs_are_split_in_linear_time() {
+        for unit in ["A", " "] {
+            let text = unit.repeat(30_000) + "\0";
+            for rules in &TABLE {
+                let mut bytes = 0;
+                rules.split(&text, &mut |word| bytes += word.len());
+                assert_eq!(bytes, text.len());
+            }
+        }
+    }
+}

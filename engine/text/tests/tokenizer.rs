@@ -1,0 +1,189 @@
+//! Encoding and decoding with both kinds of vocabulary.
+
+mod common;
+
+use common::*;
+use plimsoll_text::{ChatTemplate, Decoder, Options, Tokenizer};
+
+const SPECIAL: Options = Options { add_bos: false, parse_special: true };
+
+fn pieces() -> Model {
+    let scored =
+        [("▁", -9.0), ("a", -9.0), ("b", -9.0), ("c", -9.0), ("ab", -2.0), ("bc", -1.0), ("▁a", -3.0)];
+    Model::sentencepiece(&scored)
+}
+
+#[test]
+fn tokenizers_and_templates_can_be_shared_between_threads() {
+    fn shared<T: Send + Sync + 'static>() {}
+    shared::<(Tokenizer, ChatTemplate)>();
+}
+
+#[test]
+fn merges_go_by_rank_and_then_from_the_left() {
+    let model = Model::bpe(&["b c", "a b", "a a", "Ġ a", "c Ġ"]);
+    assert_eq!(model.split("abc ab aaa", PLAIN), "a¦bc¦Ġ¦ab¦Ġ¦aa¦a");
+    assert_eq!(model.split("c ac", PLAIN), "c¦Ġa¦c", "no merge crosses words");
+    assert_eq!(model.tokenizer().encode("\0é\n", PLAIN), [0, 0xC3, 0xA9, 10]);
+    assert_eq!(model.split("", Options::default()), "");
+}
+
+#[test]
+fn merging_agrees_with_a_search_of_the_whole_word_at_each_step() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..30 {
+        let (mut known, mut merges) = (vec!["a".to_owned(), "b".into(), "c".into()], Vec::new());
+        for _ in 0..25 {
+            let [left, right] = [(); 2].map(|()| known[rng.usize(..known.len().min(12))].clone());
+            merges.push(format!("{left} {right}"));
+            known.push(left + &right);
+        }
+        rng.shuffle(&mut merges);
+        let model = Model::bpe(&Vec::from_iter(merges.iter().map(String::as_str)));
+        let tokenizer = model.tokenizer();
+        for _ in 0..20 {
+            let mut parts: Vec<String> = (0..rng.usize(1..30)).map(|_| rng.char('a'..='c').into()).collect();
+            let tokens = tokenizer.encode(&parts.concat(), PLAIN);
+            let find =
+                |parts: &[String], merge: &str| parts.windows(2).position(|pair| pair.join(" ") == merge);
+            while let Some(at) = merges.iter().find_map(|merge| find(&parts, merge)) {
+                let right = parts.remove(at + 1);
+                parts[at] += &right;
+            }
+            assert_eq!(model.spell(&tokens), parts.join("¦"));
+        }
+    }
+}
+
+#[test]
+fn llama3_takes_known_words_whole_and_adds_bos() {
+    let model =
+        Model::bpe(&["a b"]).add(NORMAL, &["Ġabc"]).add(CONTROL, &["<b>"]).set("ggml.bos_token_id", 258u32);
+    assert_eq!(model.split(" abc", Options::default()), "Ġ¦ab¦c");
+    let model = model.set("ggml.pre", "llama-bpe");
+    assert_eq!(model.split(" abc abcd", Options::default()), "<b>¦Ġabc¦Ġ¦ab¦c¦d");
+    assert_eq!(model.set("ggml.add_bos_token", false).split(" abc", Options::default()), "Ġabc");
+}
+
+#[test]
+fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
+    assert_eq!(pieces().split("abc ab", PLAIN), "▁a¦bc¦▁¦ab");
+    assert_eq!(pieces().split("é\n", PLAIN), "▁¦<0xC3>¦<0xA9>¦<0x0A>");
+    let across = pieces().add(NORMAL, &["c▁", "▁▁"]);
+    assert_eq!(across.split("c b  b", PLAIN), "▁¦c▁¦b¦▁▁¦b");
+    let signed = Model::sentencepiece(&[("ab", -0.0), ("bc", 0.0), ("cd", 1.0), ("▁", 0.0), ("c", 0.0)]);
+    assert_eq!(signed.split("abc bcd", PLAIN), "▁¦ab¦c¦▁¦<0x62>¦cd");
+}
+
+#[test]
+fn sentencepiece_follows_its_flags() {
+    assert_eq!(pieces().split("a</s>a", Options::default()), "<s>¦▁a¦</s>¦▁a");
+    assert_eq!(pieces().split("", Options::default()), "<s>");
+    let model = pieces().set("ggml.add_space_prefix", false).set("ggml.add_bos_token", false);
+    let model = model.set("ggml.add_eos_token", true);
+    assert_eq!(model.split("a", Options::default()), "a¦</s>");
+    assert_eq!(model.split("a", SPECIAL), "a");
+    assert_eq!(model.tokenizer().decode(&[model.id("▁a")]), " a");
+}
+
+#[test]
+fn control_tokens_need_parsing_and_user_defined_ones_do_not() {
+    let model = Model::bpe(&[]).add(CONTROL, &["<c>"]).add(USER_DEFINED, &["<é>"]).add(UNUSED, &["<u>"]);
+    assert_eq!(model.split("<c><é><u>", SPECIAL), "<c>¦<é>¦<¦u¦>");
+    assert_eq!(model.split("<c><é>", PLAIN), "<¦c¦>¦<é>");
+    let tokenizer = model.tokenizer();
+    assert_eq!(tokenizer.len(), 259);
+    assert_eq!(
+        [256, 257, 258, 259, u32::MAX].map(|id| tokenizer.piece(id)),
+        ["", "<é>", "", "", ""].map(str::as_bytes)
+    );
+}
+
+#[test]
+fn merges_never_make_a_control_token() {
+    let model = pieces().add(NORMAL, &["<", "s>"]);
+    assert_eq!(model.split("<s>", PLAIN), "▁¦<¦s>");
+    let model =
+        Model::bpe(&[]).add(CONTROL, &["ab"]).set("ggml.merges", vec!["a b"]).set("ggml.pre", "tekken");
+    assert_eq!(model.split("ab", PLAIN), "a¦b");
+}
+
+#[test]
+fn the_longer_of_two_overlapping_special_tokens_wins() {
+    let model = Model::bpe(&[]).add(USER_DEFINED, &["xy", "yzz", "  ", "   "]);
+    assert_eq!(model.split("xyzzxy     ", PLAIN), "x¦yzz¦xy¦   ¦  ");
+}
+
+#[test]
+fn some_models_strip_the_space_beside_a_special_token() {
+    let mut model = pieces().add(CONTROL, &["<|user|>"]);
+    assert_eq!(model.split("<|user|>\na", SPECIAL), "<|user|>¦▁¦<0x0A>¦a");
+    model.metadata.set("general.name", "Phi-3 mini");
+    assert_eq!(model.split("<|user|>\n a<s>\n", SPECIAL), "<|user|>¦▁a¦<s>¦▁¦<0x0A>");
+    let model = Model::bpe(&[]).add(CONTROL, &["<mask>"]).set("ggml.pre", "jina-v2-code");
+    assert_eq!(model.split("a  <mask> ", SPECIAL), "a¦<mask>¦Ġ");
+}
+
+#[test]
+fn generation_ends_at_named_and_at_well_known_tokens() {
+    let ends = |model: &Model| {
+        let tokenizer = model.tokenizer();
+        model.spell(&Vec::from_iter((0..300).filter(|&id| tokenizer.is_end(id))))
+    };
+    let model = pieces().add(NORMAL, &["<|im_end|>", "<|end|>", "<fim_pad>", "<fim_prefix>"]);
+    let (a, b) = (model.id("a"), model.id("b"));
+    let model = model.set("ggml.eot_token_id", a).set("ggml.eom_token_id", b);
+    assert_eq!(ends(&model), "</s>¦a¦b¦<|im_end|>¦<|end|>¦<fim_pad>");
+    assert_eq!(model.split("<|im_end|><fim_prefix>", SPECIAL), "<|im_end|>¦<fim_prefix>");
+
+    let harmony = pieces().add(CONTROL, &["<|end|>", "<|return|>", "<|call|>"]);
+    assert_eq!(ends(&harmony), "</s>¦<|return|>¦<|call|>");
+    assert_eq!(harmony.tokenizer().piece(harmony.id("<|end|>")), b"<|end|>");
+}
+
+#[test]
+fn any_text_round_trips() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    for tokenizer in [pieces().tokenizer(), Model::bpe(&["a b", "Ġ Ġ", "Ã ©"]).tokenizer()] {
+        for _ in 0..300 {
+            let character =
+                |_| if rng.bool() { rng.choice(['a', 'b', ' ', 'é']).unwrap() } else { rng.char(..) };
+            let text: String = (0..12).map(character).collect();
+            assert_eq!(tokenizer.decode(&tokenizer.encode(&text, Options::default())), text);
+        }
+    }
+}
+
+#[test]
+fn one_very_long_word_round_trips() {
+    let text = "a".repeat(1 << 17);
+    let doubling = pieces().add(NORMAL, &["aa", "aaaa"]).set("ggml.add_space_prefix", false);
+    for tokenizer in [doubling.tokenizer(), Model::bpe(&["a a", "aa aa"]).tokenizer()] {
+        let tokens = tokenizer.encode(&text, PLAIN);
+        assert_eq!(tokens.len(), 1 << 15);
+        assert!(tokenizer.decode(&tokens) == text);
+    }
+}
+
+#[test]
+fn the_decoder_waits_for_whole_characters() {
+    let (tokenizer, mut decoder) = (Model::bpe(&[]).tokenizer(), Decoder::new(false));
+    let bytes = [0xF0, 0x9F, 0xA6, 0x99, 0xFF, 0xC3, 0x41, 0xE2, 0x82];
+    let printed = bytes.map(|byte| decoder.push(&tokenizer, byte));
+    assert_eq!(printed, ["", "", "", "🦙", "\u{FFFD}", "", "\u{FFFD}A", "", ""]);
+    assert_eq!([decoder.finish(), decoder.finish()], ["\u{FFFD}", ""]);
+
+    let mut rng = fastrand::Rng::with_seed(4);
+    let bytes: Vec<u8> = (0..5000).map(|_| rng.u8(0x70..)).collect();
+    let tokens = Vec::from_iter(bytes.iter().map(|&byte| u32::from(byte)));
+    assert_eq!(tokenizer.decode(&tokens), String::from_utf8_lossy(&bytes));
+}
+
+#[test]
+fn only_the_first_space_of_a_text_is_stripped() {
+    let (tokenizer, word) = (pieces().tokenizer(), pieces().id("▁a"));
+    for (at_start, expected) in [(true, ["", "a", " a"]), (false, ["", " a", " a"])] {
+        let mut decoder = Decoder::new(at_start);
+        assert_eq!([1, word, word].map(|token| decoder.push(&tokenizer, token)), expected);
+    }
+}
