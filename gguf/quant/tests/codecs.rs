@@ -1,0 +1,184 @@
+//! The codecs against checksums from the `gguf` Python package (0.19), and against ggml's errors.
+
+use plimsoll_quant::{Codec, Encoding, Encoding::*};
+
+/// A generator that is as easy to write in Python, where the expected figures come from.
+fn words() -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(1u32), |s| Some(s.wrapping_mul(1_664_525).wrapping_add(1_013_904_223))).skip(1)
+}
+
+/// Evenly spread over -1 to 1.
+fn uniform(count: usize) -> Vec<f32> {
+    words().take(count).map(|word| (word >> 8) as f32 / (1 << 23) as f32 - 1.0).collect()
+}
+
+/// Bell-shaped, as weights are.
+fn weights(scale: f32) -> Vec<f32> {
+    uniform(4 << 16).chunks(4).map(|four| four.iter().sum::<f32>() * scale).collect()
+}
+
+/// 64-bit FNV-1a.
+fn checksum(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    bytes
+        .into_iter()
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+fn codecs() -> impl Iterator<Item = Codec> {
+    Encoding::ALL.iter().filter_map(|encoding| encoding.codec())
+}
+
+fn encode(encoding: Encoding, values: &[f32]) -> Vec<u8> {
+    // Starting from set bits shows up an encoder that only adds to what is there.
+    let mut bytes = vec![0xff; encoding.bytes_for(values.len() as u64).unwrap() as usize];
+    encoding.codec().unwrap().encode(values, &mut bytes);
+    bytes
+}
+
+fn decode(encoding: Encoding, bytes: &[u8]) -> Vec<f32> {
+    let mut values = vec![f32::NAN; bytes.len() / encoding.block_bytes() * encoding.block_values()];
+    encoding.codec().unwrap().decode(bytes, &mut values);
+    values
+}
+
+fn relative_error(encoding: Encoding, values: &[f32]) -> f64 {
+    let decoded = decode(encoding, &encode(encoding, values));
+    let square = |x: f32| f64::from(x).powi(2);
+    let error: f64 = values.iter().zip(decoded).map(|(value, decoded)| square(value - decoded)).sum();
+    (error / values.iter().copied().map(square).sum::<f64>()).sqrt()
+}
+
+#[test]
+fn decoding_matches_python_bit_for_bit() {
+    for (encoding, expected) in [
+        (F32, 0xe318_4f2a_0d07_7095),
+        (F16, 0x8216_32be_5bcf_5171),
+        (BF16, 0x1840_9290_e1c4_fc18),
+        (Q8_0, 0xfee6_5613_aefc_37c4),
+        (Q4_0, 0x4da3_28e2_2124_a0f5),
+        (Q5_0, 0x50ee_ee66_1894_510f),
+        (Q4_K, 0xf509_10a8_f903_281d),
+        (Q5_K, 0xec4e_4e4c_bdc9_b4a5),
+        (Q6_K, 0x6371_0ec8_a9d7_019b),
+    ] {
+        let size = encoding.bytes_for(4096).unwrap() as usize;
+        let bytes: Vec<u8> = words().take(size).map(|word| (word >> 24) as u8).collect();
+        // A NaN's bits differ between processors.
+        let values = decode(encoding, &bytes).into_iter().map(|x| if x.is_nan() { 0.0 } else { x });
+        assert_eq!(checksum(values.flat_map(f32::to_le_bytes)), expected, "{encoding}");
+    }
+}
+
+#[test]
+fn encoding_matches_python_bit_for_bit() {
+    let mut values = uniform(4096);
+    values[..32].fill(0.0);
+    // With a peak of 127 in each block, Q8_0's scale is 1 and every other value is a tie.
+    for (i, value) in values[2048..].iter_mut().enumerate() {
+        *value = if i % 32 == 0 { 127.0 } else { (*value * 255.0).trunc() / 2.0 };
+    }
+    for (encoding, expected) in [
+        (F32, 0x13a7_4acb_301e_a568),
+        (F16, 0x9eb4_249e_bfff_a50e),
+        (BF16, 0xa7d9_3e94_9486_9f3c),
+        (Q8_0, 0x47fc_e6c3_8783_4511),
+        (Q4_0, 0x27be_fbb5_9983_3ede),
+        (Q5_0, 0x6efa_620a_3283_e200),
+    ] {
+        assert_eq!(checksum(encode(encoding, &values)), expected, "{encoding}");
+    }
+}
+
+#[test]
+fn k_encoders_are_closer_than_ggmls() {
+    // What `ggml_quantize_chunk` leaves of the same values.
+    for (encoding, ggml) in [(Q4_K, 0.06872), (Q5_K, 0.03472), (Q6_K, 0.01706)] {
+        let error = relative_error(encoding, &weights(0.02));
+        assert!(error < ggml * 0.99, "{encoding}: {error}");
+    }
+}
+
+#[test]
+fn errors_hold_across_scales_and_shapes() {
+    let mut spiked = weights(0.02);
+    spiked.iter_mut().step_by(97).for_each(|value| *value *= 30.0);
+    let cases = [
+        ("small", weights(1e-4)),
+        ("large", weights(1e4)),
+        ("spiked", spiked),
+        ("positive", weights(0.1).iter().map(|value| value + 1.0).collect()),
+        ("negative", weights(0.1).iter().map(|value| value - 1.0).collect()),
+        ("constant", vec![0.3; 256]),
+        ("negative constant", vec![-0.3; 256]),
+    ];
+    // The bounds of the K encodings are what ggml leaves of the spiked values.
+    for (encoding, bound) in
+        [(Q8_0, 0.015), (Q4_0, 0.15), (Q5_0, 0.09), (Q4_K, 0.0965), (Q5_K, 0.0511), (Q6_K, 0.0331)]
+    {
+        for (name, values) in &cases {
+            let error = relative_error(encoding, &values[..values.len().min(8192)]);
+            assert!(error < bound, "{encoding}, {name}: {error}");
+        }
+    }
+}
+
+#[test]
+fn zeros_stay_zero_and_tiny_values_stay_tiny() {
+    for encoding in codecs().map(|codec| codec.encoding()) {
+        assert_eq!(decode(encoding, &encode(encoding, &[0.0; 256])), [0.0; 256], "{encoding}");
+        for scale in [1e-12, 1e-25, 1e-38, 1e-44] {
+            let tiny: Vec<f32> = uniform(256).iter().map(|value| value * scale).collect();
+            assert!(decode(encoding, &encode(encoding, &tiny)).iter().all(|x| x.abs() < 1e-7), "{encoding}");
+        }
+    }
+}
+
+#[test]
+fn a_wild_value_spoils_only_its_own_block() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let wild = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, f32::MIN, 1e20, f32::MIN_POSITIVE];
+    let tame = uniform(512);
+    for encoding in codecs().map(|codec| codec.encoding()) {
+        let expected = encode(encoding, &tame[256..]);
+        for count in [1, 2, 5, 2000].repeat(20) {
+            let mut values = tame.clone();
+            (0..count).for_each(|_| values[random.usize(..256)] = random.choice(wild).unwrap());
+            assert!(encode(encoding, &values).ends_with(&expected), "{encoding}");
+        }
+    }
+}
+
+#[test]
+fn any_number_of_blocks_works_at_any_alignment() {
+    for codec in codecs() {
+        let encoding = codec.encoding();
+        let values = uniform(301 * encoding.block_values());
+        let by_block: Vec<u8> =
+            values.chunks(encoding.block_values()).flat_map(|v| encode(encoding, v)).collect();
+        let mut shifted = vec![0; by_block.len() + 1];
+        codec.encode(&values, &mut shifted[1..]);
+        assert_eq!(shifted[1..], by_block, "{encoding}");
+        let decoded: Vec<f32> =
+            by_block.chunks(encoding.block_bytes()).flat_map(|b| decode(encoding, b)).collect();
+        assert_eq!(decode(encoding, &shifted[1..]), decoded, "{encoding}");
+        assert_eq!(decode(encoding, &encode(encoding, &[])), []);
+    }
+}
+
+#[test]
+#[should_panic(expected = "64 values and 34 bytes are not the same whole number of Q8_0 blocks")]
+fn mismatched_lengths_panic() {
+    Q8_0.codec().unwrap().decode(&[0; 34], &mut [0.0; 64]);
+}
+
+#[test]
+fn encodings_are_found_by_number_and_name() {
+    for &encoding in Encoding::ALL {
+        assert_eq!(Encoding::from_id(encoding.id()), Some(encoding));
+        assert_eq!(Encoding::from_name(&encoding.name().to_lowercase()), Some(encoding));
+    }
+    assert_eq!(Encoding::from_id(4), None);
+    assert_eq!([512, 513].map(|values| Q4_K.bytes_for(values)), [Some(288), None]);
+    assert_eq!(F32.bytes_for(u64::MAX), None);
+    assert!(IQ1_S.codec().is_none());
+}
