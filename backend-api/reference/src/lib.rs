@@ -1,0 +1,163 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod ops;
+
+use std::collections::HashMap;
+
+use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId, WeightId};
+use plimsoll_backend_api::{Encoding, Error, Result, Step};
+
+/// A graph with its weights, and the past of each sequence that it has seen.
+///
+/// A value is a flat list of floats, row after row. An expert's number is a float with the same bits.
+#[derive(Debug)]
+pub struct Interpreter {
+    graph: Graph,
+    weights: Vec<Vec<f32>>,
+    /// For each cache and sequence, one row for each position.
+    pasts: HashMap<(CacheId, u32), Vec<Vec<f32>>>,
+}
+
+impl Interpreter {
+    /// Takes each weight's data as a file has it, with experts in the order of their numbers.
+    pub fn new(graph: Graph, weights: &[&[u8]]) -> Result<Self> {
+        let sizes =
+            graph.weights().iter().map(|w| w.row_bytes() * w.rows as usize * w.experts.max(1) as usize);
+        if !sizes.eq(weights.iter().map(|bytes| bytes.len())) {
+            return Err(Error::invalid("the data does not match the graph's weights"));
+        }
+        let decoded =
+            graph.weights().iter().zip(weights).map(|(weight, bytes)| decode(weight.encoding, bytes));
+        Ok(Self { weights: decoded.collect::<Result<_>>()?, graph, pasts: HashMap::new() })
+    }
+
+    /// Runs one step, and returns the graph's outputs. The step's page tables are not used.
+    ///
+    /// # Panics
+    /// If the inputs do not match the graph and the step, or a span starts past its sequence's end.
+    pub fn run(&mut self, step: &Step<'_>, inputs: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
+        let mut inputs = inputs.iter();
+        let mut values: Vec<Vec<f32>> = Vec::new();
+        for (id, op) in self.graph.clone().nodes() {
+            let value = if op.is_input() {
+                inputs.next().expect("one for each input").clone()
+            } else {
+                self.remember(op, step, &values)?;
+                let rows = 0..step.rows(self.graph[id].rows);
+                rows.map(|row| self.row(op, step, &values, row)).collect::<Result<Vec<_>>>()?.concat()
+            };
+            assert_eq!(value.len(), step.rows(self.graph[id].rows) * self.width(id), "{op:?}");
+            values.push(value);
+        }
+        Ok(self.graph.outputs().iter().map(|id| values[id.index()].clone()).collect())
+    }
+
+    fn width(&self, value: ValueId) -> usize {
+        self.graph[value].row_bytes() as usize / 4
+    }
+
+    /// Adds the step's rows to the caches that `op` keeps, rounded as their encodings round them.
+    fn remember(&mut self, op: &Op, step: &Step<'_>, values: &[Vec<f32>]) -> Result<()> {
+        let stores = match *op {
+            Op::Attention { k, keys, v, values, .. } => [Some((k, keys)), v.zip(values)],
+            Op::ShortConv { x, state, .. } => [Some((x, state)), None],
+            _ => [None, None],
+        };
+        for (value, cache) in stores.into_iter().flatten() {
+            let mut rows = values[value.index()].chunks(self.width(value));
+            for span in step.spans {
+                let past = self.pasts.entry((cache, span.sequence)).or_default();
+                assert!(past.len() >= span.position as usize, "{span:?} leaves a gap");
+                past.truncate(span.position as usize);
+                for row in rows.by_ref().take(span.len as usize) {
+                    past.push(rounded(self.graph[cache].encoding, row)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// One row of an op's result.
+    fn row(&self, op: &Op, step: &Step<'_>, values: &[Vec<f32>], row: usize) -> Result<Vec<f32>> {
+        let row_of = |id: ValueId, row: usize| &values[id.index()][row * self.width(id)..][..self.width(id)];
+        let of = |id: ValueId| row_of(id, row);
+        let weight = |id: WeightId| self.weights[id.index()].as_slice();
+        let mut tokens =
+            step.spans.iter().flat_map(|span| (0..span.len).map(|i| (span.sequence, span.position + i)));
+        let (sequence, position) = tokens.nth(row).unwrap_or_default();
+        let past = |cache: CacheId| &self.pasts[&(cache, sequence)][..=position as usize];
+
+        Ok(match *op {
+            Op::Embed { table, scale } => {
+                let width = self.graph[table].columns as usize;
+                weight(table)[step.tokens[row] as usize * width..][..width]
+                    .iter()
+                    .map(|x| x * scale)
+                    .collect()
+            }
+            Op::RmsNorm { x, gains, epsilon } => ops::rms_norm(of(x), weight(gains), epsilon),
+            Op::MatMul { x, weight: matrix, scale, bias } => {
+                let product = ops::multiply(weight(matrix), of(x));
+                ops::add(
+                    &bias.map_or(vec![0.0; product.len()], |bias| weight(bias).to_vec()),
+                    &product,
+                    scale,
+                )
+            }
+            Op::Rope { x, head_size, rotated, base, position_scale, halves, factors } => {
+                let position = f64::from(position) * f64::from(position_scale);
+                let angles = ops::rope_angles(position, base, rotated, factors.map(weight));
+                of(x).chunks(head_size as usize).flat_map(|head| ops::turn(head, &angles, halves)).collect()
+            }
+            Op::Attention { q, keys, values, value_size, scale, window, .. } => {
+                let first = window.map_or(0, |window| (position + 1).saturating_sub(window)) as usize;
+                let (heads, size) = (self.graph[keys].heads as usize, value_size as usize);
+                ops::attend(
+                    of(q),
+                    &past(keys)[first..],
+                    &past(values.unwrap_or(keys))[first..],
+                    heads,
+                    size,
+                    scale,
+                )
+            }
+            Op::SwiGlu { gate, up } => ops::swiglu(of(gate), of(up)),
+            Op::Add { a, b, scale } => ops::add(of(a), of(b), scale),
+            Op::Route { logits, count, normalize } => ops::route(of(logits), count as usize, normalize),
+            Op::ExpertMatMul { x, choices, weight: experts } => {
+                let shape = self.graph[experts];
+                ops::multiply_experts(
+                    weight(experts),
+                    shape.columns as usize,
+                    shape.rows as usize,
+                    of(x),
+                    of(choices),
+                )
+            }
+            Op::Mix { x, choices } => ops::mix(of(x), of(choices)),
+            Op::Pick { x } => row_of(x, step.outputs[row] as usize).to_vec(),
+            Op::Sum { ref parts } => {
+                parts[1..].iter().fold(of(parts[0]).to_vec(), |sum, &part| ops::add(&sum, of(part), 1.0))
+            }
+            Op::ShortConv { taps, state, .. } => ops::convolve(weight(taps), past(state)),
+            _ => return Err(Error::unsupported(format!("the reference has no {}", op.name()))),
+        })
+    }
+}
+
+fn no_codec(encoding: Encoding) -> Error {
+    Error::unsupported(format!("{encoding} has no codec"))
+}
+
+fn decode(encoding: Encoding, bytes: &[u8]) -> Result<Vec<f32>> {
+    let mut values = vec![0.0; bytes.len() / encoding.block_bytes() * encoding.block_values()];
+    encoding.codec().ok_or_else(|| no_codec(encoding))?.decode(bytes, &mut values);
+    Ok(values)
+}
+
+fn rounded(encoding: Encoding, values: &[f32]) -> Result<Vec<f32>> {
+    let mut bytes = vec![0; values.len() / encoding.block_values() * encoding.block_bytes()];
+    encoding.codec().ok_or_else(|| no_codec(encoding))?.encode(values, &mut bytes);
+    decode(encoding, &bytes)
+}

@@ -1,0 +1,201 @@
+//! Finds plugin files and loads them, skipping with a reason any that cannot be used.
+
+use std::collections::HashSet;
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::{env, fs, io};
+
+use abi_stable::library::{AbiHeaderRef, LibraryError};
+use object::read::elf::{FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, ReadCache, elf};
+
+use super::Plugin;
+use crate::Table;
+use crate::abi::RootRef;
+
+/// Why a file is not a usable plugin.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum LoadError {
+    /// The file cannot be read.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// The file ends inside one of its segments.
+    #[error("the library is truncated")]
+    Truncated,
+    /// The system's loader refused it.
+    #[error("not a loadable library: {0}")]
+    Library(String),
+    /// It is a library, but of something else.
+    #[error("this library is not a plimsoll backend")]
+    Foreign,
+    /// It was built against another major version of the ABI.
+    #[error("built for ABI {0}, and this program speaks ABI {ours}", ours = env!("CARGO_PKG_VERSION_MAJOR"))]
+    Version(String),
+    /// Its table differs from ours, or it failed to make one.
+    #[error("its table of entry points does not match this program's")]
+    Layout,
+    /// An earlier file has the same backend.
+    #[error("the {name} backend is already loaded from {}", path.display())]
+    Shadowed {
+        /// The backend.
+        name: String,
+        /// The file that won.
+        path: PathBuf,
+    },
+}
+
+/// A file that looked like a plugin and was passed over.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// The file.
+    pub path: PathBuf,
+    /// Why.
+    pub reason: LoadError,
+}
+
+/// The backends that this process can use, one for each name.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Plugins {
+    /// The backends.
+    pub loaded: Vec<Plugin>,
+    /// The files that were passed over.
+    pub skipped: Vec<Skipped>,
+}
+
+impl Plugins {
+    /// Searches the usual places, and never the current folder.
+    ///
+    /// If `PLIMSOLL_PLUGIN_PATH` is set, its folders are the only ones. Otherwise they are `../lib/plimsoll`
+    /// and the program's own. Only the last loses to a built-in, because `cargo run` leaves stale files there.
+    pub fn discover(built_ins: &[Table]) -> Self {
+        if let Some(list) = env::var_os("PLIMSOLL_PLUGIN_PATH") {
+            let folders: Vec<PathBuf> = env::split_paths(&list).collect();
+            return Self::search(&folders, built_ins, &[]);
+        }
+        let own = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
+        let installed = own.as_ref().map(|folder| folder.join("../lib/plimsoll"));
+        Self::search(installed.as_slice(), built_ins, own.as_slice())
+    }
+
+    /// Takes each backend from the first that has it: the `before` folders, the built-ins, the `after` folders.
+    pub fn search(before: &[PathBuf], built_ins: &[Table], after: &[PathBuf]) -> Self {
+        let (mut plugins, mut seen) = (Self::default(), HashSet::new());
+        before.iter().for_each(|folder| plugins.add_folder(folder, &mut seen));
+        for plugin in built_ins.iter().map(|&table| Plugin::built_in(table)) {
+            if plugins.get(plugin.name()).is_none() {
+                plugins.loaded.push(plugin);
+            }
+        }
+        after.iter().for_each(|folder| plugins.add_folder(folder, &mut seen));
+        plugins
+    }
+
+    /// The backend called `name`.
+    pub fn get(&self, name: &str) -> Option<&Plugin> {
+        self.loaded.iter().find(|plugin| plugin.name() == name)
+    }
+
+    fn add_folder(&mut self, folder: &Path, seen: &mut HashSet<PathBuf>) {
+        let mut files: Vec<PathBuf> =
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
+        files.sort();
+        for path in files {
+            let Some(name) = path.file_name().and_then(|name| backend_name(name.to_str()?)) else { continue };
+            let built_in = self.get(name).is_some_and(|plugin| plugin.path().is_none());
+            if built_in || !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
+                continue;
+            }
+            match Plugin::load(&path).map(|plugin| (self.get(plugin.name()).map(Plugin::path), plugin)) {
+                Ok((None, plugin)) => self.loaded.push(plugin),
+                Ok((Some(None), _)) => {}
+                Ok((Some(Some(first)), plugin)) => {
+                    let reason = LoadError::Shadowed { name: plugin.name().into(), path: first.into() };
+                    self.skipped.push(Skipped { path, reason });
+                }
+                Err(reason) => self.skipped.push(Skipped { path, reason }),
+            }
+        }
+    }
+}
+
+/// `cpu`, given `libplimsoll_backend_cpu.so` or the same with a version such as `.0.1.0` after it.
+fn backend_name(file: &str) -> Option<&str> {
+    let rest = file.strip_prefix(DLL_PREFIX)?.strip_prefix("plimsoll_backend_")?;
+    let (name, version) = rest.split_once(DLL_SUFFIX)?;
+    let numbers = |list: &str| list.split('.').all(|number| number.parse::<u32>().is_ok());
+    (!name.is_empty() && (version.is_empty() || version.strip_prefix('.').is_some_and(numbers)))
+        .then_some(name)
+}
+
+impl Plugin {
+    /// Loads a plugin file. Loading a library runs its code, so the file must be one that the user trusts.
+    pub fn load(path: &Path) -> Result<Self, LoadError> {
+        // An absolute path keeps the system's loader from searching for the name.
+        let file = path.canonicalize()?;
+        check_segments(&file)?;
+        // SAFETY: the caller trusts the file.
+        let library = unsafe { libloading::Library::new(&file) }.map_err(|error| {
+            let text = error.to_string();
+            LoadError::Library(text.strip_prefix(&format!("{}: ", file.display())).unwrap_or(&text).into())
+        })?;
+        // SAFETY: a plugin's symbol starts with abi_stable's header, which `upgrade` checks before reading on.
+        let header =
+            *unsafe { library.get::<AbiHeaderRef>(b"plimsoll_backend\0") }.map_err(|_| LoadError::Foreign)?;
+        std::mem::forget(library);
+        // `RootModule::load_from_file` would answer with the first plugin for every later path.
+        match header.upgrade().and_then(|header| header.init_root_module::<RootRef>()) {
+            Ok(root) => Ok(Self::new(root, Some(path.to_owned()))),
+            Err(LibraryError::IncompatibleVersionNumber { actual_version, .. }) => {
+                Err(LoadError::Version(actual_version.to_string()))
+            }
+            Err(_) => Err(LoadError::Layout),
+        }
+    }
+}
+
+/// The system's loader maps segments without looking at the file's size, and dies of SIGBUS on a short one.
+fn check_segments(path: &Path) -> Result<(), LoadError> {
+    fn end<H: FileHeader<Endian = Endianness>>(data: &ReadCache<File>) -> object::Result<u64> {
+        let header = H::parse(data)?;
+        let endian = header.endian()?;
+        let ranges = header.program_headers(endian, data)?.iter().map(|segment| segment.file_range(endian));
+        Ok(ranges.map(|(offset, size)| offset.saturating_add(size)).max().unwrap_or(0))
+    }
+    let metadata = path.metadata()?;
+    if !metadata.is_file() {
+        return Err(LoadError::Library("it is not a regular file".into()));
+    }
+    let data = ReadCache::new(File::open(path)?);
+    let end = match FileKind::parse(&data) {
+        Ok(FileKind::Elf32) => end::<elf::FileHeader32<Endianness>>(&data),
+        Ok(FileKind::Elf64) => end::<elf::FileHeader64<Endianness>>(&data),
+        _ => return Ok(()),
+    };
+    if end.is_ok_and(|end| end <= metadata.len()) { Ok(()) } else { Err(LoadError::Truncated) }
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use super::backend_name;
+
+    #[test]
+    fn versioned_names_count_and_backups_do_not() {
+        for file in
+            ["libplimsoll_backend_cpu.so", "libplimsoll_backend_cpu.so.0", "libplimsoll_backend_cpu.so.1.2.3"]
+        {
+            assert_eq!(backend_name(file), Some("cpu"));
+        }
+        for file in [
+            "libplimsoll_backend_cpu.so.bak",
+            "libplimsoll_backend_cpu.d",
+            "libplimsoll_backend_.so",
+            "libz.so",
+        ] {
+            assert_eq!(backend_name(file), None);
+        }
+    }
+}

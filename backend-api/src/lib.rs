@@ -1,0 +1,19 @@
+#![doc = include_str!("../README.md")]
+
+mod abi;
+pub mod arena;
+mod error;
+pub mod graph;
+pub mod host;
+pub mod plugin;
+mod step;
+mod types;
+
+pub use abi::Table;
+pub use error::{Error, ErrorKind, Result};
+pub use plimsoll_quant::Encoding;
+pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, Step};
+pub use types::{
+    ALIGNMENT, Address, Bindings, BufferId, DeviceInfo, DeviceKind, Memory, NO_SLOT, ProgramId, ROW_GROUP,
+    Rows, WeightLayout,
+};

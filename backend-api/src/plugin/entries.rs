@@ -1,0 +1,171 @@
+//! The C entry points of a backend, generated from its traits.
+
+use std::ffi::c_void;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use abi_stable::library::{CheckTypeLayout, LibHeader, RootModuleError, RootModuleResult};
+use abi_stable::prefix_type::{PrefixRefTrait, PrefixTypeTrait};
+use abi_stable::std_types::{RSlice, RSliceMut, RStr, RString, RVec};
+
+use super::Backend;
+use super::ledger::{Ledger, Planned};
+use crate::abi::{self, Handle, Reply, Root, RootRef};
+use crate::graph::Graph;
+use crate::graph::wire::{self, Record};
+use crate::{Address, BufferId, Error, ErrorKind, Limits, Memory, ProgramId, Result, Table};
+
+/// The table of entry points for `B`. Each call leaks one small table.
+pub fn table<B: Backend>() -> Table {
+    let root = Root {
+        info: info::<B>,
+        profiles: profiles::<B>,
+        supports: supports::<B>,
+        lower: lower::<B>,
+        extension: extension::<B>,
+        devices: devices::<B>,
+        open: open::<B>,
+        memory: memory::<B>,
+        alloc: alloc::<B>,
+        free: free::<B>,
+        import: import::<B>,
+        lock: lock::<B>,
+        load_weight: load_weight::<B>,
+        bind: bind::<B>,
+        seal: seal::<B>,
+        submit: submit::<B>,
+        write: write::<B>,
+        read: read::<B>,
+        wait: wait::<B>,
+    };
+    Table(root.leak_into_prefix())
+}
+
+/// The one symbol of a plugin file.
+#[repr(transparent)]
+pub struct Export(LibHeader);
+
+impl Export {
+    /// The header of a file whose table is made from `S`.
+    pub const fn new<S: Default + Into<Table>>() -> Self {
+        extern "C" fn construct<S: Default + Into<Table>>() -> RootModuleResult {
+            let table = catch_unwind(|| S::default().into().0).map_err(|_| RootModuleError::Unwound);
+            // SAFETY: the loader casts it back to `RootRef`, after comparing the layouts.
+            table.map(|root| unsafe { root.to_prefix_ref().cast() }).into()
+        }
+        // SAFETY: `construct` returns a `RootRef`.
+        Self(unsafe { LibHeader::from_constructor::<RootRef>(construct::<S>, CheckTypeLayout::Yes) })
+    }
+}
+
+/// A panic that left a plugin would end the process.
+fn contain<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+        Err(Error::new(ErrorKind::PANIC, format!("the backend panicked: {}", text.unwrap_or("no message"))))
+    })
+}
+
+fn handle<T: Send>(object: T) -> Handle {
+    unsafe extern "C" fn release<T>(object: *mut c_void) {
+        // SAFETY: the object is the box made below, and a handle is released once.
+        let object = unsafe { Box::from_raw(object.cast::<T>()) };
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
+    }
+    Handle { object: Box::into_raw(Box::new(object)).cast(), release: release::<T> }
+}
+
+extern "C" fn info<B: Backend>() -> abi::Info {
+    abi::Info { name: B::NAME.into(), version: B::VERSION.into() }
+}
+
+extern "C" fn profiles<B: Backend>() -> Reply<RVec<RString>> {
+    contain(|| Ok(B::profiles().into_iter().map(RString::from).collect())).into()
+}
+
+fn supported<B: Backend>(profile: &str, records: &[Record]) -> Result<Graph> {
+    let graph = wire::decode(records)?;
+    graph.ops().iter().filter(|op| !op.is_input()).try_for_each(|op| B::supports(profile, &graph, op))?;
+    Ok(graph)
+}
+
+extern "C" fn supports<B: Backend>(profile: RStr<'_>, graph: RSlice<'_, Record>) -> Reply<()> {
+    contain(|| supported::<B>(&profile, &graph).map(drop)).into()
+}
+
+extern "C" fn lower<B: Backend>(
+    profile: RStr<'_>,
+    graph: RSlice<'_, Record>,
+    limits: &Limits,
+) -> Reply<abi::Lowered> {
+    contain(|| {
+        limits.check()?;
+        let planned = Planned::<B>::new(&profile, supported::<B>(&profile, &graph)?, *limits)?;
+        Ok(abi::Lowered {
+            scratch: planned.scratch,
+            granule: B::granule(&profile),
+            weights: planned.weights.clone().into(),
+            caches: planned.caches.clone().into(),
+            plan: handle(Arc::new(planned)),
+        })
+    })
+    .into()
+}
+
+extern "C" fn extension<B: Backend>(id: u32) -> *const c_void {
+    catch_unwind(|| B::extension(id)).ok().flatten().map_or(std::ptr::null(), |table| table.as_ptr())
+}
+
+extern "C" fn devices<B: Backend>() -> Reply<RVec<abi::DeviceInfo>> {
+    contain(|| Ok(B::devices()?.into_iter().map(Into::into).collect())).into()
+}
+
+extern "C" fn open<B: Backend>(id: RStr<'_>, profile: RStr<'_>, threads: u32) -> Reply<Handle> {
+    contain(|| Ledger::<B>::open(&id, &profile, threads).map(handle)).into()
+}
+
+/// Defines entries that act on an open device, which a panic puts out of use.
+macro_rules! device_entries {
+    ($(fn $name:ident($ledger:ident $(, $argument:ident: $type:ty)*) -> $reply:ty $body:block)*) => {$(
+        unsafe extern "C" fn $name<B: Backend>(device: &mut Handle $(, $argument: $type)*) -> Reply<$reply> {
+            // SAFETY: the ABI requires a handle that this table's `open` made.
+            let $ledger = unsafe { &mut *device.object.cast::<Ledger<B>>() };
+            if let Some(panic) = &$ledger.panic {
+                return Err(panic.clone()).into();
+            }
+            let result = contain(|| $body);
+            $ledger.panic = result.as_ref().err().filter(|error| error.kind() == ErrorKind::PANIC).cloned();
+            result.into()
+        }
+    )*};
+}
+
+device_entries! {
+    fn memory(ledger) -> Memory { ledger.memory() }
+    fn alloc(ledger, bytes: u64) -> BufferId { ledger.alloc(bytes) }
+    fn free(ledger, buffer: BufferId) -> () { ledger.free(buffer) }
+    fn import(ledger, start: *const u8, len: usize) -> BufferId {
+        let start = NonNull::new(start.cast_mut()).ok_or_else(|| Error::invalid("the memory is null"))?;
+        // SAFETY: the ABI requires that the memory outlives the buffer.
+        unsafe { ledger.import(NonNull::slice_from_raw_parts(start, len)) }
+    }
+    fn lock(ledger, buffer: BufferId) -> () { ledger.lock(buffer) }
+    fn load_weight(ledger, weight: &Record, address: Address, rows: &abi::Rows<'_>) -> () {
+        ledger.load_weight(&wire::decode_weight(weight)?, address, &rows.into())
+    }
+    fn bind(ledger, plan: &Handle, bindings: &abi::Bindings<'_>) -> ProgramId {
+        // SAFETY: the ABI requires a handle that this table's `lower` made.
+        ledger.bind(unsafe { &*plan.object.cast::<Arc<Planned<B>>>() }, &bindings.into())
+    }
+    fn seal(ledger, sealed: bool) -> () {
+        ledger.sealed = sealed;
+        Ok(())
+    }
+    fn submit(ledger, programs: RSlice<'_, ProgramId>, step: &abi::Step<'_>) -> () {
+        ledger.submit(&programs, &step.into())
+    }
+    fn write(ledger, address: Address, bytes: RSlice<'_, u8>) -> () { ledger.write(address, &bytes) }
+    fn read(ledger, address: Address, bytes: RSliceMut<'_, u8>) -> () { ledger.read(address, bytes.into_mut_slice()) }
+    fn wait(ledger) -> () { ledger.wait() }
+}
