@@ -1,0 +1,119 @@
+//! [`Simd`] for x86-64 with AVX2, FMA and F16C.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use super::integer::{block_scale, finish_block};
+use super::{BLOCK, Block, Simd};
+
+pub(super) fn available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx2(());
+
+/// Defines methods whose bodies need nothing but the instruction set.
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves the instruction set; loads and transmutes are of whole arrays of their size.
+            unsafe { $body }
+        }
+    )*};
+}
+
+impl Simd for Avx2 {
+    type F = __m256;
+    type I = __m256i;
+
+    #[inline(always)]
+    unsafe fn new() -> Self {
+        Self(())
+    }
+
+    methods! {
+        fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
+        fn load(values: &[f32; 8]) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
+        fn store(x: __m256) -> [f32; 8] { transmute::<__m256, [f32; 8]>(x) }
+        fn widen_f16(bits: [u16; 8]) -> __m256 { _mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)) }
+        fn widen_bf16(bits: [u16; 8]) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(transmute::<[u16; 8], __m128i>(bits))))
+        }
+        fn narrow_f16(x: __m256) -> [u16; 8] {
+            transmute::<__m128i, [u16; 8]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
+        }
+
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
+        fn sum_lanes(x: __m256) -> f32 {
+            let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
+        }
+        fn max_lanes(x: __m256) -> f32 {
+            let x = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
+        }
+
+        fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
+        fn load_bytes(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn add_int(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi32(a, b) }
+        fn shift_left(x: __m256i, bits: usize) -> __m256i { _mm256_sllv_epi32(x, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right(x: __m256i, bits: usize) -> __m256i { _mm256_srlv_epi32(x, _mm256_set1_epi32(bits as i32)) }
+        fn shift_right_signed(x: __m256i, bits: usize) -> __m256i { _mm256_srav_epi32(x, _mm256_set1_epi32(bits as i32)) }
+        fn spread_nibble(x: __m256i, nibble: usize) -> __m256i {
+            let lanes = _mm256_broadcastsi128_si256(_mm_setr_epi32(0, 0x0404_0404, 0x0808_0808, 0x0c0c_0c0c));
+            let byte = _mm256_shuffle_epi8(x, _mm256_add_epi8(lanes, _mm256_set1_epi8(nibble as i8 / 2)));
+            let bits = _mm256_set1_epi32(0x0804_0201 << (nibble % 2 * 4));
+            _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(byte, bits), bits), _mm256_set1_epi8(16))
+        }
+        fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
+        fn float_to_bits(x: __m256) -> __m256i { _mm256_castps_si256(x) }
+        fn bits_to_float(x: __m256i) -> __m256 { _mm256_castsi256_ps(x) }
+
+        fn dot(weights: __m256i, quants: i32) -> __m256i { _mm256_maddubs_epi16(weights, _mm256_set1_epi32(quants)) }
+        fn add_dots(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
+        fn widen_dots(dots: __m256i, factor: i16) -> __m256i { _mm256_madd_epi16(dots, _mm256_set1_epi16(factor)) }
+
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn quantize(self, values: &[f32; BLOCK]) -> Block {
+        let values = values.as_chunks::<8>().0;
+        // SAFETY: `self` proves the instruction set, and the transmute is between 32 bytes of integers.
+        unsafe {
+            let sign = self.splat(-0.0);
+            let mut largest = self.splat(0.0);
+            for values in values {
+                let x = self.load(values);
+                let pairs = self.add(x, _mm256_permute_ps::<0b1011_0001>(x));
+                largest =
+                    self.max(largest, self.max(_mm256_andnot_ps(sign, x), _mm256_andnot_ps(sign, pairs)));
+            }
+            let (scale, inverse) = block_scale(self.max_lanes(largest));
+            let mut rounded = [self.splat_int(0); 4];
+            for (rounded, values) in rounded.iter_mut().zip(values) {
+                *rounded = _mm256_cvtps_epi32(self.mul(self.load(values), self.splat(inverse)));
+            }
+            let [a, b, c, d] = rounded;
+            // Packing works within each half of a register, which leaves the words out of order.
+            let packed = _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d));
+            let quants = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            let low = self.sum_lanes(self.to_float(self.add_int(a, b)));
+            let high = self.sum_lanes(self.to_float(self.add_int(c, d)));
+            finish_block(transmute::<__m256i, [i8; BLOCK]>(quants), scale, [low, high])
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! Kernels that pass over a row once or twice. Each is unsafe only in that it needs its instruction set.
+
+use std::ops::Range;
+
+use super::{Running, Simd};
+
+/// Up to eight values, with zeros after them.
+#[inline(always)]
+fn padded(values: &[f32]) -> [f32; 8] {
+    values
+        .first_chunk()
+        .copied()
+        .unwrap_or_else(|| std::array::from_fn(|i| values.get(i).copied().unwrap_or(0.0)))
+}
+
+#[inline(always)]
+pub(super) unsafe fn rms_norm<S: Simd>(x: &[f32], gains: &[f32], epsilon: f32, out: &mut [f32]) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    for (x, out) in x.chunks(gains.len()).zip(out.chunks_mut(gains.len())) {
+        let (whole, rest) = x.as_chunks::<16>();
+        let mut squares = [s.splat(0.0); 2];
+        for values in whole {
+            for (values, squares) in values.as_chunks().0.iter().zip(&mut squares) {
+                *squares = s.mul_add(s.load(values), s.load(values), *squares);
+            }
+        }
+        let total = s.sum_lanes(s.add(squares[0], squares[1])) + rest.iter().map(|x| x * x).sum::<f32>();
+        let scale = 1.0 / (total / x.len() as f32 + epsilon).sqrt();
+        for ((out, x), gain) in out.iter_mut().zip(x).zip(gains) {
+            *out = x * scale * gain;
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::extra_unused_type_parameters, reason = "the compiler vectorizes it for each instruction set")]
+pub(super) unsafe fn add_scaled<S: Simd>(x: &[f32], scale: f32, out: &mut [f32]) {
+    for (out, x) in out.iter_mut().zip(x) {
+        *out += scale * x;
+    }
+}
+
+#[inline(always)]
+fn gated<S: Simd>(s: S, gates: &[f32; 8], values: &[f32; 8]) -> [f32; 8] {
+    let gates = s.load(gates);
+    let denominator = s.add(s.splat(1.0), s.exp(s.mul(gates, s.splat(-1.0))));
+    s.store(s.div(s.mul(gates, s.load(values)), denominator))
+}
+
+#[inline(always)]
+pub(super) unsafe fn gate<S: Simd>(gates: &[f32], values: &mut [f32]) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    let ((gates, last_gates), (values, last)) = (gates.as_chunks(), values.as_chunks_mut());
+    for (gates, values) in gates.iter().zip(values) {
+        *values = gated(s, gates, values);
+    }
+    if !last.is_empty() {
+        last.copy_from_slice(&gated(s, &padded(last_gates), &padded(last))[..last.len()]);
+    }
+}
+
+/// The length of `scores` is a multiple of eight.
+#[inline(always)]
+pub(super) unsafe fn softmax<S: Simd>(
+    scores: &mut [f32],
+    seen: Range<usize>,
+    running: &mut Running,
+    sums: &mut [f32],
+) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    let outer = seen.start / 8 * 8..seen.end.next_multiple_of(8);
+    if !seen.is_empty() {
+        let edges = outer != seen;
+        if edges {
+            scores[outer.start..seen.start].fill(f32::MIN);
+            scores[seen.end..outer.end].fill(f32::MIN);
+        }
+        let vectors = scores[outer].as_chunks_mut::<8>().0;
+        let mut max = s.splat(running.max);
+        for scores in &*vectors {
+            max = s.max(max, s.load(scores));
+        }
+        let max = s.max_lanes(max);
+        let mut total = s.splat(0.0);
+        for scores in vectors {
+            // The floor keeps weights times values out of the denormals, which are slow.
+            let weights = s.exp(s.max(s.splat(-60.0), s.add(s.load(scores), s.splat(-max))));
+            total = s.add(total, weights);
+            *scores = s.store(weights);
+        }
+        if max != running.max && running.total != 0.0 {
+            let shrink = (running.max - max).exp();
+            running.total *= shrink;
+            sums.iter_mut().for_each(|sum| *sum *= shrink);
+        }
+        *running = Running { max, total: running.total + s.sum_lanes(total) };
+    }
+    if seen.len() < scores.len() {
+        scores[..seen.start].fill(0.0);
+        scores[seen.end..].fill(0.0);
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn store_halves<S: Simd>(values: &[f32], out: &mut [u16], stride: usize) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    for (chunk, values) in values.chunks(8).enumerate() {
+        // Saturating keeps a huge key or value from becoming an infinity, and then NaN.
+        let finite = s.min(s.splat(65504.0), s.max(s.splat(-65504.0), s.load(&padded(values))));
+        for (index, &bits) in s.narrow_f16(finite).iter().take(values.len()).enumerate() {
+            out[(chunk * 8 + index) * stride] = bits;
+        }
+    }
+}
+
+/// The sine and cosine of angles within half a turn of zero: a series for half the angle, then doubled.
+#[inline(always)]
+fn sin_cos<S: Simd>(s: S, turns: &[f32; 8]) -> ([f32; 8], [f32; 8]) {
+    let half = s.mul(s.load(turns), s.splat(std::f32::consts::PI));
+    let square = s.mul(half, half);
+    let (mut sin, mut cos) = (s.splat(1.0), s.splat(1.0));
+    for n in [12.0, 10.0, 8.0, 6.0, 4.0, 2.0] {
+        sin = s.mul_add(s.mul(square, s.splat(-1.0 / (n * (n + 1.0)))), sin, s.splat(1.0));
+        cos = s.mul_add(s.mul(square, s.splat(-1.0 / (n * (n - 1.0)))), cos, s.splat(1.0));
+    }
+    let sin = s.mul(sin, half);
+    (s.store(s.mul(s.add(sin, sin), cos)), s.store(s.mul_sub(cos, cos, s.mul(sin, sin))))
+}
+
+#[inline(always)]
+pub(super) unsafe fn rope<S: Simd>(
+    heads: &mut [f32],
+    head_size: usize,
+    position: f64,
+    turns: &[f64],
+    factors: Option<&[f32]>,
+    halves: bool,
+) {
+    const PAIRS: usize = 64;
+    // Adding and taking away 1.5 · 2^52 rounds to an integer.
+    const ROUND: f64 = 6_755_399_441_055_744.0;
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    for (first, chunk) in (0..).step_by(PAIRS).zip(turns.chunks(PAIRS)) {
+        // Whole turns are dropped in `f64`, so that the angle is as exact at position 100,000 as at 1.
+        let mut angles = [0.0; PAIRS];
+        for (pair, (angle, turns)) in angles.iter_mut().zip(chunk).enumerate() {
+            let turns = factors
+                .map_or(position * turns, |factors| position * turns / f64::from(factors[first + pair]));
+            *angle = (turns - (turns + ROUND - ROUND)) as f32;
+        }
+        let (mut sin, mut cos) = ([[0.0; 8]; PAIRS / 8], [[0.0; 8]; PAIRS / 8]);
+        for index in 0..chunk.len().div_ceil(8) {
+            (sin[index], cos[index]) = sin_cos(s, &angles.as_chunks().0[index]);
+        }
+        let (sin, cos) = (&sin.as_flattened()[..chunk.len()], &cos.as_flattened()[..chunk.len()]);
+        for head in heads.chunks_mut(head_size) {
+            if halves {
+                let (low, high) = head[first..].split_at_mut(turns.len());
+                for (((a, b), sin), cos) in low.iter_mut().zip(high).zip(sin).zip(cos) {
+                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+                }
+            } else {
+                for (([a, b], sin), cos) in head[2 * first..].as_chunks_mut().0.iter_mut().zip(sin).zip(cos) {
+                    (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! [`Simd`] in plain arrays, for any processor.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::integer::{block_scale, finish_block};
+use super::{BLOCK, Block, Simd};
+
+#[derive(Clone, Copy)]
+pub(super) struct Portable;
+
+type F = [f32; 8];
+type I = [i32; 8];
+
+/// Defines methods by what they do in lane `$lane`.
+macro_rules! lanes {
+    ($lane:ident: $(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    type F = F;
+    type I = I;
+
+    unsafe fn new() -> Self {
+        Self
+    }
+
+    lanes! { i:
+        fn load(values: &F) -> F { values[i] }
+        fn store(x: F) -> F { x[i] }
+        fn widen_f16(bits: [u16; 8]) -> F { f16::from_bits(bits[i]).to_f32_const() }
+        fn widen_bf16(bits: [u16; 8]) -> F { bf16::from_bits(bits[i]).to_f32_const() }
+        fn narrow_f16(x: F) -> [u16; 8] { f16::from_f32_const(x[i]).to_bits() }
+
+        fn add(a: F, b: F) -> F { a[i] + b[i] }
+        fn mul(a: F, b: F) -> F { a[i] * b[i] }
+        fn div(a: F, b: F) -> F { a[i] / b[i] }
+        fn max(a: F, b: F) -> F { if a[i] > b[i] { a[i] } else { b[i] } }
+        fn min(a: F, b: F) -> F { if a[i] < b[i] { a[i] } else { b[i] } }
+        fn mul_add(a: F, b: F, c: F) -> F { a[i] * b[i] + c[i] }
+        fn mul_sub(a: F, b: F, c: F) -> F { a[i] * b[i] - c[i] }
+
+        fn load_bytes(bytes: &[u8; 32]) -> I { i32::from_le_bytes(bytes.as_chunks().0[i]) }
+        fn and(a: I, b: I) -> I { a[i] & b[i] }
+        fn or(a: I, b: I) -> I { a[i] | b[i] }
+        fn xor(a: I, b: I) -> I { a[i] ^ b[i] }
+        fn add_int(a: I, b: I) -> I { a[i].wrapping_add(b[i]) }
+        fn shift_left(x: I, bits: usize) -> I { x[i] << bits }
+        fn shift_right(x: I, bits: usize) -> I { (x[i].cast_unsigned() >> bits).cast_signed() }
+        fn shift_right_signed(x: I, bits: usize) -> I { x[i] >> bits }
+        fn spread_nibble(x: I, nibble: usize) -> I { ((x[i] >> (4 * nibble) & 15) * 0x0204_0810) & 0x1010_1010 }
+        fn to_float(x: I) -> F { x[i] as f32 }
+        fn float_to_bits(x: F) -> I { x[i].to_bits().cast_signed() }
+        fn bits_to_float(x: I) -> F { f32::from_bits(x[i].cast_unsigned()) }
+
+        fn dot(weights: I, quants: i32) -> I {
+            let term = |byte: usize| (weights[i] >> (8 * byte) & 255) * i32::from((quants >> (8 * byte)) as i8);
+            term(0) + term(1) + term(2) + term(3)
+        }
+        fn add_dots(a: I, b: I) -> I { a[i] + b[i] }
+        fn widen_dots(dots: I, factor: i16) -> I { dots[i] * i32::from(factor) }
+    }
+
+    fn splat(self, x: f32) -> F {
+        [x; 8]
+    }
+
+    fn splat_int(self, x: i32) -> I {
+        [x; 8]
+    }
+
+    fn sum_lanes(self, x: F) -> f32 {
+        x.iter().sum()
+    }
+
+    fn max_lanes(self, x: F) -> f32 {
+        x.into_iter().fold(f32::MIN, f32::max)
+    }
+
+    fn prefetch(self, _: *const u8) {}
+
+    fn quantize(self, values: &[f32; BLOCK]) -> Block {
+        let pairs = values.as_chunks().0.iter().flat_map(|&[a, b]| [a, b, a + b]);
+        // Unlike `f32::max`, this order keeps a NaN.
+        let (scale, inverse) = block_scale(pairs.map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0));
+        let quants = values.map(|x| (x * inverse).round_ties_even() as i8);
+        let sum = |half: &[i8]| half.iter().copied().map(f32::from).sum();
+        finish_block(quants, scale, [sum(&quants[..BLOCK / 2]), sum(&quants[BLOCK / 2..])])
+    }
+}

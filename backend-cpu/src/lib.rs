@@ -1,0 +1,97 @@
+#![doc = include_str!("../README.md")]
+
+mod buffer;
+mod device;
+mod fuse;
+mod kernels;
+mod layout;
+mod lower;
+mod pool;
+mod run;
+mod system;
+
+use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
+use plimsoll_backend_api::plugin::Backend;
+use plimsoll_backend_api::{DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Limits, PAGE_TOKENS};
+use plimsoll_backend_api::{Result, Table, WeightLayout};
+
+use device::Cpu;
+use kernels::Kernels;
+use layout::Layout;
+use lower::Plan;
+
+/// The backend's entry points, for a host that links it in or for a plugin file to export.
+pub fn table() -> Table {
+    plimsoll_backend_api::plugin::table::<CpuBackend>()
+}
+
+const DEVICE_ID: &str = "CPU";
+
+/// Code, thread stacks, the vocabulary and the loader's staging.
+const PROCESS_RESERVE: u64 = 64 << 20;
+
+/// The kernel spends eight bytes of page table on each page of 4096.
+const BYTES_PER_PAGE_TABLE_BYTE: u64 = 512;
+
+struct CpuBackend;
+
+// A profile names a set of kernels. All sets share layouts and scratch, so a plan holds for any processor.
+impl Backend for CpuBackend {
+    const NAME: &'static str = "cpu";
+    const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    type Device = Cpu;
+
+    fn profiles() -> Vec<String> {
+        Kernels::ALL.iter().map(|kernels| kernels.name.into()).collect()
+    }
+
+    fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
+        let plain = match *op {
+            Op::RmsNorm { gains: weight, .. } | Op::ShortConv { taps: weight, .. } => Some(weight),
+            Op::MatMul { bias: weight, .. } | Op::Rope { factors: weight, .. } => weight,
+            Op::Embed { .. } | Op::Attention { .. } | Op::SwiGlu { .. } | Op::Add { .. } => None,
+            Op::Route { .. }
+            | Op::ExpertMatMul { .. }
+            | Op::Mix { .. }
+            | Op::Pick { .. }
+            | Op::Sum { .. } => None,
+            _ => return Err(Error::unsupported(format!("the CPU backend has no {}", op.name()))),
+        };
+        if let Some(encoding) = plain.map(|id| graph[id].encoding).filter(|&found| found != Encoding::F32) {
+            return Err(Error::unsupported(format!("{} needs its vector in F32, not {encoding}", op.name())));
+        }
+        op.weights().into_iter().try_for_each(|id| Layout::of(&graph[id]).map(drop))?;
+        op.caches().into_iter().try_for_each(|id| Self::cache_unit_bytes("", &graph[id]).map(drop))
+    }
+
+    fn weight_layout(_: &str, weight: &Weight) -> Result<WeightLayout> {
+        let layout = Layout::of(weight)?;
+        Ok(WeightLayout { matrix_bytes: layout.matrix_bytes() as u64, importable: !layout.is_interleaved() })
+    }
+
+    fn cache_unit_bytes(_: &str, cache: &Cache) -> Result<u64> {
+        let positions = if cache.pool.is_some() { PAGE_TOKENS } else { 1 };
+        let values = u64::from(positions) * u64::from(cache.heads) * u64::from(cache.width);
+        let bytes = cache.encoding.codec().and_then(|_| cache.encoding.bytes_for(values));
+        bytes.ok_or_else(|| Error::unsupported(format!("a cache cannot be kept in {}", cache.encoding)))
+    }
+
+    fn lower(_: &str, graph: &Graph, limits: &Limits) -> Result<(Plan, u64)> {
+        lower::lower(graph, limits)
+    }
+
+    fn devices() -> Result<Vec<DeviceInfo>> {
+        let memory = system::memory()?;
+        let name = system::processor_name();
+        let mut info = DeviceInfo::new(DEVICE_ID, &name, DeviceKind::CPU, Kernels::best().name);
+        (info.total, info.free) = (memory.total, memory.free);
+        info.reserve = PROCESS_RESERVE + memory.total / BYTES_PER_PAGE_TABLE_BYTE;
+        Ok(vec![info])
+    }
+
+    fn open(id: &str, profile: &str, threads: u32) -> Result<Cpu> {
+        let kernels = Kernels::named(profile).filter(|_| id == DEVICE_ID);
+        let absent = || Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}"));
+        Cpu::open(kernels.ok_or_else(absent)?, threads as usize)
+    }
+}

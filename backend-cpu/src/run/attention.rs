@@ -1,0 +1,318 @@
+//! Attention over paged keys and values, in tiles with a running softmax, so that scratch does not grow with
+//! the context.
+//!
+//! The query heads that share a KV head, for a few consecutive tokens, are the rows of one small matrix product.
+//! When such blocks are too few to occupy the threads, each one's past is cut into parts that are merged after.
+
+use std::ops::Range;
+
+use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::{Limits, Span};
+
+use super::Frame;
+use super::kv::{PAGE, Pages};
+use super::multiply::even_part;
+use crate::buffer::Pointer;
+use crate::kernels::{Running, Sweep};
+use crate::lower::Slot;
+use crate::pool::Pool;
+
+/// The rows that a block aims for.
+const BLOCK_ROWS: usize = 24;
+/// The positions whose scores are held at once.
+const TILE: usize = 4 * PAGE;
+/// The fewest positions for which cutting a past pays.
+const PART_POSITIONS: usize = 128;
+/// Blocks are cut only while there are fewer than this many for each thread.
+const TASKS_PER_THREAD: usize = 2;
+
+#[derive(Clone, Copy)]
+pub(crate) struct AttentionShape {
+    kv_heads: usize,
+    /// Query heads for each KV head.
+    group: usize,
+    key_size: usize,
+    value_size: usize,
+    /// The tokens in a block.
+    block_tokens: usize,
+}
+
+impl AttentionShape {
+    pub(crate) fn of(graph: &Graph, value: ValueId) -> Self {
+        let Op::Attention { q, k, keys, value_size, .. } = *graph.op(value) else { unreachable!() };
+        let group = (graph[q].width / graph[k].width) as usize;
+        let (kv_heads, key_size) = (graph[keys].heads as usize, graph[keys].width as usize);
+        Self {
+            kv_heads,
+            group,
+            key_size,
+            value_size: value_size as usize,
+            block_tokens: (BLOCK_ROWS / group).max(1),
+        }
+    }
+
+    fn rows(&self) -> usize {
+        self.block_tokens * self.group
+    }
+
+    /// A thread's queries, scores and decoded page.
+    fn thread_floats(&self) -> usize {
+        let spare = Pages::spare_floats(self.key_size.max(self.value_size));
+        (self.rows() * (self.key_size + TILE) + spare).next_multiple_of(32)
+    }
+
+    /// A block's sums and running softmax.
+    fn partial_floats(&self) -> usize {
+        (self.rows() * (self.value_size + 2)).next_multiple_of(32)
+    }
+
+    /// Each thread's own part, then the partial results: one for each thread, or for each task of a cut step.
+    pub(crate) fn workspace_bytes(&self, limits: &Limits) -> u64 {
+        let floats = self.thread_floats() + 2 * TASKS_PER_THREAD * self.partial_floats();
+        floats as u64 * u64::from(limits.threads) * 4
+    }
+}
+
+/// A few consecutive tokens of one sequence, for one KV head.
+#[derive(Clone, Copy)]
+struct Block {
+    head: usize,
+    /// The step's row of the first token.
+    row: usize,
+    span: Span,
+}
+
+struct Attention<'a> {
+    frame: &'a Frame<'a>,
+    shape: AttentionShape,
+    queries: Pointer,
+    result: Pointer,
+    keys: Pages,
+    values: Pages,
+    pool: u32,
+    scale: f32,
+    window: Option<u32>,
+}
+
+impl Frame<'_> {
+    pub(super) fn attend(
+        &self,
+        pool: &mut Pool,
+        value: ValueId,
+        operands: &[Slot],
+        result: Slot,
+        workspace: Slot,
+    ) {
+        let (program, graph) = (self.program, &self.program.plan.graph);
+        let Op::Attention { keys, values, scale, window, .. } = *graph.op(value) else { unreachable!() };
+        let key_pages = Pages::new(program.caches[keys.index()], &graph[keys], true);
+        let attention = Attention {
+            frame: self,
+            shape: AttentionShape::of(graph, value),
+            queries: program.slots[operands[0]],
+            result: program.slots[result],
+            keys: key_pages,
+            values: values.map_or(key_pages, |id| Pages::new(program.caches[id.index()], &graph[id], false)),
+            pool: graph[keys].pool.unwrap_or_default(),
+            scale,
+            window,
+        };
+        attention.store(pool, &operands[1..]);
+        attention.run(pool, program.slots[workspace]);
+    }
+}
+
+impl Attention<'_> {
+    /// Writes the step's keys and, unless the cache is latent, its values.
+    fn store(&self, pool: &mut Pool, operands: &[Slot]) {
+        let (Frame { program, step, kernels }, heads) = (*self.frame, self.shape.kv_heads);
+        let store = |task: usize, _| {
+            let (pages, size) =
+                [(self.keys, self.shape.key_size), (self.values, self.shape.value_size)][task / heads];
+            let (source, head) = (program.slots[operands[task / heads]], task % heads);
+            for (start, span) in step.placed_spans() {
+                let table = step.table(self.pool, span.sequence);
+                for (row, position) in (start..).zip(span.position as usize..).take(span.len as usize) {
+                    // SAFETY: each task has its own head of one cache.
+                    unsafe {
+                        let values = source.slice((row * heads + head) * size, size);
+                        pages.store(kernels, table[position / PAGE], head, position % PAGE, values);
+                    }
+                }
+            }
+        };
+        let tasks = operands.len() * heads;
+        if step.tokens.len() < 8 {
+            (0..tasks).for_each(|task| store(task, 0))
+        } else {
+            pool.run(tasks, &store)
+        }
+    }
+
+    /// The blocks of one KV head.
+    fn blocks_per_head(&self) -> usize {
+        self.frame.step.spans.iter().map(|span| (span.len as usize).div_ceil(self.shape.block_tokens)).sum()
+    }
+
+    fn block(&self, head: usize, mut index: usize) -> Block {
+        let size = self.shape.block_tokens;
+        for (start, span) in self.frame.step.placed_spans() {
+            let (skipped, len) = (index * size, span.len as usize);
+            if skipped < len {
+                let span = Span {
+                    position: span.position + skipped as u32,
+                    len: size.min(len - skipped) as u32,
+                    ..span
+                };
+                return Block { head, row: start + skipped, span };
+            }
+            index -= len.div_ceil(size);
+        }
+        unreachable!("the index is below the number of blocks")
+    }
+
+    fn run(&self, pool: &mut Pool, workspace: Pointer) {
+        let (shape, threads, per_head) = (self.shape, pool.threads(), self.blocks_per_head());
+        let blocks = per_head * shape.kv_heads;
+        let longest =
+            self.frame.step.spans.iter().map(|span| span.visible(self.window).len()).max().unwrap_or(0);
+        let parts = match blocks {
+            0 => return,
+            _ if blocks.is_multiple_of(threads) => 1,
+            _ => (TASKS_PER_THREAD * threads).div_ceil(blocks).min(longest / PART_POSITIONS).max(1),
+        };
+        let partials = workspace.offset(threads * shape.thread_floats() * 4);
+        let partial = |index: usize| partials.offset(index * shape.partial_floats() * 4);
+        // Later blocks see more and take longer. They go first, so that the threads end close together.
+        let block = |index: usize| self.block(index / per_head, per_head - 1 - index % per_head);
+
+        pool.run(blocks * parts, &|task, thread| {
+            let (block, partial) = (block(task / parts), partial(if parts == 1 { thread } else { task }));
+            let visible = block.span.visible(self.window);
+            let (first, end) = (visible.start as usize / PAGE, (visible.end as usize).div_ceil(PAGE));
+            let pages = even_part(end - first, parts, task % parts);
+            // SAFETY: each thread has its own part of the workspace, and each running task its own partial.
+            let (own, (sums, running)) = unsafe {
+                (
+                    workspace.slice_mut(thread * shape.thread_floats(), shape.thread_floats()),
+                    self.partial(partial, &block),
+                )
+            };
+            self.accumulate(&block, first + pages.start..first + pages.end, own, sums, running);
+            if parts == 1 {
+                self.finish(&block, std::iter::once(partial));
+            }
+        });
+        if parts > 1 {
+            (0..blocks)
+                .for_each(|index| self.finish(&block(index), (index * parts..).take(parts).map(partial)));
+        }
+    }
+
+    /// # Safety
+    /// No other thread may be using the partial result at `start`.
+    unsafe fn partial<'p>(&self, start: Pointer, block: &Block) -> (&'p mut [f32], &'p mut [Running]) {
+        let rows = block.span.len as usize * self.shape.group;
+        let sums = rows * self.shape.value_size;
+        // SAFETY: the caller's promise; a `Running` is two floats.
+        unsafe { (start.slice_mut(0, sums), start.offset(sums * 4).slice_mut(0, rows)) }
+    }
+
+    /// Attends to the positions on `pages`, leaving sums that are not yet divided by the softmax's total.
+    fn accumulate(
+        &self,
+        block: &Block,
+        pages: Range<usize>,
+        own: &mut [f32],
+        sums: &mut [f32],
+        running: &mut [Running],
+    ) {
+        let AttentionShape { kv_heads, group, key_size, value_size, .. } = self.shape;
+        let (kernels, rows) = (self.frame.kernels, running.len());
+        let (queries, rest) = own.split_at_mut(rows * key_size);
+        let (scores, spare) = rest.split_at_mut(rows * TILE);
+        for (row, queries) in (block.row..).zip(queries.chunks_mut(group * key_size)) {
+            // SAFETY: the queries are only read.
+            let source = unsafe {
+                self.queries.slice::<f32>((row * kv_heads + block.head) * queries.len(), queries.len())
+            };
+            queries.iter_mut().zip(source).for_each(|(to, from)| *to = from * self.scale);
+        }
+        sums.fill(0.0);
+        running.fill(Running::EMPTY);
+
+        let table = self.frame.step.table(self.pool, block.span.sequence);
+        let visible = block.span.visible(self.window);
+        for first in pages.clone().step_by(TILE / PAGE) {
+            let (tile, origin) = (&table[first..pages.end.min(first + TILE / PAGE)], first * PAGE);
+            let within = |positions: &Range<u32>, start: usize, len: usize| {
+                let clamp =
+                    |position: u32| (position as usize).saturating_sub(origin).clamp(start, start + len);
+                clamp(positions.start)..clamp(positions.end)
+            };
+            for (index, &page) in tile.iter().enumerate() {
+                let sweep = Sweep {
+                    rows,
+                    depth: key_size,
+                    width: PAGE,
+                    left_stride: key_size,
+                    out_stride: TILE,
+                    add: false,
+                };
+                // SAFETY: the step's pages exist and are no longer being written; the sweep is inside the panel.
+                unsafe {
+                    let keys = self.keys.panel(page, block.head, true, spare);
+                    kernels.sweep(&sweep, queries, keys, &mut scores[index * PAGE..]);
+                }
+            }
+            for (row, running) in running.iter_mut().enumerate() {
+                let token =
+                    Span { position: block.span.position + (row / group) as u32, len: 1, ..block.span };
+                let seen = within(&token.visible(self.window), 0, tile.len() * PAGE);
+                let scores = &mut scores[row * TILE..][..tile.len() * PAGE];
+                kernels.softmax(scores, seen, running, &mut sums[row * value_size..][..value_size]);
+            }
+            for (index, &page) in tile.iter().enumerate() {
+                // Positions that no token sees may hold anything, even NaN, so they are not multiplied by zero.
+                let seen = within(&visible, index * PAGE, PAGE);
+                let sweep = Sweep {
+                    rows,
+                    depth: seen.len(),
+                    width: value_size,
+                    left_stride: TILE,
+                    out_stride: value_size,
+                    add: true,
+                };
+                // SAFETY: as above.
+                unsafe {
+                    let values =
+                        self.values.panel(page, block.head, false, spare).skip(seen.start - index * PAGE);
+                    kernels.sweep(&sweep, &scores[seen.start..], values, sums);
+                }
+            }
+        }
+    }
+
+    /// Merges a block's partial results into the op's.
+    fn finish(&self, block: &Block, partials: impl Iterator<Item = Pointer> + Clone) {
+        let AttentionShape { kv_heads, group, value_size, .. } = self.shape;
+        // SAFETY: the tasks that made the partials have ended, and each is borrowed once at a time.
+        let parts = partials.map(|start| unsafe { self.partial(start, block) });
+        for row in 0..block.span.len as usize * group {
+            let max = parts.clone().map(|(_, running)| running[row].max).fold(f32::MIN, f32::max);
+            let share = |running: Running| if running.max == max { 1.0 } else { (running.max - max).exp() };
+            let total: f32 = parts.clone().map(|(_, running)| running[row].total * share(running[row])).sum();
+            let head = ((block.row + row / group) * kv_heads + block.head) * group + row % group;
+            // SAFETY: each block has its own heads of its own tokens.
+            let out = unsafe { self.result.slice_mut::<f32>(head * value_size, value_size) };
+            out.fill(0.0);
+            for (sums, running) in parts.clone() {
+                self.frame.kernels.add_scaled(
+                    &sums[row * value_size..][..value_size],
+                    share(running[row]) / total,
+                    out,
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Runs a plan's instructions on one step.
+//!
+//! The unsafe code under here rests on three facts. Each slot, weight and cache is as large as lowering said,
+//! for any step within the limits. What an instruction writes overlaps nothing that it reads, by the arena and
+//! by the rules of binding. The step's tokens, outputs and pages are in range. Each block adds only why its
+//! own tasks do not race.
+
+mod attention;
+mod groups;
+mod kv;
+mod multiply;
+mod rows;
+
+use plimsoll_backend_api::graph::{ValueId, WeightId};
+use plimsoll_backend_api::{Bindings, Result, Step};
+
+pub(crate) use attention::AttentionShape;
+pub(crate) use groups::groups_bytes;
+
+use crate::buffer::Pointer;
+use crate::kernels::Kernels;
+use crate::lower::{Home, Instruction, Plan};
+use crate::pool::Pool;
+
+/// A plan with its addresses.
+pub(crate) struct Program {
+    plan: Plan,
+    slots: Vec<Pointer>,
+    weights: Vec<Pointer>,
+    /// For each weight that has experts, its table and its number of slots.
+    slot_tables: Vec<Option<(Pointer, u32)>>,
+    caches: Vec<Pointer>,
+}
+
+impl Program {
+    pub(crate) fn new(plan: &Plan, bindings: &Bindings<Pointer>) -> Self {
+        let slots = plan.homes.iter().map(|home| match *home {
+            Home::Input(index) => bindings.inputs[index],
+            Home::Output(index) => bindings.outputs[index],
+            Home::Scratch(offset) => bindings.scratch.offset(offset as usize),
+        });
+        let mut tables = bindings.slot_tables.iter().copied().zip(bindings.slot_counts.iter().copied());
+        let slot_tables =
+            plan.graph.weights().iter().map(|weight| (weight.experts > 0).then(|| tables.next())?);
+        Self {
+            plan: plan.clone(),
+            slots: slots.collect(),
+            weights: bindings.weights.clone(),
+            slot_tables: slot_tables.collect(),
+            caches: bindings.caches.clone(),
+        }
+    }
+
+    /// # Safety
+    /// The bound buffers must still exist, and `step` must have been checked against the graph and its limits.
+    pub(crate) unsafe fn run(&self, step: &Step<'_>, kernels: &Kernels, pool: &mut Pool) -> Result<()> {
+        let frame = Frame { program: self, step, kernels };
+        for instruction in &self.plan.instructions {
+            match *instruction {
+                Instruction::Rows { value, ref operands, result, blocks, ref table } => {
+                    frame.by_rows(pool, value, &|row| {
+                        frame.row(value, operands, result, table, row);
+                        blocks.inspect(|&blocks| frame.quantize_row(value, result, blocks, row));
+                    });
+                }
+                Instruction::Quantize { value, from, to } => {
+                    frame.by_rows(pool, value, &|row| frame.quantize_row(value, from, to, row));
+                }
+                Instruction::Group { choices, experts, from, to } => {
+                    frame.group(choices, experts, from, to)?
+                }
+                Instruction::Multiply { input, routing, ref targets } => {
+                    frame.multiply(pool, input, routing, targets)?;
+                }
+                Instruction::Attend { value, ref operands, result, workspace } => {
+                    frame.attend(pool, value, operands, result, workspace);
+                }
+                Instruction::Convolve { value, from, to } => frame.convolve(pool, value, from, to),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A program during a step that was checked against it.
+#[derive(Clone, Copy)]
+struct Frame<'a> {
+    program: &'a Program,
+    step: &'a Step<'a>,
+    kernels: &'a Kernels,
+}
+
+impl Frame<'_> {
+    fn rows(&self, value: ValueId) -> usize {
+        self.step.rows(self.program.plan.graph[value].rows)
+    }
+
+    fn width(&self, value: ValueId) -> usize {
+        self.program.plan.graph[value].width as usize
+    }
+
+    /// All of a weight that the backend accepts only in `f32`.
+    fn floats(&self, id: WeightId) -> &[f32] {
+        let weight = self.program.plan.graph[id];
+        // SAFETY: nothing writes a weight during a step.
+        unsafe { self.program.weights[id.index()].slice(0, weight.columns as usize * weight.rows as usize) }
+    }
+}
+
+/// One chosen expert of one token.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Choice {
+    expert: u32,
+    weight: f32,
+}
