@@ -1,0 +1,84 @@
+//! What each device can give: its free memory, less what is set aside and what others hold.
+
+use plimsoll_placement::{Budget, Bytes, Device, HOST, HOST_HEADROOM, Request};
+use serde::{Deserialize, Serialize};
+
+/// Memory that is protected for another process, or for a model that is already admitted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Hold {
+    /// The device, as its holder named it: an id, a UUID, a PCI address or an ordinal.
+    pub device: String,
+    /// What is protected.
+    pub bytes: Bytes,
+    /// How much of it is known to be in use, and so is already missing from free memory.
+    pub used: Bytes,
+    /// Who holds it, in words.
+    pub label: String,
+}
+
+impl Hold {
+    /// A hold of which nothing is known to be in use.
+    pub fn new(device: impl Into<String>, bytes: Bytes, label: impl Into<String>) -> Self {
+        Self { device: device.into(), bytes, used: Bytes::ZERO, label: label.into() }
+    }
+
+    /// Whether the hold is, or might be, on `device` of `machine`. In doubt, it is.
+    fn might_be_on(&self, device: &Device, machine: &[Device]) -> bool {
+        let named: Vec<&Device> = machine.iter().filter(|other| other.answers_to(&self.device)).collect();
+        if named.is_empty() {
+            return !device.is_host();
+        }
+        let anonymous = |gpu: &Device| gpu.uuid.is_none() && gpu.pci.is_none();
+        named.into_iter().any(|held| {
+            // Two backends may show one card, and with no address on one side that cannot be ruled out.
+            let doubt = !held.is_host()
+                && !device.is_host()
+                && held.backend != device.backend
+                && (anonymous(held) || anonymous(device));
+            let pooled = device.is_host() && held.is_unified();
+            held.id == device.id || held.is_twin_of(device) || doubt || pooled
+        })
+    }
+}
+
+/// One device's budget, and how it came about.
+#[derive(Clone, Debug)]
+pub(crate) struct Account {
+    pub(crate) budget: Budget,
+    pub(crate) stated: bool,
+    pub(crate) reserve: Bytes,
+    pub(crate) margin: Bytes,
+    pub(crate) held: Bytes,
+    pub(crate) holders: Vec<String>,
+}
+
+/// An account for each of the request's devices.
+pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) -> Vec<Account> {
+    let account = |(index, device): (usize, &Device)| {
+        let holds: Vec<&Hold> =
+            holds.iter().filter(|hold| hold.bytes > hold.used && hold.might_be_on(device, machine)).collect();
+        let held: Bytes = holds.iter().map(|hold| hold.bytes - hold.used).sum();
+        let shares_host = |other: &&Device| index == HOST && other.is_unified();
+        let reserve =
+            device.reserve() + request.devices.iter().filter(shares_host).map(Device::reserve).sum();
+        let (margin, headroom) =
+            if index == HOST { (Bytes::ZERO, HOST_HEADROOM) } else { (request.margin, Bytes::ZERO) };
+        let room = device.available() - reserve - margin - held;
+        let found = Budget { limit: Some(room), ease: room - headroom };
+        let budget = match request.budgets[index] {
+            None => found,
+            // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
+            Some(stated) if !holds.is_empty() => {
+                let unheld = device.available() - reserve - held;
+                Budget::exactly(if stated == Bytes::ZERO { unheld } else { stated.min(unheld) })
+            }
+            Some(Bytes::ZERO) => Budget { limit: None, ..found },
+            Some(stated) => Budget::exactly(stated),
+        };
+        let stated = request.budgets[index].is_some();
+        let holders = holds.iter().map(|hold| hold.label.clone()).collect();
+        Account { budget, stated, reserve, margin: if stated { Bytes::ZERO } else { margin }, held, holders }
+    };
+    request.devices.iter().enumerate().map(account).collect()
+}

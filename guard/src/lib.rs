@@ -1,0 +1,12 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod budget;
+mod llama_cpp;
+mod plan;
+mod remedies;
+mod verdict;
+
+pub use budget::Hold;
+pub use plan::{Basis, DevicePlan, Layers, Plan, Predicted, Refusal, Remedy, Slots};
+pub use verdict::{Admitted, Priced, Verdict, review};

@@ -1,0 +1,167 @@
+//! Devices as plain data, so that a plan can be made for a machine that is not here.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, SettingsError, cards};
+
+/// The index of the host in a request's devices, and in every list that follows them.
+pub const HOST: usize = 0;
+
+/// What a described host is taken to spend on code, stacks and the vocabulary.
+const HOST_RESERVE: Bytes = Bytes::mib(64);
+/// What a described GPU is taken to spend on the driver's context and code.
+const GPU_RESERVE: Bytes = Bytes::mib(400);
+
+/// What sort of device it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's processor and memory.
+    Cpu,
+    /// A GPU with its own memory.
+    #[default]
+    Discrete,
+    /// A GPU that draws on the host's memory.
+    Integrated,
+    /// A software rasterizer. It draws on the host's memory, and is used only when named.
+    Software,
+}
+
+/// A device and its memory. This is one entry of `devices` in a hardware file.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Device {
+    /// The id that users type: `CPU`, `CUDA0`, `HIP0`, `Vulkan0`.
+    pub id: String,
+    /// The backend's name, in lower case.
+    pub backend: String,
+    /// The product's name.
+    #[serde(default)]
+    pub name: String,
+    /// All of its memory.
+    pub total: Bytes,
+    /// The memory that is free.
+    pub free: Bytes,
+    /// What sort of device it is. Whatever this says, the device of the `cpu` backend is the host.
+    #[serde(default)]
+    pub kind: DeviceKind,
+    /// What using it costs beside the plan: the driver's context, code, stacks, the vocabulary.
+    #[serde(default)]
+    pub reserve: Option<Bytes>,
+    /// The bytes that it reads from its memory in a second.
+    #[serde(default)]
+    pub bandwidth: Option<Bytes>,
+    /// What its backend needs to know to lower a graph for it.
+    #[serde(default)]
+    pub profile: Option<String>,
+    /// Its UUID.
+    #[serde(default)]
+    pub uuid: Option<String>,
+    /// Its PCI address.
+    #[serde(default)]
+    pub pci: Option<String>,
+    /// The most that may be locked in memory, where there is a limit.
+    #[serde(default)]
+    pub lock_limit: Option<Bytes>,
+}
+
+/// A backend's name as plugins spell it: in lower case, without spaces, and `hip` for `rocm`.
+pub fn backend_name(typed: &str) -> String {
+    let name = typed.split_whitespace().collect::<String>().to_lowercase();
+    if name == "rocm" { "hip".into() } else { name }
+}
+
+impl Device {
+    /// A device of which all `free` bytes are free.
+    pub fn new(id: impl Into<String>, backend: &str, kind: DeviceKind, free: Bytes) -> Self {
+        Self { id: id.into(), backend: backend.into(), kind, total: free, free, ..Self::default() }
+    }
+
+    /// A host with `free` bytes of memory.
+    pub fn host(free: Bytes) -> Self {
+        Self { name: "host memory".into(), ..Self::new("CPU", "cpu", DeviceKind::Cpu, free) }
+    }
+
+    /// A GPU from `cuda:24G`, `hip:16G`, `vulkan:8G`, or a card's name such as `rtx4090` or `rtx4090:20G`.
+    ///
+    /// It is numbered after those of its backend in `others`.
+    pub fn describe(text: &str, others: &[Self]) -> Result<Self, SettingsError> {
+        let (name, size) = text.split_once(':').map_or((text, None), |(name, size)| (name, Some(size)));
+        let (name, free) = (backend_name(name), size.map(str::parse::<Bytes>).transpose()?);
+        let card = cards::find(&name);
+        let backend = card.map_or(name.as_str(), |card| card.backend);
+        let prefix = [("cuda", "CUDA"), ("hip", "HIP"), ("vulkan", "Vulkan")]
+            .into_iter()
+            .find(|known| known.0 == backend);
+        let total = card.map(|card| Bytes::mib(card.mib));
+        let (Some((_, prefix)), Some(free)) = (prefix, free.or(total)) else {
+            let cards = cards::card_names().collect::<Vec<_>>().join(", ");
+            let expected = format!("cuda:SIZE, hip:SIZE, vulkan:SIZE, or one of {cards}");
+            return Err(SettingsError::value("--gpu", text, expected));
+        };
+        let ordinal = others.iter().filter(|other| other.backend == backend).count();
+        Ok(Self {
+            name: card.map_or_else(|| format!("{prefix} GPU"), |card| card.name.into()),
+            total: total.unwrap_or(free).max(free),
+            bandwidth: card.map(|card| Bytes(card.gigabytes_per_second * 1_000_000_000)),
+            ..Self::new(
+                format!("{prefix}{ordinal}"),
+                backend,
+                card.map_or(DeviceKind::Discrete, |card| card.kind),
+                free,
+            )
+        })
+    }
+
+    /// Whether this is the host.
+    pub fn is_host(&self) -> bool {
+        self.backend == "cpu"
+    }
+
+    /// Whether this is a GPU whose memory is the host's.
+    pub fn is_unified(&self) -> bool {
+        !self.is_host() && matches!(self.kind, DeviceKind::Integrated | DeviceKind::Software)
+    }
+
+    /// The free memory. Some drivers count host memory that they could borrow, so it is held to the total.
+    pub fn available(&self) -> Bytes {
+        self.free.min(self.total)
+    }
+
+    /// The stated reserve, or the usual one for this sort of device.
+    pub fn reserve(&self) -> Bytes {
+        self.reserve.unwrap_or(if self.is_host() { HOST_RESERVE } else { GPU_RESERVE })
+    }
+
+    /// The stated bandwidth, or 40 GB/s for the host, 80 for a GPU that shares its memory, and 400 for another.
+    pub fn bandwidth(&self) -> Bytes {
+        let usual = match (self.is_host(), self.is_unified()) {
+            (true, _) => 40_000_000_000,
+            (_, true) => 80_000_000_000,
+            _ => 400_000_000_000,
+        };
+        self.bandwidth.filter(|&stated| stated != Bytes::ZERO).unwrap_or(Bytes(usual))
+    }
+
+    /// Whether `name` is this device's id, UUID or PCI address, in any case.
+    pub fn answers_to(&self, name: &str) -> bool {
+        let name = name.trim().to_lowercase().replace("rocm", "hip");
+        let uuid = self.uuid.as_deref().is_some_and(|uuid| bare_uuid(uuid) == bare_uuid(&name));
+        uuid || [Some(&self.id), self.pci.as_ref()]
+            .into_iter()
+            .flatten()
+            .any(|own| own.eq_ignore_ascii_case(&name))
+    }
+
+    /// Whether `other` is the same card, seen through another backend.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        let same = [&other.uuid, &other.pci].into_iter().flatten().any(|name| self.answers_to(name));
+        same && self.backend != other.backend
+    }
+}
+
+/// NVIDIA's tools write `GPU-` before a UUID, and Vulkan's leave out the dashes.
+fn bare_uuid(uuid: &str) -> String {
+    uuid.to_lowercase().trim_start_matches("gpu-").replace('-', "")
+}

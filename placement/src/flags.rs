@@ -1,0 +1,226 @@
+//! The placement flags. The command line, the environment and a refusal's remedies all go through this table.
+
+use std::str::FromStr;
+
+use crate::{Bytes, GpuId, HostMemory, Settings, SettingsError};
+
+type Result<T = ()> = std::result::Result<T, SettingsError>;
+
+/// One flag.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Flag {
+    /// The long spellings, without their dashes. The first is the flag's name.
+    pub long: &'static [&'static str],
+    /// llama.cpp's short spelling, with its dash; empty if there is none.
+    pub short: &'static str,
+    /// What its value looks like; empty for a switch.
+    pub value: &'static str,
+    /// llama.cpp's variable for it, after `LLAMA_ARG_`; empty if there is none.
+    pub llama_variable: &'static str,
+    /// What it does.
+    pub help: &'static str,
+    apply: fn(&mut Settings, &str) -> Result,
+}
+
+macro_rules! flags {
+    ($([$($long:literal),+] $short:literal $value:literal $variable:literal $help:literal $apply:expr;)*) => {
+        /// Every placement flag.
+        pub const FLAGS: &[Flag] = &[$(Flag {
+            long: &[$($long),+], short: $short, value: $value, llama_variable: $variable, help: $help, apply: $apply,
+        }),*];
+    };
+}
+
+flags! {
+    ["memory-mode"] "" "auto|manual" "" "Who decides the placement; -ngl, -ncmoe, -ts and -ot imply manual"
+        |s, text| put(&mut s.gpu_memory_mode, text.parse());
+    ["ctx-size"] "-c" "N" "CTX_SIZE" "Tokens in the KV pool [default: the longest that fits]"
+        |s, text| put(&mut s.context, count(text));
+    ["gpu-layers", "n-gpu-layers"] "-ngl" "N|all|auto" "N_GPU_LAYERS" "Layers on GPUs; blocks + 1 is everything"
+        |s, text| put(&mut s.gpu_layers, layers(text));
+    ["n-cpu-moe"] "-ncmoe" "N" "N_CPU_MOE" "Keep the experts of the first N MoE layers on the host"
+        |s, text| put(&mut s.n_cpu_moe, count(text));
+    ["cpu-moe"] "-cmoe" "" "CPU_MOE" "Keep all experts on the host"
+        |s, text| when(text, &mut s.n_cpu_moe, u32::MAX);
+    ["tensor-split"] "-ts" "A,B" "TENSOR_SPLIT" "Shares for the picked GPUs"
+        |s, text| put(&mut s.tensor_split, shares(text));
+    ["split-mode"] "-sm" "layer|tensor|none" "SPLIT_MODE" "Divide whole layers or each tensor among GPUs, or use one"
+        split_mode;
+    ["main-gpu"] "-mg" "N" "MAIN_GPU" "The GPU for -sm none, and for what -sm tensor does not divide"
+        |s, text| put(&mut s.main_gpu, count(text));
+    ["device"] "-dev" "ID,ID|none" "DEVICE" "The GPUs that may be used: ids, UUIDs or ordinals"
+        |s, text| put(&mut s.gpu_ids, Ok(list(text).map(gpu_id).collect()));
+    ["override-tensor"] "-ot" "REGEX=DEVICE" "OVERRIDE_TENSOR" "Pin the tensors that match to a device (repeats)"
+        overrides;
+    ["cache-type-k"] "-ctk" "f16|q8_0|q4_0|f32" "CACHE_TYPE_K" "How keys are stored [default: f16]"
+        |s, text| put(&mut s.cache_type_k, text.parse());
+    ["cache-type-v"] "-ctv" "f16|q8_0|q4_0|f32" "CACHE_TYPE_V" "How values are stored [default: f16]"
+        |s, text| put(&mut s.cache_type_v, text.parse());
+    ["no-kv-offload"] "-nkvo" "" "NO_KV_OFFLOAD" "Keep the KV cache on the host"
+        |s, text| put(&mut s.kv_offload, switch(text).map(|on| !on));
+    ["batch-size"] "-b" "N" "BATCH" "The most tokens submitted together [default: 2048]"
+        |s, text| put(&mut s.batch, count(text));
+    ["ubatch-size"] "-ub" "N" "UBATCH" "The most tokens in one step, which sizes the scratch [default: 512]"
+        |s, text| put(&mut s.ubatch, count(text));
+    ["parallel"] "-np" "N" "N_PARALLEL" "Sequences that share the KV pool [default: 1]"
+        |s, text| put(&mut s.parallel, count(text));
+    ["threads"] "-t" "N" "THREADS" "Host threads [default: the physical cores that this process may use]"
+        |s, text| put(&mut s.threads, if text.trim() == "-1" { Ok(0) } else { count(text) });
+    ["fit"] "-fit" "on|off" "FIT" "Whether layers on auto give way to fit [default: on]"
+        |s, text| put(&mut s.fit, switch(text));
+    ["fit-target"] "-fitt" "MIB" "FIT_TARGET" "What stays free on each GPU [default: 512]"
+        |s, text| put(&mut s.fit_margin, text.trim().parse().map(Bytes::mib).or_else(|_| text.parse()));
+    ["fit-ctx"] "-fitc" "N" "FIT_CTX" "How far a context is shortened before anything spills [default: 8192]"
+        |s, text| put(&mut s.fit_context, count(text));
+    ["host-memory"] "" "auto|pinned|resident" "" "Map the file, also lock it, or read it into memory"
+        |s, text| put(&mut s.host_memory, text.parse());
+    ["mlock"] "" "" "MLOCK" "The same as --host-memory pinned"
+        |s, text| when(text, &mut s.host_memory, HostMemory::Pinned);
+    ["no-mmap"] "" "" "NO_MMAP" "The same as --host-memory resident"
+        |s, text| when(text, &mut s.host_memory, HostMemory::Resident);
+    ["stream-experts"] "" "auto|on|off" "" "Read experts from the file as needed [default: when nothing else fits]"
+        |s, text| put(&mut s.stream_experts, text.parse());
+    ["budget"] "" "DEVICE=SIZE" "" "Exactly what the plan may use there; 0 is not checked (repeats)"
+        budgets;
+    ["backend"] "" "auto|cpu|cuda|hip|vulkan" "" "The one GPU backend to use, or cpu for none"
+        |s, text| put(&mut s.backend, Ok(text.into()));
+}
+
+impl Flag {
+    /// plimsoll's variable for this flag: `PLIMSOLL_`, then its name in capitals.
+    pub fn variable(&self) -> String {
+        format!("PLIMSOLL_{}", self.long[0].to_uppercase().replace('-', "_"))
+    }
+
+    /// Applies the flag, and names `source` in an error.
+    fn apply(&self, settings: &mut Settings, source: &str, text: &str) -> Result {
+        (self.apply)(settings, text).map_err(|error| match error {
+            SettingsError::Value { found, expected, .. } => SettingsError::value(source, found, expected),
+            other => other,
+        })
+    }
+}
+
+impl Settings {
+    /// Applies a flag as it is typed, such as `-c` or `--ctx-size`. A switch takes `on` or `off`.
+    ///
+    /// A later flag overrides an earlier one, except that overrides and budgets for other devices add up.
+    pub fn set(&mut self, flag: &str, value: &str) -> Result {
+        let named = |known: &&Flag| match flag.strip_prefix("--") {
+            Some(long) => known.long.contains(&long),
+            None => !flag.is_empty() && known.short == flag,
+        };
+        FLAGS
+            .iter()
+            .find(named)
+            .ok_or_else(|| SettingsError::UnknownFlag(flag.into()))?
+            .apply(self, flag, value)
+    }
+
+    /// Fills what is not stated from `PLIMSOLL_*` variables, then from `LLAMA_ARG_*`, as `variable` gives them.
+    ///
+    /// A variable that a stronger setting shadows is not read, so it cannot cause an error.
+    pub fn or_environment(mut self, variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        let own = FLAGS.iter().map(|flag| (flag, flag.variable()));
+        let llama = FLAGS.iter().filter(|flag| !flag.llama_variable.is_empty());
+        for (flag, name) in own.chain(llama.map(|flag| (flag, format!("LLAMA_ARG_{}", flag.llama_variable))))
+        {
+            let Some(text) = variable(&name).filter(|text| !text.trim().is_empty()) else { continue };
+            let mut weaker = Self::default();
+            match flag.apply(&mut weaker, &name, &text) {
+                Ok(()) => self = self.or(weaker),
+                Err(_) if self.states(flag) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(self)
+    }
+
+    /// Whether what `flag` sets is already set: then a value that it accepts changes nothing from below.
+    fn states(&self, flag: &Flag) -> bool {
+        let mut probe = Self::default();
+        let samples = flag.value.split('|').chain(["1", "x=0"]);
+        samples.into_iter().any(|sample| (flag.apply)(&mut probe, sample).is_ok())
+            && self.clone().or(probe) == *self
+    }
+}
+
+fn put<T>(field: &mut Option<T>, value: Result<T>) -> Result {
+    *field = Some(value?);
+    Ok(())
+}
+
+fn when<T>(text: &str, field: &mut Option<T>, value: T) -> Result {
+    if switch(text)? { put(field, Ok(value)) } else { Ok(()) }
+}
+
+fn number<T: FromStr>(text: &str, expected: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| SettingsError::value("", text, expected))
+}
+
+fn count(text: &str) -> Result<u32> {
+    number(text, "a whole number from 0 to 4294967295")
+}
+
+fn switch(text: &str) -> Result<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "on" | "1" | "true" | "yes" => Ok(true),
+        "off" | "0" | "false" | "no" => Ok(false),
+        _ => Err(SettingsError::value("", text, "on or off")),
+    }
+}
+
+fn layers(text: &str) -> Result<i32> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" | "-1" => Ok(-1),
+        "all" => Ok(i32::MAX),
+        _ => number::<u64>(text, "a number of layers, all or auto").map(|n| n.try_into().unwrap_or(i32::MAX)),
+    }
+}
+
+fn list(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn gpu_id(text: &str) -> GpuId {
+    text.parse().map_or_else(|_| GpuId::Name(text.into()), GpuId::Ordinal)
+}
+
+fn shares(text: &str) -> Result<Vec<f64>> {
+    let items = text.split([',', '/']).flat_map(str::split_whitespace);
+    items.map(|item| number(item, "a number for each GPU, such as 3,1")).collect()
+}
+
+fn split_mode(settings: &mut Settings, text: &str) -> Result {
+    let (tensor, single) = match text.trim().to_lowercase().as_str() {
+        "layer" => (false, false),
+        "tensor" | "row" => (true, false),
+        "none" => (false, true),
+        _ => return Err(SettingsError::value("", text, "layer, tensor or none")),
+    };
+    (settings.tensor_parallel, settings.single_gpu) = (Some(tensor), Some(single));
+    Ok(())
+}
+
+/// A comma ends an entry only after its `=`, because a pattern may hold commas of its own.
+fn overrides(settings: &mut Settings, text: &str) -> Result {
+    let mut rest = text.trim();
+    while !rest.is_empty() {
+        let equals = rest.find('=').ok_or_else(|| SettingsError::value("", rest, "REGEX=DEVICE"))?;
+        let (device, later) = rest[equals..].split_once(',').unwrap_or((&rest[equals..], ""));
+        settings.override_tensor.push(format!("{}{device}", &rest[..equals]));
+        rest = later.trim_start();
+    }
+    Ok(())
+}
+
+fn budgets(settings: &mut Settings, text: &str) -> Result {
+    for entry in list(text) {
+        let (device, size) =
+            entry.split_once('=').ok_or_else(|| SettingsError::value("", entry, "DEVICE=SIZE"))?;
+        settings.budgets.retain(|earlier, _| !earlier.eq_ignore_ascii_case(device.trim()));
+        settings.budgets.insert(device.trim().into(), size.parse()?);
+    }
+    Ok(())
+}

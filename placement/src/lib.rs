@@ -1,0 +1,32 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod bytes;
+mod cards;
+mod context;
+mod device;
+mod error;
+mod flags;
+mod ledger;
+mod outline;
+mod pick;
+mod place;
+mod request;
+mod search;
+mod settings;
+mod slots;
+mod table;
+
+pub use bytes::Bytes;
+pub use cards::card_names;
+pub use context::{HOST_CONTEXT, HOST_HEADROOM, LEAST_CONTEXT, longest_context};
+pub use device::{Device, DeviceKind, HOST, backend_name};
+pub use error::SettingsError;
+pub use flags::{FLAGS, Flag};
+pub use ledger::Usage;
+pub use outline::{Outline, Part};
+pub use pick::merge_twins;
+pub use place::{Budget, Placement, place};
+pub use request::{Request, divide};
+pub use settings::{CacheType, GpuId, HostMemory, MemoryMode, Settings, Streaming, Workload};
+pub use table::{CacheCost, Charge, Choice, Home, Placing, Role, SlotClass, Stage, Table, Units};

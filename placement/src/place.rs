@@ -1,0 +1,69 @@
+//! The planner's entry point, and its answer.
+
+use crate::ledger::Ledger;
+use crate::{Bytes, Request, Table, Usage};
+
+/// What a plan may use on one device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budget {
+    /// The most that fits; `None` if it is unknown, and so not checked.
+    pub limit: Option<Bytes>,
+    /// On the host, the most that a plan grows to for what it does not need: context past the floor, or more slots.
+    pub ease: Bytes,
+}
+
+impl Budget {
+    /// A budget that may be used to its last byte.
+    pub fn exactly(limit: Bytes) -> Self {
+        Self { limit: Some(limit), ease: limit }
+    }
+
+    /// Whether `need` fits. A need equal to the limit does.
+    pub fn holds(&self, need: Bytes) -> bool {
+        self.limit.is_none_or(|limit| need <= limit)
+    }
+}
+
+/// Where everything goes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// Tokens in the KV pool.
+    pub context: u32,
+    /// How far an unstated context is shortened before anything spills, for this model and this command.
+    pub floor: u32,
+    /// For each stage, the index of its choice.
+    pub choices: Vec<usize>,
+    /// What each device holds.
+    pub usage: Vec<Usage>,
+    /// What counts against each device's budget. The host's also covers the GPUs that share its memory.
+    pub need: Vec<Bytes>,
+    /// The slots of each class of streamed experts.
+    pub slots: Vec<u32>,
+    /// The predicted tokens per second, for one sequence and an empty context.
+    pub generate_tps: f64,
+    /// A device whose budget is exceeded. Then no placement fits, and this one shows by how much.
+    pub over: Option<usize>,
+}
+
+/// Chooses the context, unless it is stated, and then the fastest placement that fits.
+///
+/// # Panics
+/// Unless `table` was priced for `request`, and there is a budget for each of its devices.
+pub fn place(table: &Table, request: &Request, budgets: &[Budget]) -> Placement {
+    let ledger = Ledger::new(table, request, budgets);
+    let context = ledger.context();
+    let choices = ledger.best(context);
+    let mut usage = ledger.usages(&choices, context);
+    let (slots, misses) = ledger.fill_slots(&choices, context, &mut usage);
+    Placement {
+        context,
+        floor: ledger.floor(),
+        need: (0..usage.len()).map(|device| ledger.need(&usage, device)).collect(),
+        generate_tps: 1e12 / ledger.time(&choices).saturating_add(misses).max(1) as f64,
+        over: ledger.over(&usage),
+        choices,
+        usage,
+        slots,
+    }
+}

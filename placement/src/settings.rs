@@ -1,0 +1,176 @@
+//! What the user asked for, before it is checked against a machine.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Bytes, SettingsError};
+
+macro_rules! keywords {
+    ($($(#[$doc:meta])* $name:ident, $what:literal { $($(#[$about:meta])* $variant:ident = $word:literal,)* })*) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum $name { $($(#[$about])* #[serde(rename = $word)] $variant,)* }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $word,)* })
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = SettingsError;
+
+            fn from_str(text: &str) -> Result<Self, SettingsError> {
+                match text.trim().to_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)*
+                    _ => Err(SettingsError::value($what, text, [$($word),*].join(", "))),
+                }
+            }
+        }
+    )*};
+}
+
+keywords! {
+    /// Who decides the placement.
+    MemoryMode, "the memory mode" {
+        /// The planner alone.
+        Auto = "auto",
+        /// The user, and the planner for what is left open.
+        Manual = "manual",
+    }
+    /// How keys or values are stored. The words are the names of ggml's encodings.
+    CacheType, "a cache type" {
+        /// Two bytes a value.
+        F16 = "f16",
+        /// 34 bytes for 32 values.
+        Q8_0 = "q8_0",
+        /// 18 bytes for 32 values.
+        Q4_0 = "q4_0",
+        /// Four bytes a value.
+        F32 = "f32",
+    }
+    /// How weights on the host are held.
+    HostMemory, "the host memory mode" {
+        /// The file is mapped.
+        Auto = "auto",
+        /// As `Auto`, and locked against paging.
+        Pinned = "pinned",
+        /// The file is read into memory.
+        Resident = "resident",
+    }
+    /// Whether experts on the host are read from the file as they are needed.
+    Streaming, "expert streaming" {
+        /// Only when nothing else fits.
+        Auto = "auto",
+        /// Always.
+        On = "on",
+        /// Never.
+        Off = "off",
+    }
+}
+
+/// One picked GPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum GpuId {
+    /// Its number within its backend.
+    Ordinal(u32),
+    /// Its id, UUID or PCI address; or `none`, for the CPU alone.
+    Name(String),
+}
+
+/// What the command that is about to run needs of a plan.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Workload {
+    /// The shortest context that is of any use, such as a prompt's length.
+    pub least_context: Option<u32>,
+    /// The longest that it could fill. An unstated context goes no higher.
+    pub most_context: Option<u32>,
+    /// The rows of logits that one step must give, where that is more than one for each sequence.
+    pub outputs: Option<u32>,
+}
+
+/// Placement settings. `None` and empty lists mean "not stated". The fields' names are those of the JSON form.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Manual if layers, experts, a split or an override are stated. An explicit `auto` sets those aside.
+    pub gpu_memory_mode: Option<MemoryMode>,
+    /// Tokens in the KV pool; 0 means chosen.
+    pub context: Option<u32>,
+    /// Layers on GPUs, counted from the last, with the output as one; -1 means chosen.
+    pub gpu_layers: Option<i32>,
+    /// How many of the first MoE layers keep their experts on the host.
+    pub n_cpu_moe: Option<u32>,
+    /// A share for each picked GPU.
+    pub tensor_split: Option<Vec<f64>>,
+    /// Whether each layer is divided among the GPUs, in place of whole layers.
+    pub tensor_parallel: Option<bool>,
+    /// Whether only the main GPU is used.
+    pub single_gpu: Option<bool>,
+    /// The main GPU's place among those picked.
+    pub main_gpu: Option<u32>,
+    /// The GPUs that may be used.
+    pub gpu_ids: Option<Vec<GpuId>>,
+    /// `REGEX=DEVICE` entries. The first that matches a tensor's name decides.
+    pub override_tensor: Vec<String>,
+    /// How keys are stored.
+    pub cache_type_k: Option<CacheType>,
+    /// How values are stored.
+    pub cache_type_v: Option<CacheType>,
+    /// Whether a layer's KV cache goes where the layer does.
+    pub kv_offload: Option<bool>,
+    /// The most tokens submitted together.
+    pub batch: Option<u32>,
+    /// The most tokens in one step.
+    pub ubatch: Option<u32>,
+    /// Sequences that share the KV pool.
+    pub parallel: Option<u32>,
+    /// Host threads; 0 means chosen.
+    pub threads: Option<u32>,
+    /// Whether layers on auto give way to fit. Otherwise all of them go to the GPUs.
+    pub fit: Option<bool>,
+    /// What stays free on each GPU.
+    pub fit_margin: Option<Bytes>,
+    /// How far an unstated context is shortened before anything spills.
+    pub fit_context: Option<u32>,
+    /// How weights on the host are held.
+    pub host_memory: Option<HostMemory>,
+    /// Whether experts on the host are read from the file as they are needed.
+    pub stream_experts: Option<Streaming>,
+    /// Exactly what a plan may use on a device; 0 means unknown, and is not checked.
+    pub budgets: BTreeMap<String, Bytes>,
+    /// The one GPU backend to use, `cpu` for none, or `auto`.
+    pub backend: Option<String>,
+    /// What the command needs. It is not something that users set.
+    #[serde(skip)]
+    pub workload: Workload,
+}
+
+impl Settings {
+    /// These settings, with each one that is not stated taken from `weaker`.
+    #[must_use]
+    pub fn or(mut self, weaker: Self) -> Self {
+        macro_rules! fill {
+            ($($field:ident),*) => { $(self.$field = self.$field.or(weaker.$field);)* };
+        }
+        fill!(gpu_memory_mode, context, gpu_layers, n_cpu_moe, tensor_split, tensor_parallel, single_gpu);
+        fill!(main_gpu, gpu_ids, cache_type_k, cache_type_v, kv_offload, batch, ubatch, parallel, threads);
+        fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend);
+        if self.override_tensor.is_empty() {
+            self.override_tensor = weaker.override_tensor;
+        }
+        for (device, bytes) in weaker.budgets {
+            if !self.budgets.keys().any(|own| own.eq_ignore_ascii_case(&device)) {
+                self.budgets.insert(device, bytes);
+            }
+        }
+        self
+    }
+}

@@ -1,0 +1,206 @@
+//! A model as numbers: what each stage costs on each device, in each way that it can be placed.
+
+use std::ops::Range;
+
+use crate::{Bytes, HOST, Request};
+
+/// What a stage is in its model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The token embedding. It comes first, and stays on the host.
+    Input,
+    /// A repeating layer.
+    Block,
+    /// The final norm and the logits. It comes last, and counts as a layer.
+    Output,
+}
+
+/// Where a stage runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Home {
+    /// On the device with this index.
+    Device(usize),
+    /// Divided among all the GPUs.
+    Divided,
+}
+
+/// One way to place a stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Placing {
+    /// Where it runs.
+    pub home: Home,
+    /// How many of its expert tensors are on the host all the same.
+    pub spilled: usize,
+}
+
+impl Placing {
+    /// All of it on the host.
+    pub const HOST: Self = Self { home: Home::Device(HOST), spilled: 0 };
+}
+
+/// How many units a cache has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Units {
+    /// Enough pages of `tokens` positions for the context, but no more than `most`, which a window sets.
+    Pages {
+        /// The positions in a page.
+        tokens: u32,
+        /// The most pages that can be in use.
+        most: Option<u32>,
+    },
+    /// This many at any context, as with recurrent state.
+    Fixed(u32),
+}
+
+impl Units {
+    /// The number of units at `context`.
+    pub fn at(self, context: u32) -> u32 {
+        match self {
+            Self::Pages { tokens, most } => context.div_ceil(tokens.max(1)).min(most.unwrap_or(u32::MAX)),
+            Self::Fixed(count) => count,
+        }
+    }
+}
+
+/// One buffer of keys, values or recurrent state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CacheCost {
+    /// The size of a unit.
+    pub unit: Bytes,
+    /// How many there are.
+    pub units: Units,
+    /// The multiple to which the buffer is rounded.
+    pub granule: u64,
+}
+
+impl CacheCost {
+    /// The buffer's size at `context`.
+    pub fn at(&self, context: u32) -> Bytes {
+        (self.unit * self.units.at(context).into()).round_up(self.granule)
+    }
+}
+
+/// What one placing of one stage costs on one device.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Charge {
+    /// The weights that are this stage's alone.
+    pub weights: Bytes,
+    /// Weights that stages share, which a device holds once: an id below 64, and the size on this device.
+    pub shared: Vec<(u8, Bytes)>,
+    /// The caches.
+    pub caches: Vec<CacheCost>,
+    /// Working memory and transfer buffers. Stages take turns, so a device needs only the largest.
+    pub scratch: Bytes,
+    /// The bytes of weights that one token reads.
+    pub touched: Bytes,
+    /// On the host, each streamed tensor's class in [`Table::slot_classes`]. They are not in `weights`.
+    pub streamed: Vec<usize>,
+}
+
+/// What one placing of one stage costs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// The placing.
+    pub placing: Placing,
+    /// One for each of the request's devices.
+    pub charges: Vec<Charge>,
+    /// The ops that a GPU's backend leaves to the CPU.
+    pub cpu_ops: Vec<String>,
+}
+
+/// The unit of placement: a layer, the input or the output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stage {
+    /// What it is in its model.
+    pub role: Role,
+    /// The names of its expert tensors, in the order in which they spill.
+    pub experts: Vec<String>,
+    /// The host first. Then, for each other home, from no expert tensor spilled to all of them.
+    pub choices: Vec<Choice>,
+}
+
+impl Stage {
+    /// Has `price` fill in a choice for every placing that `request` allows.
+    pub fn new<E>(
+        request: &Request,
+        role: Role,
+        experts: Vec<String>,
+        mut price: impl FnMut(&mut Choice) -> Result<(), E>,
+    ) -> Result<Self, E> {
+        let choices = request.placings(role, experts.len()).into_iter().map(|placing| {
+            let charges = vec![Charge::default(); request.devices.len()];
+            let mut choice = Choice { placing, charges, cpu_ops: Vec::new() };
+            price(&mut choice).map(|()| choice)
+        });
+        Ok(Self { role, choices: choices.collect::<Result<_, E>>()?, experts })
+    }
+
+    /// The choices whose home is the GPU in place `lane`, or all GPUs if the stage is divided and `lane` is 0.
+    pub(crate) fn on_gpu(&self, lane: usize) -> Range<usize> {
+        let each = self.experts.len() + 1;
+        1 + lane * each..1 + (lane + 1) * each
+    }
+}
+
+/// Slots on the host that streamed tensors of one shape share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SlotClass {
+    /// The size of one expert of one tensor.
+    pub slot: Bytes,
+    /// The experts in a tensor.
+    pub experts: u32,
+    /// The experts of a tensor that one token uses.
+    pub used: u32,
+    /// The fewest slots that work: what the worst step needs at once.
+    pub least: u32,
+}
+
+/// A model priced for one request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Table {
+    /// The architecture's name.
+    pub architecture: String,
+    /// Whether these are the sizes that a load would allocate, and not an estimate.
+    pub exact: bool,
+    /// The context that the model was trained for.
+    pub trained_context: u32,
+    /// The bytes of the tensors that a load never stages.
+    pub unstaged: Bytes,
+    /// The classes of streamed experts.
+    pub slot_classes: Vec<SlotClass>,
+    stages: Vec<Stage>,
+}
+
+impl Table {
+    /// The most repeating layers that a model may have. The search is quadratic in them.
+    pub const MOST_BLOCKS: usize = 512;
+
+    /// An estimate with no stages yet.
+    pub fn new(architecture: &str, trained_context: u32) -> Self {
+        let (architecture, slot_classes, stages) = (architecture.into(), Vec::new(), Vec::new());
+        Self { architecture, exact: false, trained_context, unstaged: Bytes::ZERO, slot_classes, stages }
+    }
+
+    /// Appends a stage: the input, then the blocks, then the output.
+    ///
+    /// # Panics
+    /// If the first stage is not the input, or a later one is.
+    pub fn push(&mut self, stage: Stage) {
+        assert_eq!(stage.role == Role::Input, self.stages.is_empty(), "the input comes first, and once");
+        self.stages.push(stage);
+    }
+
+    /// The stages, in order.
+    pub fn stages(&self) -> &[Stage] {
+        &self.stages
+    }
+
+    /// The number of layers with experts.
+    pub fn moe_layers(&self) -> usize {
+        self.stages.iter().filter(|stage| !stage.experts.is_empty()).count()
+    }
+}
