@@ -1,0 +1,150 @@
+//! Sorts a model's tensors into stages, and prices them.
+
+use plimsoll_gguf::{Gguf, Tensor};
+use plimsoll_placement::{Bytes, Outline, Part, Request, Role, Table};
+
+use crate::Error;
+use crate::caches::caches;
+use crate::experts::Experts;
+use crate::family::{Family, Kind};
+use crate::keys::{Keys, MOST};
+use crate::names::{Site, site, stem};
+use crate::scratch::{floats, row, rows, widest_product};
+
+const EMBEDDING: &str = "token_embd.weight";
+/// The shared id of an embedding that is also the output matrix. Rotary factors take the ids after it.
+const TIED: u8 = 0;
+/// Real models have one or two tensors of rotary factors. Any past this many are charged once, to the output.
+const MOST_ROPES: usize = 4;
+
+/// Prices `model` for `request`, from its header alone. The table is an estimate.
+pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
+    let keys = model_keys(model)?;
+    let family = Family::of(keys.architecture);
+    let kind = kind(keys, family)?;
+    let sorted = Sorted::new(model, keys)?;
+    let context = keys.require("context_length", 1..=u32::MAX.into())?;
+    let width = keys.require("embedding_length", 1..=MOST)?;
+    let ubatch = u64::from(request.ubatch);
+
+    let own_head = model.tensor("output.weight");
+    let tied = model.tensor(EMBEDDING).filter(|_| own_head.is_none() && kind != Kind::Encoder);
+    let predicted = if kind == Kind::Decoder { request.outputs.into() } else { ubatch };
+    let logits = floats(own_head.or(tied).map_or(0, rows)) * predicted;
+    // What is looked up for each layer travels beside the residual stream, through every block.
+    let per_layer = sorted.lookups.iter().filter(|table| table.name().starts_with("per_layer_"));
+    let carried = floats(width) + per_layer.map(|table| floats(row(table))).sum();
+
+    let mut table = Table::new(keys.architecture, context as u32);
+    table.unstaged = sorted.unstaged;
+
+    let mut input = Outline::new(Role::Input);
+    for lookup in &sorted.lookups {
+        let mut part = dense(lookup);
+        part.touched = part.bytes.share(1, rows(lookup));
+        part.shared = (tied.is_some() && lookup.name() == EMBEDDING).then_some(TIED);
+        input.parts.push(part);
+    }
+    input.parts.extend(sorted.input.iter().copied().map(dense));
+    // The input is always on the host, and so are the logits in the end.
+    input.scratch = (carried + widest_product(&sorted.input, 0)) * ubatch + logits;
+    table.push(input.price(request));
+
+    let mut experts = Experts::new(keys, &sorted.blocks, request.ubatch)?;
+    let caches = match kind {
+        Kind::Decoder => caches(keys, family, &sorted.blocks, width, request)?,
+        Kind::Encoder | Kind::Diffusion => vec![Vec::new(); sorted.blocks.len()],
+    };
+    for (index, (tensors, caches)) in sorted.blocks.iter().zip(caches).enumerate() {
+        let mut block = Outline::new(Role::Block);
+        block.parts = experts.parts(index, tensors)?;
+        block.parts.extend(sorted.ropes.iter().zip(TIED + 1..).map(|(rope, id)| shared(rope, id)));
+        block.caches = caches;
+        // Beside the stream are its normed copy and the branch that will be added to it.
+        block.scratch = (carried + floats(width) * 2 + widest_product(tensors, experts.used)) * ubatch;
+        table.push(block.price(request));
+    }
+    table.slot_classes = experts.classes;
+
+    let mut output = Outline::new(Role::Output);
+    output.parts =
+        sorted.output.iter().copied().map(dense).chain(tied.map(|head| shared(head, TIED))).collect();
+    output.scratch = floats(width) * 2 * ubatch + logits;
+    table.push(output.price(request));
+    Ok(table)
+}
+
+fn dense(tensor: &Tensor) -> Part {
+    Part::dense(tensor.name(), Bytes(tensor.bytes()))
+}
+
+fn shared(tensor: &Tensor, id: u8) -> Part {
+    let mut part = dense(tensor);
+    part.shared = Some(id);
+    part
+}
+
+/// The architecture's keys, unless the file is one of the other things that GGUF is used for.
+fn model_keys(model: &Gguf) -> Result<Keys<'_>, Error> {
+    let header = model.header();
+    let text = |key: &str| header.get::<&str>(key).ok().flatten();
+    let has_lora = model.tensors().iter().any(|tensor| tensor.name().ends_with(".lora_a"));
+    Err(Error::NotAModel(match (text("general.type"), text("general.architecture")) {
+        (Some("adapter"), _) => "a LoRA adapter",
+        _ if has_lora => "a LoRA adapter",
+        (Some("mmproj"), _) | (_, Some("clip")) => "a multimodal projector",
+        (Some("imatrix"), _) => "an importance matrix",
+        (_, Some("controlvector")) => "a control vector",
+        _ if model.tensors().is_empty() => "a vocabulary or a header with no tensors",
+        _ => return Keys::new(header),
+    }))
+}
+
+fn kind(keys: Keys<'_>, family: Family) -> Result<Kind, Error> {
+    let diffuses = keys.header.metadata().any(|(key, _)| key.starts_with("diffusion."));
+    Ok(match (family.kind, keys.get("attention.causal")?) {
+        (Kind::Decoder, Some(false)) if diffuses => Kind::Diffusion,
+        (Kind::Decoder, Some(false)) => Kind::Encoder,
+        (known, _) => known,
+    })
+}
+
+/// A model's tensors, by where they are used.
+#[derive(Default)]
+struct Sorted<'a> {
+    lookups: Vec<&'a Tensor>,
+    input: Vec<&'a Tensor>,
+    ropes: Vec<&'a Tensor>,
+    /// The blocks that a load runs. There is at least one.
+    blocks: Vec<Vec<&'a Tensor>>,
+    output: Vec<&'a Tensor>,
+    unstaged: Bytes,
+}
+
+impl<'a> Sorted<'a> {
+    fn new(model: &'a Gguf, keys: Keys<'_>) -> Result<Self, Error> {
+        let counts = 1..=Table::MOST_BLOCKS as u64;
+        let decoder = keys.within("decoder_block_count", counts.clone())?;
+        let count = keys.require("block_count", counts)?.max(decoder.unwrap_or(0));
+        let mut sorted = Self { blocks: vec![Vec::new(); count as usize], ..Self::default() };
+        for tensor in model.tensors() {
+            match site(tensor.name()) {
+                Site::Lookup => sorted.lookups.push(tensor),
+                Site::Input => sorted.input.push(tensor),
+                Site::Rope if sorted.ropes.len() < MOST_ROPES => sorted.ropes.push(tensor),
+                Site::Rope | Site::Output => sorted.output.push(tensor),
+                Site::Block(index) if index < sorted.blocks.len() => sorted.blocks[index].push(tensor),
+                Site::Block(_) | Site::Companion => sorted.unstaged += Bytes(tensor.bytes()),
+            }
+        }
+
+        let predicts = |block: &&Vec<&Tensor>| block.iter().any(|t| stem(t.name()).starts_with("nextn."));
+        let nextn = match keys.within("nextn_predict_layers", 0..=count - 1)? {
+            Some(stated) => stated as usize,
+            None => sorted.blocks[1..].iter().rev().take_while(predicts).count(),
+        };
+        let unused = sorted.blocks.split_off(count as usize - nextn);
+        sorted.unstaged += unused.iter().flatten().map(|tensor| Bytes(tensor.bytes())).sum();
+        Ok(sorted)
+    }
+}
