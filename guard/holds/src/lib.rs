@@ -1,1 +1,16 @@
-//! To come.
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod entry;
+mod error;
+mod lease;
+mod ledger;
+mod nvidia;
+mod process;
+mod record;
+mod usage;
+
+pub use error::Error;
+pub use lease::Lease;
+pub use ledger::{Ledger, Locked};
+pub use record::LONGEST_LABEL;
