@@ -112,6 +112,11 @@ impl Identity {
 
     /// Whether it still runs. The caller must share its pids.
     pub(crate) fn runs(&self) -> bool {
+        // When another thread calls `exec`, one reading can catch the main thread as it gives up the pid.
+        self.seems_to_run() || self.seems_to_run()
+    }
+
+    fn seems_to_run(&self) -> bool {
         match Stat::read(&self.pid.to_string()) {
             Some(stat) => stat.start == self.start && !stat.zombie,
             // `/proc` can be mounted so as to hide other users' processes.

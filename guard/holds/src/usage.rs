@@ -81,3 +81,82 @@ fn family(job: u32, processes: &[Stat], holders: &HashSet<u32>) -> Vec<u32> {
     }
     members
 }
+
+#[cfg(test)]
+mod tests {
+    use plimsoll_guard::Hold;
+    use plimsoll_placement::DeviceKind;
+
+    use super::*;
+
+    fn lease(pid: Option<u32>, job: bool, holds: &[(&str, u64)]) -> Live {
+        let holds: Vec<Hold> =
+            holds.iter().map(|&(device, bytes)| Hold::new(device, Bytes(bytes), "")).collect();
+        let mut record = Record::new(&holds);
+        record.job = job;
+        Live { pid, record }
+    }
+
+    fn process(pid: u32, parent: u32) -> Stat {
+        Stat { pid, parent, start: pid.into(), span: pid.into(), ..Stat::default() }
+    }
+
+    /// Each hold's use, where 1 begat 20, which begat 300, and 4000 is a stranger. A process has as many bytes
+    /// on the host as its pid, twice that on the first card, and three times on the second.
+    fn used(mut leases: Vec<Live>, others: &[Stat], cards: u64) -> Vec<u64> {
+        let processes =
+            [&[process(1, 0), process(20, 1), process(300, 20), process(4000, 0)], others].concat();
+        let card = |index: u64| {
+            let mut device = Device::new("", "cuda", DeviceKind::Discrete, Bytes::ZERO);
+            (device.uuid, device.pci) =
+                (Some(format!("GPU-ab-{index}")), Some(format!("0000:0{index}:00.0")));
+            let used = processes.iter().map(|process| (process.pid, Bytes(process.pid.into()) * (index + 2)));
+            Card { device, used: used.collect() }
+        };
+        measure(
+            &mut leases,
+            || processes.clone(),
+            |pid| Bytes(pid.into()),
+            || (0..cards).map(card).collect(),
+        );
+        leases.iter().flat_map(|lease| &lease.record.holds).map(|hold| hold.used.0).collect()
+    }
+
+    #[test]
+    fn a_job_uses_what_its_family_does_and_no_more_than_it_holds() {
+        assert_eq!(used(vec![lease(Some(1), true, &[("cpu", 9999)])], &[], 0), [321]);
+        assert_eq!(used(vec![lease(Some(1), true, &[("CPU", 100)])], &[], 0), [100]);
+        assert_eq!(used(vec![lease(None, true, &[("CPU", 100)])], &[], 0), [0]);
+    }
+
+    #[test]
+    fn no_byte_is_credited_to_two_holds() {
+        let on_host = |pid, job| lease(Some(pid), job, &[("CPU", 300)]);
+        assert_eq!(used(vec![on_host(1, true), on_host(1, true)], &[], 0), [300, 21]);
+        assert_eq!(used(vec![on_host(1, true), on_host(300, true)], &[], 0), [21, 300]);
+        assert_eq!(used(vec![on_host(1, true), on_host(20, false)], &[], 0), [1, 0]);
+        assert_eq!(used(vec![lease(Some(1), true, &[("CUDA0", 600), ("ab0", 600)])], &[], 1), [600, 42]);
+    }
+
+    #[test]
+    fn a_child_that_may_not_have_its_own_memory_is_left_out() {
+        let with = |child: Stat| used(vec![lease(Some(300), true, &[("CPU", 9999)])], &[child], 0);
+        assert_eq!(with(Stat { forked: true, ..process(500, 300) }), [800]);
+        assert_eq!(with(Stat { forked: true, span: 300, ..process(500, 300) }), [300]);
+        assert_eq!(with(Stat { start: 299, ..process(500, 300) }), [300]);
+    }
+
+    #[test]
+    fn a_gpu_counts_only_when_it_is_identified() {
+        let on = |device, cards| used(vec![lease(Some(20), true, &[(device, 9999)])], &[], cards)[0];
+        assert_eq!([on("gpu-AB-1", 2), on("0000:00:00.0", 2), on("CUDA0", 1)], [960, 640, 640]);
+        assert_eq!([on("CUDA0", 2), on("CUDA0", 0), on("Vulkan0", 1), on("0", 1), on("", 1)], [0; 5]);
+    }
+
+    #[test]
+    fn no_reading_is_taken_that_no_job_needs() {
+        let mut leases = [lease(Some(1), false, &[("CUDA0", 9)]), lease(None, true, &[("CUDA0", 9)])];
+        measure(&mut leases, || unreachable!(), |_| unreachable!(), || unreachable!());
+        measure(&mut [lease(Some(1), true, &[("CPU", 9)])], Vec::new, |_| Bytes(1), || unreachable!());
+    }
+}
