@@ -5,13 +5,34 @@ mod caches;
 mod weights;
 
 use plimsoll_estimate::{Error, tabulate};
-use plimsoll_gguf::{Encode, Encoding, Gguf, Metadata, Ranged, TensorSpec, Writer};
+use plimsoll_gguf::{Encode, Encoding, Gguf, Metadata, Source, TensorSpec, Writer};
 use plimsoll_placement::{Budget, Bytes, Device, HOST, Request, Settings, Table, Usage, place};
 
 const WIDTH: u64 = 2048;
 const VOCABULARY: u64 = 1000;
 const EMBEDDING: Bytes = Bytes(WIDTH * VOCABULARY * 2);
 const NORM: Bytes = Bytes(WIDTH * 2);
+
+/// A file of `size` bytes, of which only the header can be read.
+struct HeaderOnly {
+    header: Vec<u8>,
+    size: u64,
+}
+
+impl Source for HeaderOnly {
+    fn size(&self) -> u64 {
+        self.size
+    }
+
+    fn head(&self) -> &[u8] {
+        &self.header
+    }
+
+    fn extend(&mut self, len: usize) -> std::io::Result<()> {
+        assert!(len <= self.header.len(), "tensor data was asked for");
+        Ok(())
+    }
+}
 
 /// A model's header. Every tensor is f16.
 #[derive(Clone)]
@@ -56,20 +77,10 @@ impl Model {
         blocks.into_iter().fold(self, |model, block| model.tensor(&format!("blk.{block}.{name}"), shape))
     }
 
-    /// The file, of which only the header has contents.
     fn open(&self) -> Gguf {
         let mut header = Vec::new();
         let size = Writer::new(&mut header, &self.metadata, &self.tensors).unwrap().file_size();
-        let source = |_: &str| {
-            let header = header.clone();
-            Ok(Ranged::new(size, move |offset: u64, out: &mut [u8]| {
-                let rest = header.get(offset as usize..).unwrap_or_default();
-                let count = rest.len().min(out.len());
-                out[..count].copy_from_slice(&rest[..count]);
-                Ok(())
-            }))
-        };
-        Gguf::open_with("model.gguf", source).unwrap()
+        Gguf::open_with("model.gguf", |_| Ok(HeaderOnly { header: header.clone(), size })).unwrap()
     }
 
     fn table(&self, flags: &str) -> Result<Table, Error> {
