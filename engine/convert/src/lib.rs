@@ -14,7 +14,7 @@ mod vocabulary;
 
 use std::path::Path;
 
-use plimsoll_gguf::{Metadata, Writer};
+use plimsoll_gguf::{Gguf, Metadata, Ranged, TensorSpec, Writer};
 
 pub use error::Error;
 pub use file_type::{FileType, UnknownFileType};
@@ -48,9 +48,7 @@ pub fn convert(
     file_type: FileType,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Summary, Error> {
-    let mut recipe = if source.is_dir() { Recipe::from_folder(source) } else { Recipe::from_gguf(source) }?;
-    recipe.metadata.set("general.file_type", file_type.id()).set("general.quantization_version", 2u32);
-    let specs = mix::choose(&recipe, file_type).map_err(|error| Error::invalid(source, error))?;
+    let (recipe, specs) = design(source, file_type)?;
     let jobs = stream::prepare(&recipe, &specs)?;
     if folder::holds_input(source, output) {
         return Err(Error::write(output, std::io::Error::other("it is one of the checkpoint's own files")));
@@ -70,6 +68,29 @@ pub fn convert(
     })?;
     writer.finish().map_err(failed)?.publish().map_err(|error| Error::write(output, error))?;
     Ok(summary)
+}
+
+/// The header of what [`convert`] would write, as a model with no tensor data. No weight is read.
+pub fn preview(source: &Path, file_type: FileType) -> Result<Gguf, Error> {
+    let (recipe, specs) = design(source, file_type)?;
+    let mut header = Vec::new();
+    let writer =
+        Writer::new(&mut header, &recipe.metadata, &specs).map_err(|error| Error::invalid(source, error))?;
+    let size = writer.file_size();
+    let head = move |offset: u64, bytes: &mut [u8]| {
+        bytes.iter_mut().zip(header.iter().skip(offset as usize)).for_each(|(to, from)| *to = *from);
+        Ok(())
+    };
+    Gguf::open_with(&source.to_string_lossy(), |_| Ok(Ranged::new(size, head.clone())))
+        .map_err(|error| Error::invalid(source, error.error))
+}
+
+/// The output's metadata and tensor table.
+fn design(source: &Path, file_type: FileType) -> Result<(Recipe, Vec<TensorSpec>), Error> {
+    let mut recipe = if source.is_dir() { Recipe::from_folder(source) } else { Recipe::from_gguf(source) }?;
+    recipe.metadata.set("general.file_type", file_type.id()).set("general.quantization_version", 2u32);
+    let specs = mix::choose(&recipe, file_type).map_err(|error| Error::invalid(source, error))?;
+    Ok((recipe, specs))
 }
 
 /// A GGUF file with the tokenizer and chat template of the checkpoint in `folder`, and no tensors.

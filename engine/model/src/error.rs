@@ -1,0 +1,50 @@
+//! Why a file cannot be described.
+
+use plimsoll_gguf::MetadataError;
+
+/// Why a file cannot be described.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The architecture is not in the table.
+    #[error("the architecture {0:?} cannot be run; these can: {known}", known = crate::architectures().collect::<Vec<_>>().join(", "))]
+    Architecture(String),
+    /// The architecture is known, but not this variant of it.
+    #[error("{0} is not supported")]
+    Feature(String),
+    /// The file accompanies a model, as a LoRA adapter or a projector does.
+    #[error("this file is of the type {0:?}, not a model; name the model that it belongs to")]
+    NotAModel(String),
+    /// A key is absent or has the wrong type.
+    #[error(transparent)]
+    Metadata(#[from] MetadataError),
+    /// A key's value is impossible.
+    #[error("the metadata key {key:?} is {value}, and must be {expected}")]
+    Range {
+        /// The key.
+        key: String,
+        /// Its value.
+        value: String,
+        /// What would do.
+        expected: String,
+    },
+    /// A tensor is absent.
+    #[error("the tensor {0:?} is missing")]
+    MissingTensor(String),
+    /// A tensor's shape disagrees with the metadata.
+    #[error("the tensor {name:?} has the shape {found:?}, and the metadata calls for {expected:?}")]
+    Shape {
+        /// The tensor.
+        name: String,
+        /// Its shape.
+        found: Vec<u64>,
+        /// The shape that it should have.
+        expected: Vec<u32>,
+    },
+    /// The sizes do not make a valid graph.
+    #[error("the model's sizes do not agree: {0}")]
+    Graph(#[from] plimsoll_backend_api::Error),
+    /// This model's heads cannot be stored in the cache type that was asked for.
+    #[error("{0}")]
+    CacheType(plimsoll_backend_api::Error),
+}

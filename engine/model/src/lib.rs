@@ -1,0 +1,137 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod blocks;
+mod builder;
+mod error;
+mod granite_moe;
+mod llama;
+mod params;
+
+use std::ops::Range;
+
+use plimsoll_backend_api::graph::{Graph, RowCount, Shape, ValueId};
+use plimsoll_gguf::{Encoding, Gguf, Tensor};
+use plimsoll_placement::Role;
+
+pub use error::Error;
+
+use builder::Builder;
+use params::Params;
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// Adds one block to the builder, from the block's input to its output.
+type Block = fn(&mut Builder<'_>, ValueId) -> Result<ValueId>;
+
+const ARCHITECTURES: &[(&str, Block)] = &[("llama", llama::block), ("granitemoe", granite_moe::block)];
+
+/// The values of `general.architecture` that can be described.
+pub fn architectures() -> impl Iterator<Item = &'static str> {
+    ARCHITECTURES.iter().map(|(name, _)| *name)
+}
+
+/// The choices that change a model's graphs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// How keys are stored.
+    pub keys: Encoding,
+    /// How values are stored.
+    pub values: Encoding,
+    /// For tensor parallelism, each lane's share of the heads and of the feed-forward columns. They sum to 1.
+    pub lanes: Option<Vec<f64>>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None }
+    }
+}
+
+/// The part of a tensor that a weight is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Source {
+    /// The tensor.
+    pub tensor: Tensor,
+    /// The rows of each of its matrices.
+    pub rows: Range<u32>,
+    /// The columns, in whole blocks.
+    pub columns: Range<u32>,
+}
+
+/// The input, a block or the output. It takes the one value that the stage before it gives.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Stage {
+    /// Which of them it is.
+    pub role: Role,
+    /// Its ops.
+    pub graph: Graph,
+    /// One for each of the graph's weights.
+    pub sources: Vec<Source>,
+    /// For each op, the lane that it belongs to if it works on shards.
+    pub lanes: Vec<Option<usize>>,
+}
+
+/// Caches that share page tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Pool {
+    /// How many positions their layers look back over; all of them if `None`.
+    pub window: Option<u32>,
+}
+
+/// A model as graphs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Model {
+    /// The value of `general.architecture`.
+    pub architecture: &'static str,
+    /// The context that it was trained for.
+    pub trained_context: u32,
+    /// The number of token ids, and of logits.
+    pub vocabulary: u32,
+    /// The largest value that passes from one stage to the next.
+    pub carried: Shape,
+    /// The pools that its caches name.
+    pub pools: Vec<Pool>,
+    /// The input, the blocks and the output.
+    pub stages: Vec<Stage>,
+}
+
+/// Describes the model in `file`, from its header alone.
+pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
+    let name: &str = file.header().require("general.architecture")?;
+    if let Some(kind) = file.header().get::<&str>("general.type")?.filter(|&kind| kind != "model") {
+        return Err(Error::NotAModel(kind.into()));
+    }
+    let known = ARCHITECTURES.iter().find(|(known, _)| *known == name);
+    let &(architecture, block) = known.ok_or_else(|| Error::Architecture(name.into()))?;
+    let params = Params::read(file, architecture)?;
+    let carried = Shape::floats(RowCount::Tokens, params.width);
+
+    let mut input = Builder::new(file, &params, options, None);
+    let embedded = blocks::embed(&mut input)?;
+    let mut shape = input.shape(embedded);
+    let mut stages = vec![input.finish(Role::Input, embedded)?];
+    for layer in (0..params.blocks).map(Some).chain([None]) {
+        let (role, body): (Role, Block) =
+            if layer.is_some() { (Role::Block, block) } else { (Role::Output, blocks::logits) };
+        let mut builder = Builder::new(file, &params, options, layer);
+        let x = builder.input(shape)?;
+        let result = body(&mut builder, x)?;
+        shape = builder.shape(result);
+        stages.push(builder.finish(role, result)?);
+    }
+    let (trained_context, vocabulary) = (params.trained_context, params.vocabulary);
+    Ok(Model {
+        architecture,
+        trained_context,
+        vocabulary,
+        carried,
+        pools: vec![Pool { window: None }],
+        stages,
+    })
+}

@@ -1,0 +1,95 @@
+//! Why the engine could not do what it was asked.
+
+use std::io;
+
+use plimsoll_guard::Plan;
+use plimsoll_placement::SettingsError;
+
+/// Why the engine could not do what it was asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The settings are wrong, or name what is not here.
+    #[error(transparent)]
+    Settings(#[from] SettingsError),
+    /// A backend that is needed has no plugin, or cannot start.
+    #[error("the {name} backend cannot be used: {reason}")]
+    NoBackend {
+        /// The backend.
+        name: String,
+        /// Why.
+        reason: String,
+    },
+    /// The load does not fit. The plan says why, and what would.
+    #[error("{}", .0.refusal.as_ref().map_or("the model does not fit", |refusal| &refusal.message))]
+    Refused(Box<Plan>),
+    /// The file cannot be described as graphs.
+    #[error(transparent)]
+    Model(#[from] plimsoll_model::Error),
+    /// The file cannot even be priced.
+    #[error(transparent)]
+    Estimate(#[from] plimsoll_estimate::Error),
+    /// No backend can run one of the model's ops.
+    #[error("{what} cannot be run: {reason}")]
+    Unsupported {
+        /// The tensor, or the op.
+        what: String,
+        /// What the backend said.
+        reason: String,
+    },
+    /// The vocabulary or the chat template cannot be used.
+    #[error(transparent)]
+    Text(#[from] plimsoll_text::Error),
+    /// A conversation was given to a model that has no chat template.
+    #[error("this model has no chat template")]
+    NoTemplate,
+    /// The ledger of holds cannot be read.
+    #[error(transparent)]
+    Holds(#[from] plimsoll_holds::Error),
+    /// Reading the model's weights, or writing what is stored, failed.
+    #[error("{file}: {error}")]
+    Io {
+        /// The file.
+        file: String,
+        /// What went wrong.
+        error: io::Error,
+    },
+    /// A device failed.
+    #[error("{device}: {error}")]
+    Device {
+        /// Its id.
+        device: String,
+        /// What its backend said.
+        error: plimsoll_backend_api::Error,
+    },
+    /// The KV pool has no room for the tokens.
+    #[error("{needed} tokens do not fit in a context of {context}")]
+    ContextFull {
+        /// The length that a sequence would reach.
+        needed: usize,
+        /// Tokens in the pool.
+        context: u32,
+    },
+    /// The caller's tokens, sequences or sampling settings are out of range.
+    #[error("{0}")]
+    Input(String),
+    /// The model's output is not a number.
+    #[error("the model gave logits that are not finite numbers, so its weights are damaged")]
+    NotFinite,
+}
+
+impl Error {
+    /// Whether the model is sound, and only this engine cannot run it. Such a model still gets an estimate.
+    pub(crate) fn leaves_an_estimate(&self) -> bool {
+        use plimsoll_model::Error::{Architecture, Feature};
+        matches!(
+            self,
+            Self::Unsupported { .. } | Self::NoBackend { .. } | Self::Model(Architecture(_) | Feature(_))
+        )
+    }
+
+    /// Names the device in its backend's errors.
+    pub(crate) fn on(device: &str) -> impl Fn(plimsoll_backend_api::Error) -> Self {
+        move |error| Self::Device { device: device.into(), error }
+    }
+}

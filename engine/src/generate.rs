@@ -1,0 +1,104 @@
+//! Continues prompts on one sequence, keeping what each has in common with the one before.
+
+use plimsoll_text::{Decoder, Tokenizer};
+use serde::Serialize;
+
+use crate::{Engine, Result, Sampler, Sampling};
+
+const SEQUENCE: u32 = 0;
+
+/// Why a completion ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Stop {
+    /// The model ended its turn.
+    End,
+    /// It reached the number of tokens that was asked for.
+    Length,
+    /// The context is full.
+    Context,
+    /// The caller wanted no more.
+    Cancelled,
+}
+
+/// What the model wrote.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The text.
+    pub text: String,
+    /// Its tokens, without the one that ended the turn.
+    pub tokens: Vec<u32>,
+    /// Why it ended.
+    pub stop: Stop,
+    /// The prompt's tokens that were still in the cache.
+    pub reused: usize,
+}
+
+/// A loaded model with a sampler.
+pub struct Generator {
+    engine: Engine,
+    sampler: Sampler,
+    /// The tokens whose keys and values the engine holds. It may hold fewer, after a failure.
+    history: Vec<u32>,
+}
+
+impl Generator {
+    /// Generates on the engine's first sequence.
+    pub fn new(engine: Engine, sampling: Sampling) -> Self {
+        Self { engine, sampler: Sampler::new(sampling), history: Vec::new() }
+    }
+
+    /// The loaded model.
+    pub fn engine(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+
+    /// Continues `prompt` by at most `limit` tokens. `emit` gets the text as it comes, in whole characters, and
+    /// returns whether to go on.
+    pub fn generate(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompt: &[u32],
+        limit: Option<usize>,
+        emit: &mut dyn FnMut(&str) -> bool,
+    ) -> Result<Completion> {
+        // The last token is always fed, for its logits.
+        let common = self
+            .history
+            .iter()
+            .zip(prompt)
+            .take_while(|(a, b)| a == b)
+            .count()
+            .min(prompt.len().saturating_sub(1));
+        let reused = self.engine.truncate(SEQUENCE, common as u32)? as usize;
+        self.history = prompt.to_vec();
+        let (context, mut fed) = (self.engine.plan().context as usize, reused);
+        let (mut decoder, mut text) = (Decoder::new(false), String::new());
+        let mut say = |piece: String| {
+            text += &piece;
+            piece.is_empty() || emit(&piece)
+        };
+        let stop = loop {
+            let generated = self.history.len() - prompt.len();
+            if limit == Some(generated) {
+                break Stop::Length;
+            }
+            if generated > 0 && self.history.len() > context {
+                break Stop::Context;
+            }
+            let token = self.sampler.sample(self.engine.feed(SEQUENCE, &self.history[fed..])?, &self.history);
+            if tokenizer.is_end(token) {
+                break Stop::End;
+            }
+            fed = self.history.len();
+            self.history.push(token);
+            if !say(decoder.push(tokenizer, token)) {
+                break Stop::Cancelled;
+            }
+        };
+        say(decoder.finish());
+        Ok(Completion { text, tokens: self.history[prompt.len()..].to_vec(), stop, reused })
+    }
+}

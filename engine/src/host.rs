@@ -1,0 +1,220 @@
+//! The way in: from a header and settings to a verdict, and from an admitted plan to a loaded model.
+
+use std::collections::HashMap;
+use std::num::NonZero;
+
+use plimsoll_backend_api::Table as EntryPoints;
+use plimsoll_backend_api::host::{self, Plugins};
+use plimsoll_gguf::Gguf;
+use plimsoll_guard::{Admitted, Hold, Plan, Priced, Verdict, review};
+use plimsoll_holds::{Lease, Ledger};
+use plimsoll_placement::{Bytes, Device, Request, Settings};
+
+use crate::bandwidth::Bandwidths;
+use crate::layout::Layout;
+use crate::probe::{self, Probed, Survey};
+use crate::{Engine, Error, Home, Result, load};
+
+/// This machine: its plugins, and the folder where it keeps holds and measurements.
+#[derive(Debug)]
+pub struct Host {
+    plugins: Plugins,
+    home: Option<Home>,
+}
+
+/// A plan that the guard admitted. Its memory is held against other loads from now until it is unloaded.
+pub struct Admission<'a> {
+    pub(crate) file: &'a Gguf,
+    pub(crate) admitted: Box<Admitted<Layout>>,
+    pub(crate) plan: Plan,
+    pub(crate) opened: HashMap<String, host::Device>,
+    pub(crate) lease: Option<Lease>,
+}
+
+impl Admission<'_> {
+    /// The plan that will be allocated.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Allocates the plan, reads the weights and seals the allocators. `progress` gets bytes done and their total.
+    pub fn load(self, progress: &mut dyn FnMut(u64, u64)) -> Result<Engine> {
+        load::load(self, progress)
+    }
+}
+
+/// The name under which a device's memory is held. An id can mean another card to another process.
+pub(crate) fn hold_name(device: &Device) -> &str {
+    device.uuid.as_deref().unwrap_or(&device.id)
+}
+
+impl Host {
+    /// The built-in backends, the plugin files in the usual places, and the usual home.
+    pub fn discover() -> Self {
+        Self::new(Plugins::discover(&Self::built_ins()), Home::from_env())
+    }
+
+    /// A host with these plugins. Without a home, it knows of no holds and makes none.
+    pub fn new(plugins: Plugins, home: Option<Home>) -> Self {
+        Self { plugins, home }
+    }
+
+    /// The backends that this build links in.
+    pub fn built_ins() -> Vec<EntryPoints> {
+        Vec::from([
+            #[cfg(feature = "cpu")]
+            plimsoll_cpu::table(),
+        ])
+    }
+
+    /// The plugins, and the files that were skipped.
+    pub fn plugins(&self) -> &Plugins {
+        &self.plugins
+    }
+
+    /// Every device, with its free memory as of now. This touches every driver.
+    pub fn survey(&self) -> Survey {
+        let mut survey = probe::survey(&self.plugins);
+        self.add_bandwidths(&mut survey.devices);
+        survey
+    }
+
+    /// The host's processor and memory alone.
+    pub fn cpu(&self) -> Result<Device> {
+        let mut settings = Settings::default();
+        settings.backend = Some("cpu".into());
+        Ok(self.probe(&settings)?.devices.swap_remove(0))
+    }
+
+    /// The ledger of holds, if there is a home.
+    pub fn ledger(&self) -> Option<Ledger> {
+        self.home.as_ref().map(|home| Ledger::new(home.holds()))
+    }
+
+    /// Keeps a measured read bandwidth for later plans, if there is a home.
+    pub fn store_bandwidth(&self, device: &Device, bytes_per_second: Bytes) -> Result<()> {
+        let Some(path) = self.home.as_ref().map(Home::bandwidths) else { return Ok(()) };
+        Bandwidths::store(&path, device, bytes_per_second)
+            .map_err(|error| Error::Io { file: path.display().to_string(), error })
+    }
+
+    /// The plan that [`admit`](Self::admit) would make now, whether it fits or not. Nothing is changed.
+    ///
+    /// A model that the engine cannot run gets an estimate.
+    pub fn validate(&self, file: &Gguf, settings: &Settings) -> Result<Plan> {
+        let probed = self.probe(settings)?;
+        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &self.holds()?)?;
+        plan.notes.extend(probed.notes);
+        Ok(plan)
+    }
+
+    /// The plan for another machine. No driver is touched, and this machine's holds do not count.
+    pub fn validate_for(&self, file: &Gguf, settings: &Settings, machine: &[Device]) -> Result<Plan> {
+        self.judge_or_estimate(file, settings, machine, &[])
+    }
+
+    /// Judges a load and, if it fits, holds its memory. Two loads that race are judged one after the other.
+    ///
+    /// Only the header is read, so `file` need not have its weights until [`Admission::load`].
+    pub fn admit<'a>(&self, file: &'a Gguf, settings: &Settings) -> Result<Admission<'a>> {
+        let (mut locked, mut notes) = (None, Vec::new());
+        match self.ledger().map(|ledger| ledger.lock()).transpose() {
+            Ok(lock) => locked = lock,
+            Err(error) if error.is_unwritable() => {
+                notes.push(format!("other loads cannot see this one: {error}"))
+            }
+            Err(error) => return Err(error.into()),
+        }
+        // Holds are read first: memory that a load takes meanwhile is then counted twice, and not missed.
+        let holds = locked.as_ref().map_or_else(|| self.holds(), |locked| Ok(locked.holds()?))?;
+        let probed = self.probe(settings)?;
+        let verdict = self.judge(file, settings, &probed.devices, &holds)?;
+        let mut plan = verdict.plan().clone();
+        plan.notes.extend(probed.notes.into_iter().chain(notes));
+        let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
+
+        let label = format!("a {} model in process {}", plan.architecture, std::process::id());
+        let used = admitted
+            .request()
+            .devices
+            .iter()
+            .zip(&plan.devices)
+            .filter(|(_, share)| share.total != Bytes::ZERO);
+        let own: Vec<Hold> =
+            used.map(|(device, share)| Hold::new(hold_name(device), share.total, &label)).collect();
+        let lease = match locked.map(|locked| locked.record(&own)).transpose() {
+            Err(error) if error.is_unwritable() => {
+                plan.notes.push(format!("other loads cannot see this one: {error}"));
+                None
+            }
+            recorded => recorded?,
+        };
+        Ok(Admission { file, admitted, plan, opened: probed.opened, lease })
+    }
+
+    fn holds(&self) -> Result<Vec<Hold>> {
+        Ok(self.ledger().map(|ledger| ledger.holds()).transpose()?.unwrap_or_default())
+    }
+
+    fn probe(&self, settings: &Settings) -> Result<Probed> {
+        let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024))?;
+        self.add_bandwidths(&mut probed.devices);
+        Ok(probed)
+    }
+
+    fn add_bandwidths(&self, devices: &mut [Device]) {
+        let stored = self.home.as_ref().map(|home| Bandwidths::read(&home.bandwidths())).unwrap_or_default();
+        devices.iter_mut().for_each(|device| device.bandwidth = stored.of(device).or(device.bandwidth));
+    }
+
+    fn judge(
+        &self,
+        file: &Gguf,
+        settings: &Settings,
+        machine: &[Device],
+        holds: &[Hold],
+    ) -> Result<Verdict<Layout>> {
+        judge(settings, machine, holds, |request| Layout::new(file, &self.plugins, request))
+    }
+
+    fn judge_or_estimate(
+        &self,
+        file: &Gguf,
+        settings: &Settings,
+        machine: &[Device],
+        holds: &[Hold],
+    ) -> Result<Plan> {
+        match self.judge(file, settings, machine, holds) {
+            Err(error) if error.leaves_an_estimate() => {
+                let estimate = |request: &Request| Ok(plimsoll_estimate::tabulate(file, request)?);
+                let mut plan = judge(settings, machine, holds, estimate)?.plan().clone();
+                let why = match error {
+                    Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),
+                    other => other.to_string(),
+                };
+                plan.notes.insert(0, format!("this is an estimate, because {why}"));
+                Ok(plan)
+            }
+            verdict => Ok(verdict?.plan().clone()),
+        }
+    }
+}
+
+fn judge<T: Priced>(
+    settings: &Settings,
+    machine: &[Device],
+    holds: &[Hold],
+    tabulate: impl Fn(&Request) -> Result<T>,
+) -> Result<Verdict<T>> {
+    let mut settings = settings.clone();
+    settings.threads = Some(threads(&settings));
+    review(&settings, machine, holds, tabulate)
+}
+
+/// As stated, or the physical cores, within this process's affinity and CPU quota.
+fn threads(settings: &Settings) -> u32 {
+    let chosen = || {
+        std::thread::available_parallelism().map_or(1, NonZero::get).min(num_cpus::get_physical()).min(1024)
+    };
+    settings.threads.filter(|&threads| threads > 0).unwrap_or_else(|| chosen() as u32)
+}

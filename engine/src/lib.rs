@@ -1,0 +1,35 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod bandwidth;
+mod cut;
+mod engine;
+mod error;
+mod generate;
+mod home;
+mod host;
+mod layout;
+mod load;
+mod pages;
+mod probe;
+mod sampling;
+mod schedule;
+mod stream;
+mod text;
+mod upload;
+
+pub use engine::{Allocated, Engine, Feed, Logits};
+pub use error::Error;
+pub use generate::{Completion, Generator, Stop};
+pub use home::Home;
+pub use host::{Admission, Host};
+pub use plimsoll_backend_api::host::Plugins;
+pub use plimsoll_gguf::Gguf;
+pub use plimsoll_guard::Plan;
+pub use plimsoll_placement::Settings;
+pub use plimsoll_text::{Message, Tokenizer};
+pub use probe::Survey;
+pub use sampling::{Sampler, Sampling};
+pub use text::Text;
+
+type Result<T> = std::result::Result<T, Error>;

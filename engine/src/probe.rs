@@ -1,0 +1,147 @@
+//! Asks the plugins what devices there are, and opens the GPUs that a plan may use.
+
+use std::collections::HashMap;
+use std::thread;
+use std::time::Duration;
+
+use plimsoll_backend_api::host::{self, Plugin, Plugins};
+use plimsoll_backend_api::{self as api, DeviceInfo, ErrorKind};
+use plimsoll_placement::{Bytes, Device, DeviceKind, Settings};
+
+use crate::{Error, Result};
+
+/// A driver that is still waking up gets this many tries, this far apart.
+const PROBE_TRIES: u32 = 3;
+const PROBE_PAUSE: Duration = Duration::from_millis(100);
+
+/// Every device of every plugin.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The host first.
+    pub devices: Vec<Device>,
+    /// For each backend that found no driver, what it said.
+    pub failures: HashMap<String, String>,
+}
+
+/// The machine as one request sees it.
+#[derive(Default)]
+pub(crate) struct Probed {
+    pub(crate) devices: Vec<Device>,
+    /// The GPUs that were opened, by id. Whichever of them the guard admits are the ones that load.
+    pub(crate) opened: HashMap<String, host::Device>,
+    pub(crate) notes: Vec<String>,
+}
+
+fn devices_of(plugin: &Plugin) -> api::Result<Vec<Device>> {
+    let mut found = plugin.devices();
+    for _ in 1..PROBE_TRIES {
+        if found.as_ref().is_err_and(|error| error.kind() == ErrorKind::DEVICE) {
+            thread::sleep(PROBE_PAUSE);
+            found = plugin.devices();
+        }
+    }
+    Ok(found?.into_iter().map(|info| device(plugin, info)).collect())
+}
+
+fn device(plugin: &Plugin, info: DeviceInfo) -> Device {
+    let kind = match info.kind {
+        api::DeviceKind::CPU => DeviceKind::Cpu,
+        api::DeviceKind::INTEGRATED => DeviceKind::Integrated,
+        api::DeviceKind::SOFTWARE => DeviceKind::Software,
+        _ => DeviceKind::Discrete,
+    };
+    let known = |text: String| Some(text).filter(|text| !text.is_empty());
+    let mut device = Device::new(info.id, plugin.name(), kind, Bytes(info.free.min(info.total)));
+    (device.name, device.total, device.reserve) = (info.name, Bytes(info.total), Some(Bytes(info.reserve)));
+    (device.profile, device.uuid, device.pci) = (Some(info.profile), known(info.uuid), known(info.pci));
+    device.bandwidth = Some(Bytes(info.bandwidth)).filter(|&bandwidth| bandwidth != Bytes::ZERO);
+    device.lock_limit = lock_limit().filter(|_| device.is_host());
+    device
+}
+
+fn lock_limit() -> Option<Bytes> {
+    #[cfg(target_os = "linux")]
+    if rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK))
+    {
+        return None;
+    }
+    rustix::process::getrlimit(rustix::process::Resource::Memlock).current.map(Bytes)
+}
+
+pub(crate) fn plugin<'a>(plugins: &'a Plugins, name: &str) -> Result<&'a Plugin> {
+    let reason = "no plugin for it was found (`plimsoll devices` shows what was)";
+    plugins.get(name).ok_or_else(|| Error::NoBackend { name: name.into(), reason: reason.into() })
+}
+
+/// The devices of a backend that must work.
+fn required(plugins: &Plugins, name: &str) -> Result<Vec<Device>> {
+    devices_of(plugin(plugins, name)?)
+        .map_err(|error| Error::NoBackend { name: name.into(), reason: error.to_string() })
+}
+
+pub(crate) fn survey(plugins: &Plugins) -> Survey {
+    let mut survey = Survey::default();
+    for plugin in &plugins.loaded {
+        match devices_of(plugin) {
+            Ok(devices) => survey.devices.extend(devices),
+            Err(error) => drop(survey.failures.insert(plugin.name().into(), error.to_string())),
+        }
+    }
+    survey.devices.sort_by_key(|device| !device.is_host());
+    survey
+}
+
+/// Touches no driver that the settings do not call for. What was named must work; the rest may drop out.
+pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32) -> Result<Probed> {
+    let mut probed = Probed { devices: required(plugins, "cpu")?, ..Probed::default() };
+    let backend = settings.named_backend();
+    backend.as_deref().map(|name| plugin(plugins, name)).transpose()?;
+    if !settings.needs_gpus() {
+        return Ok(probed);
+    }
+    if let Some(name) = &backend {
+        probed.devices.extend(required(plugins, name)?);
+    }
+    for plugin in plugins.loaded.iter().filter(|plugin| backend.is_none() && plugin.name() != "cpu") {
+        match devices_of(plugin) {
+            Ok(devices) => probed.devices.extend(devices),
+            // A plugin without its driver is an ordinary install, and not worth a note on every run.
+            Err(error) if error.kind() == ErrorKind::UNAVAILABLE => {}
+            Err(error) => probed.notes.push(format!("the {} backend is left out: {error}", plugin.name())),
+        }
+    }
+    let named = backend.is_some() || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
+
+    // A GPU that drops out may uncover its twin on another backend, so the pick is made again.
+    while let Some(gpu) = settings
+        .resolve(&probed.devices)?
+        .devices
+        .into_iter()
+        .skip(1)
+        .find(|gpu| !probed.opened.contains_key(&gpu.id))
+    {
+        let open =
+            plugin(plugins, &gpu.backend)?.open(&gpu.id, gpu.profile.as_deref().unwrap_or_default(), threads);
+        let index = probed.devices.iter().position(|device| device.id == gpu.id).unwrap_or_default();
+        match open.and_then(|mut device| Ok((device.memory()?.free, device))) {
+            Ok((free, device)) => {
+                // Opening has spent some of the reserve, which comes off again when the budget is made.
+                probed.devices[index].free = gpu.free.min(Bytes(free) + gpu.reserve());
+                probed.opened.insert(gpu.id, device);
+            }
+            Err(error) if named => {
+                return Err(Error::NoBackend {
+                    name: gpu.backend,
+                    reason: format!("{} does not open: {error}", gpu.id),
+                });
+            }
+            Err(error) => {
+                probed.notes.push(format!("{} is left out, because it does not open: {error}", gpu.id));
+                probed.devices.remove(index);
+            }
+        }
+    }
+    Ok(probed)
+}

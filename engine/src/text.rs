@@ -1,0 +1,45 @@
+//! From text or a conversation to a prompt's tokens. It needs the header alone, so a prompt can size its plan.
+
+use plimsoll_gguf::Header;
+use plimsoll_text::{ChatTemplate, Message, Options, Tokenizer};
+
+use crate::{Error, Result};
+
+/// A model's tokenizer and chat template.
+pub struct Text {
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+}
+
+impl Text {
+    /// Reads the vocabulary, and the chat template if there is one.
+    pub fn new(header: &Header) -> Result<Self> {
+        let plain = Self::without_template(header)?;
+        Ok(Self { template: ChatTemplate::from_header(header, &plain.tokenizer)?, ..plain })
+    }
+
+    /// Reads the vocabulary alone, so that a faulty template does no harm.
+    pub fn without_template(header: &Header) -> Result<Self> {
+        Ok(Self { tokenizer: Tokenizer::from_header(header)?, template: None })
+    }
+
+    /// The tokenizer.
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Whether [`chat`](Self::chat) can be used.
+    pub fn has_template(&self) -> bool {
+        self.template.is_some()
+    }
+
+    /// The tokens of `text` as it is, after a BOS if the model wants one. Special tokens in it are special.
+    pub fn raw(&self, text: &str) -> Vec<u32> {
+        self.tokenizer.encode(text, Options::default())
+    }
+
+    /// The tokens that ask the model for the next message. Special tokens inside a message stay text.
+    pub fn chat(&self, messages: &[Message]) -> Result<Vec<u32>> {
+        Ok(self.template.as_ref().ok_or(Error::NoTemplate)?.encode(&self.tokenizer, messages)?)
+    }
+}

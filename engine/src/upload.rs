@@ -1,0 +1,79 @@
+//! Moves weights from the file to a device, a few megabytes at a time.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use plimsoll_backend_api::graph::Weight;
+use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
+use plimsoll_gguf::{Gguf, Mapping};
+use plimsoll_model::Source;
+
+use crate::schedule::Opened;
+use crate::{Error, Result};
+
+/// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
+/// host's reserve.
+const CHUNK_BYTES: usize = 4 << 20;
+
+pub(crate) struct Uploader {
+    /// Each shard's name and mapping.
+    shards: Vec<(String, Mapping)>,
+    /// Where data is read to; `None` if it is taken from the mapping.
+    staging: Option<Vec<u8>>,
+}
+
+impl Uploader {
+    pub(crate) fn new(file: &Gguf, through_mapping: bool) -> Result<Self> {
+        let shards = file.shards().iter().map(|shard| match shard.mapping() {
+            Some(mapping) => Ok((shard.name().to_owned(), mapping.clone())),
+            None => Err(Error::Io {
+                file: shard.name().into(),
+                error: io::Error::other("only its header is here"),
+            }),
+        });
+        Ok(Self { shards: shards.collect::<Result<_>>()?, staging: (!through_mapping).then(Vec::new) })
+    }
+
+    pub(crate) fn mapping(&self, source: &Source) -> &Mapping {
+        &self.shards[source.tensor.shard()].1
+    }
+
+    /// Puts one matrix of `source` into a slot of the weight at `address`.
+    pub(crate) fn upload(
+        &mut self,
+        device: &mut Opened,
+        (weight, source): (&Weight, &Source),
+        expert: u32,
+        (address, slot): (Address, u32),
+    ) -> Result<()> {
+        let (tensor, (name, mapping)) = (&source.tensor, &self.shards[source.tensor.shard()]);
+        let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
+        let (stride, height) =
+            (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
+        let first_row = expert as usize * height + source.rows.start as usize;
+        let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
+        let step = (CHUNK_BYTES / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize;
+        for first in (0..weight.rows).step_by(step) {
+            let count = (weight.rows - first).min(step as u32);
+            let start = origin + first as usize * stride;
+            let range = start..start + (count as usize - 1) * stride + weight.row_bytes();
+            let bytes = match &mut self.staging {
+                Some(staging) => {
+                    staging.resize(staging.len().max(range.len()), 0);
+                    let read = mapping.file().read_exact_at(&mut staging[..range.len()], start as u64);
+                    read.map_err(|error| Error::Io { file: name.clone(), error })?;
+                    &staging[..range.len()]
+                }
+                None => &mapping.as_ref()[range.clone()],
+            };
+            device.call(|device| {
+                device.load_weight(weight, address, &Rows { slot, first, count, stride, bytes })
+            })?;
+            if self.staging.is_none() {
+                // A fault also maps the pages around it, so those before the range go too.
+                mapping.release(range.start.saturating_sub(CHUNK_BYTES)..range.end);
+            }
+        }
+        Ok(())
+    }
+}
