@@ -1,0 +1,135 @@
+//! A plan for people to read.
+
+use plimsoll_guard::{Basis, DevicePlan, Layers, Plan};
+use plimsoll_placement::Bytes;
+
+use crate::output::{shell_words, table};
+
+const BAR_WIDTH: u64 = 60;
+
+/// The plan in one line.
+pub(crate) fn summary(plan: &Plan) -> String {
+    let used = plan.devices.iter().filter(|device| device.total != Bytes::ZERO).map(|device| {
+        let DevicePlan { id, weights, kv, scratch, total, budget, .. } = device;
+        let budget = if device.checked { budget.to_string() } else { "an unknown budget".into() };
+        format!("{id} {total} of {budget} (weights {weights}, KV {kv}, scratch {scratch})")
+    });
+    format!("plan: {}, context {}, {}", plan.architecture, plan.context, used.collect::<Vec<_>>().join(", "))
+}
+
+/// The whole plan.
+pub(crate) fn chart(plan: &Plan) -> Vec<String> {
+    let verdict = if plan.fits { "fits" } else { "does not fit" };
+    let basis = if plan.basis == Basis::Exact { "exact" } else { "estimate" };
+    let mut lines = vec![format!("{}: {verdict} ({basis})", plan.architecture)];
+    for device in &plan.devices {
+        lines.push(String::new());
+        lines.extend(bar(device));
+    }
+
+    let mut rows = vec![vec!["context".into(), context(plan)]];
+    let blocks = plan.layers.last().map_or(0, |output| output.last);
+    for (index, run) in plan.layers.iter().enumerate() {
+        rows.push(vec![if index == 0 { "layers".into() } else { String::new() }, layers(run, blocks)]);
+    }
+    let slots = plan.expert_slots.iter().map(|slots| format!("{} of {}", slots.count, slots.slot_bytes));
+    let mut row =
+        |label: &str, text: String| rows.extend((!text.is_empty()).then(|| vec![label.into(), text]));
+    row("slots", slots.collect::<Vec<_>>().join(", "));
+    row("on CPU", plan.cpu_ops.join(", "));
+    if plan.unstaged != Bytes::ZERO {
+        row("unstaged", format!("{} of the file is never loaded", plan.unstaged));
+    }
+    if plan.fits {
+        row("speed", format!("about {} tokens/s", speed(plan)));
+    }
+    plan.notes.iter().for_each(|note| row("note", note.clone()));
+    lines.push(String::new());
+    lines.extend(table(&rows, &[]));
+    if let Some(refusal) = &plan.refusal {
+        lines.extend([String::new(), format!("refused: {}", refusal.message)]);
+        lines.extend(remedies(plan));
+    }
+    lines
+}
+
+/// The predicted tokens per second, with no more digits than it deserves.
+pub(crate) fn speed(plan: &Plan) -> String {
+    let speed = plan.predicted.generate_tps;
+    format!("{speed:.*}", usize::from(speed < 10.0))
+}
+
+/// A refusal's remedies, as flags to paste.
+pub(crate) fn remedies(plan: &Plan) -> Vec<String> {
+    let remedies = plan.refusal.iter().flat_map(|refusal| &refusal.remedies);
+    let rows: Vec<Vec<String>> =
+        remedies.map(|remedy| vec![String::new(), shell_words(&remedy.args), remedy.cost.clone()]).collect();
+    let heading = if rows.is_empty() {
+        "no setting makes it fit: it takes a smaller quant or more memory"
+    } else {
+        "any one of these fits:"
+    };
+    [heading.into()].into_iter().chain(table(&rows, &[])).collect()
+}
+
+fn context(plan: &Plan) -> String {
+    let longest = match plan.max_context {
+        Some(longest) if longest >= plan.trained_context => {
+            format!("all {} trained would fit", plan.trained_context)
+        }
+        Some(longest) => format!("up to {longest} of the trained {} would fit", plan.trained_context),
+        None => "none would fit".into(),
+    };
+    format!(
+        "{} tokens, keys in {} and values in {}; {longest}",
+        plan.context, plan.cache_type_k, plan.cache_type_v
+    )
+}
+
+fn layers(run: &Layers, blocks: u32) -> String {
+    let span = match (run.first, run.last) {
+        (first, _) if first == blocks => "output".into(),
+        (first, last) if first == last => first.to_string(),
+        (first, last) => format!("{first}-{last}"),
+    };
+    let spilled = match run.spilled {
+        0 => String::new(),
+        all if all == run.expert_tensors => ", experts on CPU".into(),
+        some => format!(", {some} of {} expert tensors on CPU", run.expert_tensors),
+    };
+    format!("{span:<8}{}{spilled}", run.devices.join(" + "))
+}
+
+/// A device's heading, its bar, and the key to the bar.
+fn bar(device: &DevicePlan) -> [String; 3] {
+    let DevicePlan { id, name, total, budget, .. } = device;
+    let aside = device.reserve + device.margin;
+    let parts = [
+        ('█', "weights", device.weights),
+        ('▓', "KV", device.kv),
+        ('▒', "scratch", device.scratch),
+        ('░', "reserve", aside),
+        ('x', "held", device.held),
+        ('·', "free", *budget - *total),
+    ];
+    let whole: Bytes = parts.iter().map(|part| part.2).sum();
+    let (mut so_far, mut bar) = (Bytes::ZERO, Vec::new());
+    for (mark, _, bytes) in parts {
+        so_far += bytes;
+        bar.resize(Bytes(BAR_WIDTH).share(so_far.0, whole.0).0 as usize, mark);
+    }
+    let against = match device.checked {
+        false => "an unknown budget".into(),
+        true if total > budget => format!("{budget}: {} too much", *total - *budget),
+        true => budget.to_string(),
+    };
+    let key = parts
+        .iter()
+        .filter(|(_, _, bytes)| *bytes != Bytes::ZERO)
+        .map(|(mark, label, bytes)| format!("{mark} {label} {bytes}"));
+    [
+        format!("{id} ({name}): {total} of {against}"),
+        format!("  [{}]", String::from_iter(bar)),
+        format!("  {}", key.collect::<Vec<_>>().join("  ")),
+    ]
+}

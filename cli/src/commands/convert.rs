@@ -1,0 +1,47 @@
+//! `plimsoll convert`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use plimsoll_convert::{FileType, convert};
+use plimsoll_placement::Bytes;
+use serde_json::json;
+
+use crate::args::ModelArg;
+use crate::model::DEFAULT_TYPE;
+use crate::{Result, output};
+
+#[derive(Args)]
+pub(super) struct Convert {
+    #[command(flatten)]
+    model: ModelArg,
+    /// The file to write. It appears whole or not at all
+    #[arg(short, long, value_name = "OUT.gguf")]
+    output: PathBuf,
+    /// f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: the QUANT in the model's name, or q8_0]
+    #[arg(long = "type", value_name = "TYPE")]
+    file_type: Option<FileType>,
+}
+
+impl Convert {
+    pub(super) fn run(self, json: bool) -> Result {
+        let model = self.model.find()?;
+        let (source, file_type) =
+            (model.original()?, self.file_type.or(model.named_type()).unwrap_or(DEFAULT_TYPE));
+        let label = format!("converting to {file_type}");
+        let written = output::with_progress(&label, true, |progress| {
+            convert(&source, &self.output, file_type, progress)
+        })?;
+        let path = self.output.to_string_lossy();
+        if json {
+            return output::json(
+                &json!({ "path": path, "type": file_type.to_string(), "tensor_count": written.tensors, "bytes": written.bytes }),
+            );
+        }
+        output::lines([format!(
+            "{path}: {} tensors, {} as {file_type}",
+            written.tensors,
+            Bytes(written.bytes)
+        )])
+    }
+}

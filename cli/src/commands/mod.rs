@@ -1,0 +1,117 @@
+//! The commands, and the steps from a model's name to a loaded engine that several of them share.
+
+mod bench;
+mod convert;
+mod devices;
+mod hold;
+mod inspect;
+mod peer;
+mod plan;
+mod run;
+mod score;
+mod tokenize;
+
+use clap::{Parser, Subcommand};
+use plimsoll_engine::{Engine, Error, Gguf, Host, Settings};
+use serde_json::json;
+
+use crate::model::Model;
+use crate::{Result, Status, chart, output};
+
+/// Runs GGUF language models, and knows beforehand whether they fit
+#[derive(Parser)]
+#[command(name = "plimsoll", bin_name = "plimsoll", version, args_override_self = true)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// Print one JSON document
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Plan, load and answer; without -p, chat
+    Run(run::Run),
+    /// Show where every byte would go, and whether it fits, from the header alone
+    Plan(plan::Plan),
+    /// List the plugins, the devices and their memory
+    Devices,
+    /// Show a model's metadata, tensors and sizes
+    Inspect(inspect::Inspect),
+    /// Write a model as a GGUF file of another type
+    Convert(convert::Convert),
+    /// Turn stdin into tokens
+    Tokenize(tokenize::Tokenize),
+    /// Measure perplexity, and write logits
+    Score(score::Score),
+    /// Measure tokens per second
+    Bench(bench::Bench),
+    /// Run a command with some memory protected from loads
+    Hold(hold::Hold),
+}
+
+impl Cli {
+    pub(crate) fn run(self) -> Result {
+        let json = self.json;
+        let result = match self.command {
+            Command::Run(command) => command.run(json),
+            Command::Plan(command) => command.run(json),
+            Command::Devices => devices::run(json),
+            Command::Inspect(command) => command.run(json),
+            Command::Convert(command) => command.run(json),
+            Command::Tokenize(command) => command.run(json),
+            Command::Score(command) => command.run(json),
+            Command::Bench(command) => command.run(json),
+            Command::Hold(command) => command.run(),
+        };
+        if let Some(plan) =
+            result.as_ref().err().and_then(|failure| failure.refused.as_ref()).filter(|_| json)
+        {
+            let _ = output::json(&json!({ "plan": plan }));
+        }
+        result
+    }
+}
+
+/// Sizes an unstated context for `tokens` tokens of input and at most `more` of output, or checks a stated one.
+fn make_room(
+    settings: &mut Settings,
+    header: &Gguf,
+    what: &str,
+    tokens: usize,
+    more: Option<usize>,
+) -> Result {
+    let stated = settings.context.filter(|&context| context > 0);
+    let trained = plimsoll_estimate::summary(header).context_length;
+    let limit = stated.unwrap_or(trained) as usize;
+    if tokens > limit && limit > 0 {
+        let which = if stated.is_some() { "the context is" } else { "the model was trained for" };
+        return Err(Status::Usage.because(format_args!(
+            "{what} has {tokens} tokens, and {which} {limit}; shorten it or raise -c"
+        )));
+    }
+    settings.workload.least_context = u32::try_from(tokens).ok();
+    settings.workload.most_context = more.and_then(|more| u32::try_from(tokens.saturating_add(more)).ok());
+    Ok(())
+}
+
+/// Admits and loads the model whose `header` this is. What cannot fit or run is refused before it is fetched.
+fn load(host: &Host, model: &Model, header: &Gguf, settings: &Settings) -> Result<Engine> {
+    let mut fetched = None;
+    if header.shards()[0].mapping().is_none() {
+        drop(host.admit(header, settings)?);
+        fetched = Some(Gguf::open(model.fetch()?)?);
+    }
+    let admission = host.admit(fetched.as_ref().unwrap_or(header), settings)?;
+    output::log(chart::summary(admission.plan()));
+    admission.plan().notes.iter().for_each(|note| output::log(format_args!("note: {note}")));
+    Ok(output::with_progress("loading", false, |progress| admission.load(progress))?)
+}
+
+/// Fails on a model that cannot be run, before its vocabulary can give a less useful error.
+fn check_runnable(header: &Gguf) -> Result {
+    Ok(plimsoll_model::describe(header, &plimsoll_model::Options::default())
+        .map(drop)
+        .map_err(Error::from)?)
+}

@@ -1,0 +1,172 @@
+//! `plimsoll plan`: the verdict on a load that is not made, for this machine or another.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use plimsoll_engine::{Gguf, Host};
+use plimsoll_placement::{Bytes, Device};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::devices::HARDWARE_VERSION;
+use crate::args::{ModelArg, PlacementArgs};
+use crate::{Result, Status, chart, input, output};
+
+#[derive(Args)]
+pub(super) struct Plan {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Print the flags for the same placement in another program
+    #[arg(long, value_name = "PROGRAM", conflicts_with = "all_quants")]
+    emit: Option<Program>,
+    /// Plan every quant of a repository or a folder, one to a row
+    #[arg(long)]
+    all_quants: bool,
+    /// Plan for the machine whose `devices --json` is in this file
+    #[arg(long, value_name = "FILE")]
+    hardware: Option<PathBuf>,
+    /// Plan for a machine with this GPU: cuda:24G, hip:16G, vulkan:8G, or a card such as rtx4090 (repeats)
+    #[arg(long, value_name = "GPU")]
+    gpu: Vec<String>,
+    /// Plan for a machine with this much free memory
+    #[arg(long, value_name = "SIZE")]
+    ram: Option<Bytes>,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Program {
+    #[value(name = "llama.cpp")]
+    LlamaCpp,
+}
+
+impl Plan {
+    pub(super) fn run(self, json: bool) -> Result {
+        let (host, settings) = (Host::discover(), self.placement.settings()?);
+        let machine = self.machine(&host)?;
+        let judge = |file: &Gguf| match &machine {
+            Some(machine) => host.validate_for(file, &settings, machine),
+            None => host.validate(file, &settings),
+        };
+        let model = self.model.find()?;
+        if self.all_quants {
+            let quants = model.quants()?.into_iter();
+            return all_quants(
+                quants
+                    .map(|(name, file)| {
+                        (name, file.and_then(|file| Ok((file.tensor_bytes(), judge(&file)?))))
+                    })
+                    .collect(),
+                json,
+            );
+        }
+        let plan = judge(&model.header()?)?;
+        match self.emit {
+            _ if json => output::json(&plan)?,
+            Some(Program::LlamaCpp) if plan.fits => {
+                output::lines([output::shell_words(&plan.llama_cpp_args)])?
+            }
+            Some(Program::LlamaCpp) => return Err(plimsoll_engine::Error::Refused(Box::new(plan)).into()),
+            None => output::lines(chart::chart(&plan))?,
+        }
+        match &plan.refusal {
+            Some(refusal) => Err(Status::Refused.because(if json { &refusal.message } else { "" })),
+            None => Ok(()),
+        }
+    }
+
+    /// The machine that was described, if one was. What the description leaves out of the host is this one's.
+    fn machine(&self, host: &Host) -> Result<Option<Vec<Device>>> {
+        let mut devices = match (&self.hardware, self.ram) {
+            (Some(path), _) => read_hardware(path)?,
+            (None, Some(ram)) => vec![Device::host(ram)],
+            (None, None) if self.gpu.is_empty() => return Ok(None),
+            (None, None) => vec![host.cpu()?],
+        };
+        if let Some((ram, host)) = self.ram.zip(devices.iter_mut().find(|device| device.is_host())) {
+            (host.total, host.free) = (ram, ram);
+        }
+        for gpu in &self.gpu {
+            devices.push(Device::describe(gpu, &devices)?);
+        }
+        Ok(Some(devices))
+    }
+}
+
+fn read_hardware(path: &Path) -> Result<Vec<Device>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<u32>,
+    }
+    #[derive(Deserialize)]
+    struct Hardware {
+        devices: Vec<Device>,
+    }
+    let wrong = |why: String| Status::Usage.because(format_args!("{}: {why}", path.display()));
+    let malformed = |error| wrong(format!("not the output of `plimsoll devices --json`: {error}"));
+    let text = input::read_text(path)?;
+    if let Some(version) = serde_json::from_str::<Versioned>(&text)
+        .map_err(malformed)?
+        .version
+        .filter(|&version| version > HARDWARE_VERSION)
+    {
+        return Err(wrong(format!(
+            "it has version {version}, and this plimsoll reads up to {HARDWARE_VERSION}"
+        )));
+    }
+    let Hardware { devices } = serde_json::from_str(&text).map_err(malformed)?;
+    if devices.iter().filter(|device| device.is_host()).count() != 1 {
+        return Err(wrong("exactly one device must have the backend \"cpu\"".into()));
+    }
+    let mut ids = std::collections::HashSet::new();
+    match devices.iter().find(|device| !ids.insert(device.id.to_lowercase())) {
+        Some(twice) => Err(wrong(format!("the device {:?} appears twice", twice.id))),
+        None => Ok(devices),
+    }
+}
+
+/// Succeeds if any quant fits. One that cannot be read has its error in its row.
+fn all_quants(mut quants: Vec<(String, Result<(u64, plimsoll_engine::Plan)>)>, json: bool) -> Result {
+    if quants.iter().all(|(_, outcome)| outcome.is_err()) {
+        return quants.into_iter().try_for_each(|(_, outcome)| outcome.map(drop));
+    }
+    quants.sort_by_key(|(_, outcome)| outcome.as_ref().map_or(u64::MAX, |(bytes, _)| *bytes));
+    let mut rows =
+        vec![["quant", "size", "fits", "context", "GPU layers", "tokens/s"].map(String::from).to_vec()];
+    let mut documents = Vec::new();
+    for (quant, outcome) in &quants {
+        let (row, document) = match outcome {
+            Ok((bytes, plan)) => {
+                let verdict = if !plan.fits {
+                    "no"
+                } else if plan.expert_slots.is_empty() {
+                    "yes"
+                } else {
+                    "streamed"
+                };
+                let figures = [plan.context.to_string(), plan.gpu_layers.to_string(), chart::speed(plan)];
+                let row = [Bytes(*bytes).to_string(), verdict.into()]
+                    .into_iter()
+                    .chain(figures.into_iter().filter(|_| plan.fits));
+                (row.collect(), json!({ "quant": quant, "tensor_bytes": bytes, "plan": plan }))
+            }
+            Err(failure) => {
+                output::log(format_args!("{quant}: {}", failure.message));
+                (
+                    vec![String::new(), "unreadable".into()],
+                    json!({ "quant": quant, "error": failure.message }),
+                )
+            }
+        };
+        rows.push([vec![quant.clone()], row].concat());
+        documents.push(document);
+    }
+    if json {
+        output::json(&json!({ "quants": documents }))
+    } else {
+        output::lines(output::table(&rows, &[1, 3, 4, 5]))
+    }?;
+    let any_fits = quants.iter().any(|(_, outcome)| outcome.as_ref().is_ok_and(|(_, plan)| plan.fits));
+    if any_fits { Ok(()) } else { Err(Status::Refused.because("no quant fits")) }
+}

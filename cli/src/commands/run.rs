@@ -1,0 +1,276 @@
+//! `plimsoll run`: one answer, or a conversation.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+use std::path::PathBuf;
+use std::time::Instant;
+
+use clap::Args;
+use plimsoll_engine::{Completion, Generator, Host, Message, Sampling, Stop, Text};
+use serde_json::json;
+
+use super::{check_runnable, load, make_room};
+use crate::args::{ModelArg, PlacementArgs};
+use crate::{Result, Status, input, output};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub(super) struct Run {
+    #[command(flatten)]
+    model: ModelArg,
+    /// What to answer. Without it or -f, each line of stdin is a turn in a chat
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file that holds the prompt
+    #[arg(short, long, conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// The most tokens in an answer; -1 for no limit
+    #[arg(short = 'n', long, value_name = "N", alias = "n-predict", value_parser = clap::value_parser!(i64).range(-1..))]
+    predict: Option<i64>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long)]
+    raw: bool,
+    /// The system message
+    #[arg(
+        long,
+        value_name = "TEXT",
+        alias = "system-prompt",
+        allow_hyphen_values = true,
+        conflicts_with = "raw"
+    )]
+    system: Option<String>,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling")]
+struct SamplingArgs {
+    /// The temperature; 0 always takes the likeliest token
+    #[arg(long, value_name = "T", default_value_t = Sampling::default().temperature)]
+    temp: f32,
+    /// Keep this many of the likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k)]
+    top_k: usize,
+    /// Keep the fewest tokens whose probabilities reach this sum
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
+    top_p: f32,
+    /// Keep the tokens that are at least this many times as likely as the likeliest
+    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
+    min_p: f32,
+    /// Make recent tokens less likely by this factor
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
+    repeat_penalty: f32,
+    /// Take this from the logit of a recent token
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
+    presence_penalty: f32,
+    /// Take this from it for each time that it came
+    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
+    frequency_penalty: f32,
+    /// How many tokens count as recent
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().penalty_window)]
+    repeat_last_n: usize,
+    /// Make the choices repeatable; -1 for a new seed each time
+    #[arg(short, long, value_name = "S", value_parser = parse_seed, default_value = "-1", hide_default_value = true)]
+    seed: Seed,
+}
+
+#[derive(Clone, Copy)]
+struct Seed(Option<u64>);
+
+fn parse_seed(text: &str) -> std::result::Result<Seed, std::num::ParseIntError> {
+    (text != "-1").then(|| text.parse()).transpose().map(Seed)
+}
+
+impl SamplingArgs {
+    fn sampling(&self) -> Result<Sampling> {
+        let mut sampling = Sampling::default();
+        (sampling.temperature, sampling.seed) = (self.temp, self.seed.0);
+        (sampling.top_k, sampling.top_p, sampling.min_p) = (self.top_k, self.top_p, self.min_p);
+        (sampling.repeat_penalty, sampling.penalty_window) = (self.repeat_penalty, self.repeat_last_n);
+        (sampling.presence_penalty, sampling.frequency_penalty) =
+            (self.presence_penalty, self.frequency_penalty);
+        sampling.check()?;
+        Ok(sampling)
+    }
+}
+
+/// What has been said, and how it becomes a prompt.
+struct Conversation {
+    text: Text,
+    /// Without a template, each turn is continued on its own.
+    raw: bool,
+    system: Option<Message>,
+    turns: Vec<Message>,
+}
+
+impl Conversation {
+    /// Adds the user's turn, and returns the prompt. The oldest turns are forgotten until it has at most `room` tokens.
+    fn ask(&mut self, said: &str, room: usize) -> Result<Vec<u32>> {
+        if self.raw {
+            let tokens = self.text.raw(said);
+            return if tokens.is_empty() {
+                Err(Status::Usage.because("the prompt is empty"))
+            } else {
+                Ok(tokens)
+            };
+        }
+        self.turns.push(Message::user(said));
+        loop {
+            let tokens =
+                self.text.chat(&self.system.iter().chain(&self.turns).cloned().collect::<Vec<_>>())?;
+            if tokens.len() <= room || self.turns.len() < 3 {
+                return Ok(tokens);
+            }
+            self.turns.drain(..2);
+            output::log("note: the oldest turn is forgotten, to make room in the context");
+        }
+    }
+}
+
+impl Run {
+    pub(super) fn run(self, json: bool) -> Result {
+        let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
+        let said = self.file.as_deref().map(input::read_text).transpose()?.or(self.prompt.clone());
+        let model = self.model.find()?;
+        let header = model.header()?;
+        check_runnable(&header)?;
+        let text =
+            if self.raw { Text::without_template(header.header()) } else { Text::new(header.header()) }?;
+        let raw = !text.has_template();
+        if raw && !self.raw {
+            if self.system.is_some() {
+                return Err(plimsoll_engine::Error::NoTemplate.into());
+            }
+            output::log("note: this model has no chat template, so it continues the text as it is");
+        }
+        let mut conversation = Conversation {
+            text,
+            raw,
+            system: self.system.as_deref().map(Message::system),
+            turns: Vec::new(),
+        };
+        let prompt = said.map(|said| conversation.ask(&said, usize::MAX)).transpose()?;
+        if let Some(prompt) = &prompt {
+            make_room(&mut settings, &header, "the prompt", prompt.len(), self.limit())?;
+        }
+
+        let mut generator = Generator::new(load(&Host::discover(), &model, &header, &settings)?, sampling);
+        let answers = match &prompt {
+            Some(prompt) => vec![self.answer(&mut generator, &conversation, prompt, json)?],
+            None => self.chat(&mut generator, &mut conversation, json)?,
+        };
+        if !json {
+            return Ok(());
+        }
+        let (last, engine) = (answers.last(), generator.engine());
+        output::json(&json!({
+            "text": last.map_or("", |answer| &answer.text),
+            "tokens": last.map_or(&[][..], |answer| &answer.tokens),
+            "stop": last.map(|answer| answer.stop),
+            "prompt_tokens": prompt,
+            "answers": answers.iter().map(|answer| &answer.text).collect::<Vec<_>>(),
+            "allocated": engine.allocated()?,
+            "plan": engine.plan(),
+            "draft": { "proposed": 0, "accepted": 0 },
+        }))
+    }
+
+    fn limit(&self) -> Option<usize> {
+        self.predict.and_then(|limit| usize::try_from(limit).ok())
+    }
+
+    fn answer(
+        &self,
+        generator: &mut Generator,
+        conversation: &Conversation,
+        prompt: &[u32],
+        json: bool,
+    ) -> Result<Completion> {
+        let (started, mut first, mut written) = (Instant::now(), None, Ok(()));
+        // A template has put the space that some vocabularies join to the first word.
+        let mut at_start = !conversation.raw;
+        let mut answer =
+            generator.generate(conversation.text.tokenizer(), prompt, self.limit(), &mut |piece| {
+                first.get_or_insert_with(Instant::now);
+                let piece = piece.strip_prefix(' ').filter(|_| at_start).unwrap_or(piece);
+                at_start = false;
+                if !json && written.is_ok() {
+                    written = output::write(piece);
+                }
+                written.is_ok()
+            })?;
+        written?;
+        if !conversation.raw && answer.text.starts_with(' ') {
+            answer.text.remove(0);
+        }
+        if !json {
+            output::write("\n")?;
+        }
+        if answer.stop == Stop::Context {
+            output::log("note: the answer stops here because the context is full; -c sets its size");
+        }
+        if let Some(first) = first.filter(|_| answer.tokens.len() > 1 && io::stderr().is_terminal()) {
+            let (read, written) = (prompt.len() - answer.reused, answer.tokens.len() - 1);
+            let (reading, writing) = ((first - started).as_secs_f64(), first.elapsed().as_secs_f64());
+            output::log(format_args!(
+                "prompt {:.0} tokens/s, answer {:.1} tokens/s",
+                read as f64 / reading,
+                written as f64 / writing
+            ));
+        }
+        Ok(answer)
+    }
+
+    fn chat(
+        &self,
+        generator: &mut Generator,
+        conversation: &mut Conversation,
+        json: bool,
+    ) -> Result<Vec<Completion>> {
+        let (context, typed) = (generator.engine().plan().context as usize, io::stdin().is_terminal());
+        let room = context - self.limit().unwrap_or(usize::MAX).min(context / 4);
+        if typed {
+            output::log("Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.");
+        }
+        let mut answers = Vec::new();
+        loop {
+            if typed {
+                let _ = write!(io::stderr(), "> ");
+            }
+            let mut line = Vec::new();
+            if io::stdin()
+                .lock()
+                .read_until(b'\n', &mut line)
+                .map_err(|error| Status::Failed.because(format_args!("stdin: {error}")))?
+                == 0
+            {
+                return Ok(answers);
+            }
+            match String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']) {
+                "" => {}
+                "/exit" => return Ok(answers),
+                "/clear" => conversation.turns.clear(),
+                said => {
+                    let before = conversation.turns.clone();
+                    match conversation
+                        .ask(said, room)
+                        .and_then(|prompt| self.answer(generator, conversation, &prompt, json))
+                    {
+                        Ok(answer) => {
+                            conversation.turns.push(Message::assistant(&answer.text));
+                            answers.push(answer);
+                        }
+                        // Someone at a keyboard can try a shorter message, and keeps the conversation.
+                        Err(failure) if typed && failure.status == Status::Usage => {
+                            conversation.turns = before;
+                            output::log(format_args!("error: {}", failure.message));
+                        }
+                        Err(failure) => return Err(failure),
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! `plimsoll score`: how well a model predicts a text.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use plimsoll_engine::{Host, Text};
+use serde_json::json;
+use tempfile::TempPath;
+
+use super::{check_runnable, load, make_room};
+use crate::args::{ModelArg, PlacementArgs};
+use crate::{Failure, Result, Status, input, output};
+
+/// The rows of logits in a step. Each is as long as the vocabulary, and all are in the plan.
+const ROWS: u32 = 64;
+
+#[derive(Args)]
+#[command(group(clap::ArgGroup::new("input").required(true)))]
+pub(super) struct Score {
+    #[command(flatten)]
+    model: ModelArg,
+    /// A text file, scored as one sequence
+    #[arg(short, long, group = "input")]
+    file: Option<PathBuf>,
+    /// Token ids, in place of a file
+    #[arg(long, value_name = "1,2,3", group = "input")]
+    tokens: Option<String>,
+    /// Write little-endian f32 logits here, one row for each token
+    #[arg(long, value_name = "OUT")]
+    logits: Option<PathBuf>,
+    #[command(flatten)]
+    placement: PlacementArgs,
+}
+
+impl Score {
+    pub(super) fn run(self, json: bool) -> Result {
+        let mut settings = self.placement.settings()?;
+        let model = self.model.find()?;
+        let header = model.header()?;
+        check_runnable(&header)?;
+        let tokens = match &self.file {
+            Some(path) => Text::without_template(header.header())?.raw(&input::read_text(path)?),
+            None => parse_tokens(self.tokens.as_deref().unwrap_or_default())?,
+        };
+        if tokens.is_empty() {
+            return Err(Status::Usage.because("there are no tokens to score"));
+        }
+        make_room(&mut settings, &header, "the input", tokens.len(), Some(0))?;
+        settings.workload.outputs = Some(ROWS);
+        settings.ubatch = Some(settings.ubatch.unwrap_or(ROWS));
+        let mut sink = self.logits.as_deref().map(Sink::create).transpose()?;
+
+        let mut engine = load(&Host::discover(), &model, &header, &settings)?;
+        let (mut following, mut surprise) = (tokens.iter().skip(1), 0.0);
+        engine.score(0, &tokens, |logits| {
+            surprise += following
+                .next()
+                .map_or(0.0, |&token| log_sum_exp(logits) - f64::from(logits[token as usize]));
+            sink.as_mut().map_or(Ok(()), |sink| sink.write(logits))
+        })?;
+        sink.map(Sink::finish).transpose()?;
+
+        // Nothing predicts the first token, so a single one has no perplexity.
+        let perplexity = (tokens.len() > 1).then(|| (surprise / (tokens.len() - 1) as f64).exp());
+        if json {
+            let allocated = engine.allocated()?;
+            return output::json(
+                &json!({ "perplexity": perplexity, "token_count": tokens.len(), "plan": engine.plan(), "allocated": allocated }),
+            );
+        }
+        output::lines([perplexity.map_or("one token has no perplexity".into(), |p| {
+            format!("perplexity {p:.4} over {} tokens", tokens.len())
+        })])
+    }
+}
+
+fn parse_tokens(list: &str) -> Result<Vec<u32>> {
+    let ids = list.split(|c: char| c.is_whitespace() || ",[]".contains(c)).filter(|id| !id.is_empty());
+    ids.map(|id| {
+        id.parse()
+            .map_err(|_| Status::Usage.because(format_args!("--tokens has {id:?}, which is not a token id")))
+    })
+    .collect()
+}
+
+fn log_sum_exp(logits: &[f32]) -> f64 {
+    let max = logits.iter().copied().fold(f32::MIN, f32::max);
+    f64::from(max) + logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln()
+}
+
+/// Where logits go: a file that appears whole or not at all, or a pipe or a device as it is.
+struct Sink {
+    path: PathBuf,
+    file: File,
+    partial: Option<TempPath>,
+}
+
+impl Sink {
+    fn create(path: &Path) -> Result<Self> {
+        let open = || {
+            if path.metadata().is_ok_and(|found| !found.is_file()) {
+                return Ok(Self { path: path.into(), file: File::create(path)?, partial: None });
+            }
+            let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+            let folder = path.parent().unwrap_or(&path);
+            let (file, partial) = tempfile::Builder::new()
+                .suffix(".partial")
+                .make_in(folder, |path| File::create_new(path))?
+                .into_parts();
+            Ok(Self { path, file, partial: Some(partial) })
+        };
+        open().map_err(|error| failure(path, &error))
+    }
+
+    fn write(&mut self, logits: &[f32]) -> Result {
+        let words: Vec<[u8; 4]> = logits.iter().map(|logit| logit.to_le_bytes()).collect();
+        self.file.write_all(words.as_flattened()).map_err(|error| failure(&self.path, &error))
+    }
+
+    fn finish(self) -> Result {
+        self.partial
+            .map_or(Ok(()), |partial| partial.persist(&self.path))
+            .map_err(|failed| failure(&self.path, &failed.error))
+    }
+}
+
+fn failure(path: &Path, error: &io::Error) -> Failure {
+    Status::Failed.because(format_args!("{} cannot be written: {error}", path.display()))
+}

@@ -1,0 +1,49 @@
+//! `plimsoll tokenize`.
+
+use std::io;
+
+use clap::Args;
+use plimsoll_engine::{Gguf, Text};
+use plimsoll_text::Options;
+use serde_json::json;
+
+use crate::args::ModelArg;
+use crate::model::Model;
+use crate::{Result, input, output};
+
+#[derive(Args)]
+pub(super) struct Tokenize {
+    #[command(flatten)]
+    model: ModelArg,
+    /// Add no BOS or EOS, even if the model wants them
+    #[arg(long)]
+    no_bos: bool,
+    /// Leave special tokens in the text as text
+    #[arg(long)]
+    no_special: bool,
+}
+
+impl Tokenize {
+    pub(super) fn run(self, json: bool) -> Result {
+        let file = match self.model.find()? {
+            Model::Folder(folder) => {
+                let vocabulary = plimsoll_convert::convert_vocabulary(&folder)?;
+                Gguf::open_with(&folder.to_string_lossy(), |_| Ok(vocabulary.clone()))?
+            }
+            model => model.header()?,
+        };
+        let text = Text::without_template(file.header())?;
+        let typed = input::utf8("stdin", input::read_bytes("stdin", Ok(io::stdin()))?)?;
+        let tokens = text
+            .tokenizer()
+            .encode(&typed, Options { add_bos: !self.no_bos, parse_special: !self.no_special });
+        if json {
+            return output::lines([json!({ "tokens": tokens })]);
+        }
+        output::lines(
+            tokens.iter().map(|&token| {
+                format!("{token:>7} {:?}", String::from_utf8_lossy(text.tokenizer().piece(token)))
+            }),
+        )
+    }
+}

@@ -1,0 +1,85 @@
+//! Every error as one message and an exit status.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+use plimsoll_engine::Error;
+
+use crate::{chart, output};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    /// Whoever read the output has gone, as with `| head`.
+    Closed = 0,
+    Failed = 1,
+    Usage = 2,
+    Refused = 3,
+    Unreadable = 4,
+}
+
+#[derive(Debug)]
+pub(crate) struct Failure {
+    pub(crate) status: Status,
+    /// Empty if all has been said.
+    pub(crate) message: String,
+    /// The plan of a load that was refused.
+    pub(crate) refused: Option<Box<plimsoll_engine::Plan>>,
+}
+
+impl Status {
+    pub(crate) fn because(self, message: impl Display) -> Failure {
+        Failure { status: self, message: message.to_string(), refused: None }
+    }
+}
+
+impl Failure {
+    pub(crate) fn report(self) -> ExitCode {
+        if !self.message.is_empty() {
+            output::log(format_args!("error: {}", self.message));
+        }
+        self.refused.iter().flat_map(|plan| chart::remedies(plan)).for_each(output::log);
+        ExitCode::from(self.status as u8)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = match &error {
+            Error::Refused(plan) => {
+                return Self { refused: Some(plan.clone()), ..Status::Refused.because(&error) };
+            }
+            Error::Settings(_) | Error::NoBackend { .. } | Error::ContextFull { .. } | Error::Input(_) => {
+                Status::Usage
+            }
+            Error::NoTemplate | Error::Model(plimsoll_model::Error::CacheType(_)) => Status::Usage,
+            Error::Text(plimsoll_text::Error::Refused(_)) => Status::Usage,
+            Error::Estimate(error) if error.is_bad_setting() => Status::Usage,
+            Error::Model(_)
+            | Error::Estimate(_)
+            | Error::Unsupported { .. }
+            | Error::Text(_)
+            | Error::NotFinite => Status::Unreadable,
+            _ => Status::Failed,
+        };
+        status.because(error)
+    }
+}
+
+macro_rules! failures {
+    ($($type:ty: |$error:pat_param| $status:expr;)*) => {$(
+        impl From<$type> for Failure {
+            fn from(error: $type) -> Self {
+                let $error = &error;
+                $status.because(error)
+            }
+        }
+    )*};
+}
+
+failures! {
+    plimsoll_placement::SettingsError: |_| Status::Usage;
+    plimsoll_gguf::FileError: |_| Status::Unreadable;
+    plimsoll_holds::Error: |_| Status::Failed;
+    plimsoll_convert::Error: |error| if error.is_bad_source() { Status::Unreadable } else { Status::Failed };
+    plimsoll_hub::Error: |error| if error.is_not_found() { Status::Unreadable } else { Status::Failed };
+}

@@ -1,0 +1,49 @@
+//! Text that users supply in files.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::{Result, Status};
+
+/// Far more than any context holds.
+const MOST_BYTES: u64 = 64 << 20;
+
+/// All of `source`, which `name` stands for in errors.
+pub(crate) fn read_bytes(name: &str, source: std::io::Result<impl Read>) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source
+        .and_then(|source| source.take(MOST_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| Status::Usage.because(format_args!("{name}: {error}")))?;
+    if bytes.len() as u64 > MOST_BYTES {
+        return Err(Status::Usage.because(format_args!("{name} is larger than the limit of 64 MiB")));
+    }
+    Ok(bytes)
+}
+
+pub(crate) fn utf8(name: &str, bytes: Vec<u8>) -> Result<String> {
+    String::from_utf8(bytes).map_err(|error| {
+        Status::Usage
+            .because(format_args!("{name} is not UTF-8 text (see byte {})", error.utf8_error().valid_up_to()))
+    })
+}
+
+/// A text file in UTF-8, or in UTF-16 with a byte order mark as PowerShell writes it. The mark is dropped.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let name = path.display().to_string();
+    let bytes = read_bytes(&name, File::open(path))?;
+    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => {
+            return utf8(&name, bytes.strip_prefix(b"\xef\xbb\xbf").map_or_else(|| bytes.clone(), Vec::from));
+        }
+    };
+    let (units, odd) = bytes[2..].as_chunks();
+    let text = String::from_utf16(&units.iter().copied().map(unit).collect::<Vec<_>>())
+        .ok()
+        .filter(|_| odd.is_empty());
+    text.ok_or_else(|| {
+        Status::Usage.because(format_args!("{name} starts as UTF-16 text, and does not go on as it"))
+    })
+}

@@ -1,0 +1,93 @@
+//! The cache of models that were converted from safetensors.
+//!
+//! A file's name is `<model>-<type>.<origin>.<state>.gguf`. The origin stands for the folder or the repository,
+//! and the state for its content and the converter's revision, so a stale file is never taken for a fresh one.
+
+use std::fmt::Display;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+use plimsoll_convert::{FileType, REVISION, convert, is_input_file};
+use plimsoll_engine::Home;
+
+use crate::{Result, Status, output};
+
+pub(super) struct Converted {
+    folder: PathBuf,
+    /// The name up to the state.
+    stem: String,
+    state: String,
+    file_type: FileType,
+}
+
+/// FNV-1a, which unlike the standard library's hash is the same in every release.
+fn digest(bytes: &[u8]) -> String {
+    let hash = bytes.iter().fold(0xcbf2_9ce4_8422_2325_u64, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    });
+    format!("{hash:016x}")
+}
+
+impl Converted {
+    /// `origin` says where the model is from, and `state` changes whenever its content does.
+    pub(super) fn new(model: &str, origin: &[u8], state: impl Display, file_type: FileType) -> Result<Self> {
+        let home = Home::from_env()
+            .ok_or_else(|| Status::Usage.because("there is no home folder; set PLIMSOLL_HOME"))?;
+        let model: String = model
+            .chars()
+            .take(80)
+            .map(|c| if c.is_ascii_alphanumeric() || c == '.' { c } else { '-' })
+            .collect();
+        let stem = format!("{model}-{file_type}.{}.", digest(origin));
+        Ok(Self {
+            folder: home.models(),
+            stem,
+            state: digest(format!("{REVISION} {state}").as_bytes()),
+            file_type,
+        })
+    }
+
+    pub(super) fn of_folder(folder: &Path, file_type: FileType) -> Result<Self> {
+        let unreadable = |error| Status::Unreadable.because(format_args!("{}: {error}", folder.display()));
+        let folder = folder.canonicalize().map_err(unreadable)?;
+        let mut files = Vec::new();
+        for entry in folder.read_dir().map_err(unreadable)?.flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if let Some(file) = entry.path().metadata().ok().filter(|_| is_input_file(&name)) {
+                let changed = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+                files.push(format!("{name} {} {}", file.len(), changed.unwrap_or_default().as_nanos()));
+            }
+        }
+        files.sort();
+        let model = folder.file_name().unwrap_or_default().to_string_lossy();
+        Self::new(&model, folder.as_os_str().as_bytes(), files.join("\n"), file_type)
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.join(format!("{}{}.gguf", self.stem, self.state))
+    }
+
+    pub(super) fn existing(self) -> Option<PathBuf> {
+        Some(self.path()).filter(|path| path.is_file())
+    }
+
+    /// The file, converted from the folder that `source` gives if it is not there yet. It replaces older states.
+    pub(super) fn make(self, source: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+        let path = self.path();
+        if path.is_file() {
+            return Ok(path);
+        }
+        fs::create_dir_all(&self.folder)
+            .map_err(|error| Status::Failed.because(format_args!("{}: {error}", self.folder.display())))?;
+        let (source, label) = (source()?, format!("converting to {}", self.file_type));
+        output::with_progress(&label, true, |progress| convert(&source, &path, self.file_type, progress))?;
+        for entry in self.folder.read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().as_bytes().starts_with(self.stem.as_bytes()) && entry.path() != path {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+        Ok(path)
+    }
+}

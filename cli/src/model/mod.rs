@@ -1,0 +1,126 @@
+//! What a user names as a model: its header, which is cheap, and its file, which may take a download and a
+//! conversion.
+
+mod converted;
+mod repository;
+
+use std::ffi::OsStr;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use plimsoll_convert::FileType;
+use plimsoll_gguf::{Error, FileError, Gguf};
+use plimsoll_hub::{Hub, RepoName};
+
+use crate::{Failure, Result, Status};
+use converted::Converted;
+use repository::Repository;
+
+pub(crate) const DEFAULT_TYPE: FileType = FileType::Q8_0;
+
+pub(crate) enum Model {
+    File(PathBuf),
+    Folder(PathBuf),
+    Repository(Box<Repository>),
+    Url(String),
+}
+
+impl Model {
+    /// What is on disk wins over a repository of the same name.
+    pub(crate) fn find(name: &OsStr) -> Result<Self> {
+        let (path, text) = (Path::new(name), name.to_str().unwrap_or_default());
+        let web = ["http://", "https://"].iter().any(|scheme| text.starts_with(scheme));
+        match path.metadata() {
+            Ok(found) if found.is_dir() => Ok(Self::Folder(path.into())),
+            Err(_) if RepoName::parse(text).is_some() => Self::on_hub(text),
+            Err(_) if web => Ok(Self::Url(text.into())),
+            _ => Ok(Self::File(path.into())),
+        }
+    }
+
+    pub(crate) fn on_hub(text: &str) -> Result<Self> {
+        let wrong = || Status::Usage.because(format_args!("{text:?} is not of the form owner/repo[:QUANT]"));
+        Ok(Self::Repository(Box::new(Repository::open(RepoName::parse(text).ok_or_else(wrong)?)?)))
+    }
+
+    /// The model as it will run, if that takes no download and no conversion.
+    pub(crate) fn at_hand(&self) -> Result<Option<Gguf>> {
+        let path = match self {
+            Self::File(path) => Some(path.clone()),
+            Self::Folder(folder) => {
+                Converted::of_folder(folder, DEFAULT_TYPE).ok().and_then(Converted::existing)
+            }
+            Self::Repository(repository) => repository.at_hand()?,
+            Self::Url(_) => None,
+        };
+        Ok(path.map(Gguf::open).transpose()?)
+    }
+
+    /// The model's header. No weight is read, downloaded or converted.
+    pub(crate) fn header(&self) -> Result<Gguf> {
+        match (self.at_hand()?, self) {
+            (Some(file), _) => Ok(file),
+            (None, Self::File(path) | Self::Folder(path)) => {
+                Ok(plimsoll_convert::preview(path, DEFAULT_TYPE)?)
+            }
+            (None, Self::Repository(repository)) => repository.header(),
+            (None, Self::Url(url)) => remote_header(&Hub::from_env()?, url),
+        }
+    }
+
+    /// The header of each quant that the model comes in, or can be converted to.
+    pub(crate) fn quants(&self) -> Result<Vec<(String, Result<Gguf>)>> {
+        match self {
+            Self::Folder(folder) => Ok(previews(folder)),
+            Self::Repository(repository) => repository.quants(),
+            Self::File(_) | Self::Url(_) => {
+                Err(Status::Usage.because("--all-quants needs a repository or a folder"))
+            }
+        }
+    }
+
+    /// Downloads and converts whatever is not cached, and returns the GGUF file.
+    pub(crate) fn fetch(&self) -> Result<PathBuf> {
+        match self {
+            Self::Folder(folder) => Converted::of_folder(folder, DEFAULT_TYPE)?.make(|| Ok(folder.clone())),
+            Self::Repository(repository) => repository.fetch(),
+            Self::File(_) | Self::Url(_) => self.original(),
+        }
+    }
+
+    /// The file or the folder of safetensors as it was published, downloaded if need be.
+    pub(crate) fn original(&self) -> Result<PathBuf> {
+        match self {
+            Self::File(path) | Self::Folder(path) => Ok(path.clone()),
+            Self::Repository(repository) => repository.original(),
+            Self::Url(_) => {
+                Err(Status::Usage
+                    .because("a URL serves for plan and inspect only; download the file to use it"))
+            }
+        }
+    }
+
+    /// The type that `owner/repo:QUANT` names, if it is one that can be converted to.
+    pub(crate) fn named_type(&self) -> Option<FileType> {
+        if let Self::Repository(repository) = self { repository.file_type().ok() } else { None }
+    }
+}
+
+fn previews(folder: &Path) -> Vec<(String, Result<Gguf>)> {
+    let preview = |file_type: FileType| Ok(plimsoll_convert::preview(folder, file_type)?);
+    FileType::ALL.iter().map(|&file_type| (file_type.to_string(), preview(file_type))).collect()
+}
+
+fn remote_header(hub: &Hub, url: &str) -> Result<Gguf> {
+    Gguf::open_with(url, |url| hub.open_url(url)).map_err(|error| match error {
+        FileError { file, error: Error::Io(error) } => transfer_failure(&file, &error),
+        other => other.into(),
+    })
+}
+
+/// A file that is not there is unreadable; anything else may work on another try.
+fn transfer_failure(file: &str, error: &io::Error) -> Failure {
+    let status = if error.kind() == io::ErrorKind::NotFound { Status::Unreadable } else { Status::Failed };
+    let message = error.to_string();
+    status.because(if message.contains(file) { message } else { format!("{file}: {message}") })
+}

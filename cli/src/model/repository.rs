@@ -1,0 +1,157 @@
+//! A model on the Hugging Face hub: its GGUF of the wanted quant, or else its safetensors, converted.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use plimsoll_convert::{FileType, is_input_file, preview};
+use plimsoll_gguf::{Gguf, Source, limits};
+use plimsoll_hub::{Hub, Listing, Quant, RemoteFile, RepoName};
+
+use super::converted::Converted;
+use super::{DEFAULT_TYPE, previews, remote_header, transfer_failure};
+use crate::{Failure, Result, Status, output};
+
+pub(crate) struct Repository {
+    hub: Hub,
+    name: RepoName,
+    listing: Listing,
+}
+
+impl Repository {
+    pub(super) fn open(name: RepoName) -> Result<Self> {
+        let hub = Hub::from_env()?;
+        Ok(Self { listing: hub.list(&name)?, hub, name })
+    }
+
+    /// The type to convert the safetensors to.
+    pub(super) fn file_type(&self) -> Result<FileType> {
+        let wanted = self.name.quant().map_or(Ok(DEFAULT_TYPE), str::parse).ok();
+        wanted.filter(|_| self.listing.has_safetensors()).ok_or_else(|| {
+            let converted =
+                FileType::ALL.iter().filter(|_| self.listing.has_safetensors()).map(ToString::to_string);
+            let choices: Vec<String> =
+                self.listing.quants().into_iter().map(|quant| quant.name).chain(converted).collect();
+            let repo = self.name.repo();
+            match self.name.quant().filter(|_| !choices.is_empty()) {
+                Some(quant) => Status::Unreadable
+                    .because(format_args!("{repo} has no {quant}; the choices are {}", choices.join(", "))),
+                None => {
+                    Status::Unreadable.because(format_args!("{repo} has neither GGUF files nor safetensors"))
+                }
+            }
+        })
+    }
+
+    fn converted(&self) -> Result<Converted> {
+        let repo = self.name.repo();
+        Converted::new(
+            repo,
+            format!("{repo}@{}", self.name.revision()).as_bytes(),
+            self.listing.commit(),
+            self.file_type()?,
+        )
+    }
+
+    fn checkpoint(&self) -> Vec<RemoteFile> {
+        self.listing.files().iter().filter(|file| is_input_file(&file.path)).cloned().collect()
+    }
+
+    fn cached(&self, quant: &Quant) -> Option<PathBuf> {
+        Some(self.hub.cached(&self.listing, &quant.files)?.join(&quant.files.first()?.path))
+    }
+
+    pub(super) fn at_hand(&self) -> Result<Option<PathBuf>> {
+        self.listing
+            .gguf(&self.name)
+            .map_or_else(|| Ok(self.converted()?.existing()), |quant| Ok(self.cached(&quant)))
+    }
+
+    pub(super) fn original(&self) -> Result<PathBuf> {
+        let quant = self.listing.gguf(&self.name);
+        let files = quant
+            .as_ref()
+            .map_or_else(|| self.file_type().map(|_| self.checkpoint()), |quant| Ok(quant.files.clone()))?;
+        let label = format!("downloading {}", self.name.repo());
+        let folder = output::with_progress(&label, true, |progress| {
+            self.hub.download(&self.listing, &files, progress)
+        })?;
+        Ok(files
+            .first()
+            .filter(|_| quant.is_some())
+            .map_or_else(|| folder.clone(), |first| folder.join(&first.path)))
+    }
+
+    pub(super) fn fetch(&self) -> Result<PathBuf> {
+        if self.listing.gguf(&self.name).is_some() {
+            self.original()
+        } else {
+            self.converted()?.make(|| self.original())
+        }
+    }
+
+    pub(super) fn header(&self) -> Result<Gguf> {
+        match self.listing.gguf(&self.name) {
+            Some(quant) => self.quant_header(&quant),
+            None => self
+                .file_type()
+                .and_then(|file_type| self.with_checkpoint(|folder| Ok(preview(folder, file_type)?))),
+        }
+    }
+
+    pub(super) fn quants(&self) -> Result<Vec<(String, Result<Gguf>)>> {
+        let quants = self.listing.quants();
+        if quants.is_empty() {
+            return self.file_type().and_then(|_| self.with_checkpoint(|folder| Ok(previews(folder))));
+        }
+        Ok(quants.iter().map(|quant| (quant.name.clone(), self.quant_header(quant))).collect())
+    }
+
+    fn quant_header(&self, quant: &Quant) -> Result<Gguf> {
+        match self.cached(quant) {
+            Some(path) => Ok(Gguf::open(path)?),
+            None => remote_header(&self.hub, &self.hub.file_url(&self.listing, &quant.files[0])),
+        }
+    }
+
+    /// Calls `read` with the checkpoint's folder if it is cached, or else with a stand-in whose weights are holes.
+    fn with_checkpoint<T>(&self, read: impl FnOnce(&Path) -> Result<T>) -> Result<T> {
+        let files = self.checkpoint();
+        if let Some(folder) = self.hub.cached(&self.listing, &files) {
+            return read(&folder);
+        }
+        let folder = tempfile::tempdir()
+            .map_err(|error| Status::Failed.because(format_args!("no temporary folder: {error}")))?;
+        for file in &files {
+            let url = self.hub.file_url(&self.listing, file);
+            self.copy_head(&url, &folder.path().join(&file.path))
+                .map_err(|error| transfer_failure(&url, &error))?;
+        }
+        let stand_in = folder.path().display().to_string();
+        read(folder.path()).map_err(|failure| Failure {
+            message: failure.message.replace(&stand_in, self.name.repo()),
+            ..failure
+        })
+    }
+
+    /// Copies a small file whole. Of safetensors it copies the header: a length, and that many bytes.
+    fn copy_head(&self, url: &str, to: &Path) -> io::Result<()> {
+        let mut source = self.hub.open_url(url)?;
+        let mut wanted = source.size();
+        if url.ends_with(".safetensors") && wanted >= 8 {
+            source.extend(8)?;
+            wanted = source
+                .head()
+                .first_chunk()
+                .map_or(0, |len| u64::from_le_bytes(*len).saturating_add(8))
+                .min(wanted);
+        }
+        let wanted = wanted.min(limits::HEADER_BYTES) as usize;
+        if wanted > source.head().len() {
+            source.extend(wanted)?;
+        }
+        let mut file = File::create(to)?;
+        file.write_all(source.head())?;
+        file.set_len(source.size())
+    }
+}

@@ -1,0 +1,86 @@
+//! Results go to stdout; logs and progress go to stderr. Neither panics when its reader has gone.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use serde::Serialize;
+
+use crate::{Result, Status};
+
+/// `text` without the control characters by which a file or a model could drive a terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}")
+}
+
+/// Writes and flushes `text`.
+pub(crate) fn write(text: &str) -> Result {
+    let mut out = io::stdout().lock();
+    let text = if out.is_terminal() { printable(&text.replace('\r', "")) } else { text.into() };
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        io::ErrorKind::BrokenPipe => Status::Closed.because(""),
+        _ => Status::Failed.because(format_args!("the output cannot be written: {error}")),
+    })
+}
+
+pub(crate) fn lines(lines: impl IntoIterator<Item = impl Display>) -> Result {
+    write(&lines.into_iter().map(|line| format!("{line}\n")).collect::<String>())
+}
+
+pub(crate) fn json(document: &impl Serialize) -> Result {
+    lines([serde_json::to_string_pretty(document).map_err(|error| Status::Failed.because(error))?])
+}
+
+/// Rows with their columns aligned. Columns whose index is in `numeric` go to the right.
+pub(crate) fn table(rows: &[Vec<String>], numeric: &[usize]) -> Vec<String> {
+    let width =
+        |column: usize| rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max();
+    let widths: Vec<usize> = (0..).map_while(width).collect();
+    let cell = |(column, cell): (usize, &String)| match widths[column] {
+        width if numeric.contains(&column) => format!("{cell:>width$}"),
+        width => format!("{cell:<width$}"),
+    };
+    rows.iter()
+        .map(|row| row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end().into())
+        .collect()
+}
+
+pub(crate) fn log(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+}
+
+/// Words as a POSIX shell reads them back.
+pub(crate) fn shell_words(words: &[String]) -> String {
+    let plain = |word: &str| {
+        !word.is_empty() && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=.,/:".contains(c))
+    };
+    let quote =
+        |word: &String| if plain(word) { word.clone() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    words.iter().map(quote).collect::<Vec<_>>().join(" ")
+}
+
+/// Runs `work` under a bar that appears with its first report. Where no bar can be drawn, a slow job is
+/// `announced` in one line.
+pub(crate) fn with_progress<T>(
+    label: &str,
+    announced: bool,
+    work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T,
+) -> T {
+    let mut bar: Option<ProgressBar> = None;
+    let result = work(&mut |done, total| {
+        let bar = bar.get_or_insert_with(|| {
+            let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+            let style =
+                ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+            let bar =
+                ProgressBar::new(total).with_style(style).with_message(printable(label)).with_position(done);
+            if announced && bar.is_hidden() {
+                log(format_args!("{label} ({})", plimsoll_placement::Bytes(total)));
+            }
+            bar
+        });
+        bar.set_position(done);
+    });
+    bar.inspect(|bar| bar.finish_and_clear());
+    result
+}
