@@ -33,7 +33,7 @@ impl Layout {
             Encoding::F32 | Encoding::F16 | Encoding::BF16 => None,
             _ if !weight.multiplied && encoding.codec().is_some() => None,
             Encoding::Q8_0 | Encoding::Q4_0 | Encoding::Q5_0 => Some((1, 0)),
-            Encoding::Q4_K | Encoding::Q5_K => Some((2, 0)),
+            Encoding::Q4_1 | Encoding::Q5_1 | Encoding::Q4_K | Encoding::Q5_K => Some((2, 0)),
             Encoding::Q6_K => Some((0, 1)),
             _ => return Err(Error::unsupported(format!("the CPU backend has no kernel for {encoding}"))),
         };

@@ -201,6 +201,8 @@ unsafe fn multiply<S: Simd>(tile: &Tile<'_>, sums: &mut [TileRow]) {
             Encoding::Q8_0 => integer::tile::<S, unpack::Q8_0>(tile, sums),
             Encoding::Q4_0 => integer::tile::<S, unpack::Q4_0>(tile, sums),
             Encoding::Q5_0 => integer::tile::<S, unpack::Q5_0>(tile, sums),
+            Encoding::Q4_1 => integer::tile::<S, unpack::Raised<unpack::Q4_0>>(tile, sums),
+            Encoding::Q5_1 => integer::tile::<S, unpack::Raised<unpack::Q5_0>>(tile, sums),
             Encoding::Q4_K => integer::tile::<S, unpack::Q4K>(tile, sums),
             Encoding::Q5_K => integer::tile::<S, unpack::Q5K>(tile, sums),
             Encoding::Q6_K => integer::tile::<S, unpack::Q6K>(tile, sums),

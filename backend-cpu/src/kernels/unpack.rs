@@ -106,6 +106,25 @@ impl Unpack for Q5_0 {
     }
 }
 
+/// Q4_1 and Q5_1 are Q4_0 and Q5_0 with a second half-precision number, which is added.
+pub(super) struct Raised<U>(U);
+
+impl<U: Unpack> Unpack for Raised<U> {
+    const ENCODING: Encoding = if U::BITS == 4 { Encoding::Q4_1 } else { Encoding::Q5_1 };
+    const BITS: usize = U::BITS;
+    const FORM: Form = Form::Minimum;
+
+    #[inline(always)]
+    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+        U::quants(Fields(fields.0, &fields.1[2 * LANES..]), part, index)
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+        [fields.half(0), fields.0.mul(fields.half(2), fields.0.splat(-1.0))]
+    }
+}
+
 /// Q4_K and Q5_K pack eight six-bit scales and as many minimums into the twelve bytes after their two factors.
 #[inline(always)]
 fn scale_and_minimum<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {

@@ -75,8 +75,8 @@ impl Mix {
         let wanted = self.promoted(name).unwrap_or(usual);
         let smaller_blocks = match wanted {
             Encoding::Q4_K => Encoding::Q5_0,
-            // For Q5_K llama-quantize takes Q5_1, which has no codec here.
-            Encoding::Q5_K | Encoding::Q6_K => Encoding::Q8_0,
+            Encoding::Q5_K => Encoding::Q5_1,
+            Encoding::Q6_K => Encoding::Q8_0,
             other => other,
         };
         let fits = |encoding: &Encoding| encoding.bytes_for(shape[0]).is_some();

@@ -29,6 +29,8 @@ impl Encoding {
             Self::Q8_0 => blockwise!(small_block::decode_q8_0, small_block::encode_q8_0),
             Self::Q4_0 => blockwise!(small_block::decode_q4_0, small_block::encode_q4_0),
             Self::Q5_0 => blockwise!(small_block::decode_q5_0, small_block::encode_q5_0),
+            Self::Q4_1 => blockwise!(small_block::decode_q4_1, small_block::encode_q4_1),
+            Self::Q5_1 => blockwise!(small_block::decode_q5_1, small_block::encode_q5_1),
             Self::Q4_K => blockwise!(super_block::decode_q4_k, super_block::encode_q4_k),
             Self::Q5_K => blockwise!(super_block::decode_q5_k, super_block::encode_q5_k),
             Self::Q6_K => blockwise!(super_block::decode_q6_k, super_block::encode_q6_k),

@@ -1,4 +1,5 @@
-//! Q8_0, Q4_0 and Q5_0: 32 values that share one 16-bit scale, which comes first in the block.
+//! Q8_0, Q4_0 and Q5_0: 32 values that share one 16-bit scale, which comes first in the block. In Q4_1
+//! and Q5_1 a 16-bit minimum follows it.
 //!
 //! The encoders round exactly as ggml's do, so the same weights give the same file.
 
@@ -56,10 +57,51 @@ pub fn decode_q5_0(block: &[u8; 22], values: &mut Values) {
 pub fn encode_q5_0(values: &Values, block: &mut [u8; 22]) {
     let (scale, levels) = centred_levels(values, 16.0);
     write_scale(scale, block);
-    let fifth_bits =
-        levels.iter().enumerate().fold(0, |bits, (i, level)| bits | (u32::from(level >> 4) << i));
-    block[2..6].copy_from_slice(&fifth_bits.to_le_bytes());
+    block[2..6].copy_from_slice(&fifth_bits(&levels));
     pack_halves(&levels, &mut block[6..]);
+}
+
+pub fn decode_q4_1(block: &[u8; 20], values: &mut Values) {
+    decode_raised(block, 0, &block[4..], values);
+}
+
+pub fn encode_q4_1(values: &Values, block: &mut [u8; 20]) {
+    pack_halves(&raised_levels(values, 15.0, block), &mut block[4..]);
+}
+
+pub fn decode_q5_1(block: &[u8; 24], values: &mut Values) {
+    decode_raised(block, u32::from_le_bytes([block[4], block[5], block[6], block[7]]), &block[8..], values);
+}
+
+pub fn encode_q5_1(values: &Values, block: &mut [u8; 24]) {
+    let levels = raised_levels(values, 31.0, block);
+    block[4..8].copy_from_slice(&fifth_bits(&levels));
+    pack_halves(&levels, &mut block[8..]);
+}
+
+#[inline]
+fn decode_raised(block: &[u8], fifth_bits: u32, halves: &[u8], values: &mut Values) {
+    let (scale, minimum) = (read_scale(block), read_scale(&block[2..]));
+    for (i, value) in values.iter_mut().enumerate() {
+        let level = (halves[i % 16] >> (i / 16 * 4) & 15) | ((fifth_bits >> i & 1) as u8) << 4;
+        *value = scale * f32::from(level) + minimum;
+    }
+}
+
+/// Levels from 0 to `top` that span the values. Their scale and minimum go at the start of `block`.
+#[inline]
+fn raised_levels(values: &Values, top: f32, block: &mut [u8]) -> [u8; 32] {
+    let (low, high) = values.iter().fold((f32::MAX, f32::MIN), |(low, high), &x| (low.min(x), high.max(x)));
+    let scale = (high - low) / top;
+    write_scale(scale, block);
+    write_scale(low, &mut block[2..]);
+    let inverse = inverse(scale);
+    values.map(|value| low_byte(floor(clamp((value - low) * inverse + 0.5, 0.0, top))))
+}
+
+#[inline]
+fn fifth_bits(levels: &[u8; 32]) -> [u8; 4] {
+    levels.iter().enumerate().fold(0, |bits, (i, level)| bits | (u32::from(level >> 4) << i)).to_le_bytes()
 }
 
 /// A scale, and levels in `0..2 * centre` where `centre` stands for zero. There is one more level

@@ -57,6 +57,8 @@ fn decoding_matches_python_bit_for_bit() {
         (Q8_0, 0xfee6_5613_aefc_37c4),
         (Q4_0, 0x4da3_28e2_2124_a0f5),
         (Q5_0, 0x50ee_ee66_1894_510f),
+        (Q4_1, 0x0487_9034_1d5e_d4ca),
+        (Q5_1, 0x6e1a_db15_194b_e6a0),
         (Q4_K, 0xf509_10a8_f903_281d),
         (Q5_K, 0xec4e_4e4c_bdc9_b4a5),
         (Q6_K, 0x6371_0ec8_a9d7_019b),
@@ -84,6 +86,8 @@ fn encoding_matches_python_bit_for_bit() {
         (Q8_0, 0x47fc_e6c3_8783_4511),
         (Q4_0, 0x27be_fbb5_9983_3ede),
         (Q5_0, 0x6efa_620a_3283_e200),
+        (Q4_1, 0x8b17_a627_b5b6_244a),
+        (Q5_1, 0xec1c_98b0_083c_fef2),
     ] {
         assert_eq!(checksum(encode(encoding, &values)), expected, "{encoding}");
     }
