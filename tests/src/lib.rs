@@ -1,0 +1,40 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod generator;
+mod rig;
+
+use plimsoll_gguf::Encoding;
+
+pub use generator::{Contents, Spec, VOCABULARY};
+pub use rig::Rig;
+
+/// `count` values spread evenly over `-size..size`.
+pub fn noise(rng: &mut fastrand::Rng, count: usize, size: f32) -> Vec<f32> {
+    (0..count).map(|_| (rng.f32() * 2.0 - 1.0) * size).collect()
+}
+
+/// `values` in `encoding`.
+///
+/// # Panics
+/// If it has no codec, or they are not whole blocks.
+pub fn encode(encoding: Encoding, values: &[f32]) -> Vec<u8> {
+    let mut bytes = vec![0; values.len() / encoding.block_values() * encoding.block_bytes()];
+    encoding.codec().expect("a codec").encode(values, &mut bytes);
+    bytes
+}
+
+/// The size of the difference, as a share of the size of `expected`. It is NaN if any value is.
+///
+/// # Panics
+/// If the lengths differ.
+pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
+    assert_eq!(found.len(), expected.len());
+    let wrong: f64 = found.iter().zip(expected).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    (wrong / expected.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().max(f64::MIN_POSITIVE)).sqrt()
+}
+
+/// Little-endian `f32`, as `plimsoll score --logits` writes them.
+pub fn floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}

@@ -1,0 +1,138 @@
+//! Each command's ordinary use.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+
+use plimsoll_tests::Spec;
+use serde_json::json;
+
+use crate::sandbox::{Outcome, Sandbox, assert_allocates_its_plan};
+
+#[test]
+fn run_streams_what_its_json_reports() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let result = sandbox.json("run m.gguf -p ab -n 30 --seed 4");
+    assert_allocates_its_plan(&result);
+    // BOS, the template's two tokens around the text, and the generation prompt.
+    assert_eq!(result["prompt_tokens"], json!([1, 3, 264, 263, 2, 4]));
+    let streamed = sandbox.run("run -m m.gguf -p ab -n 30 --seed 4").succeeds();
+    assert_eq!(streamed.stdout, format!("{}\n", result["text"].as_str().unwrap()));
+    assert!(
+        streamed.stderr.starts_with("plan: llama, context 36, CPU ") && streamed.stderr.lines().count() == 1
+    );
+    assert_ne!(sandbox.json("run m.gguf -p ab -n 30 --seed 5")["tokens"], result["tokens"]);
+    let greedy = |flags: &str| sandbox.json(&format!("run m.gguf -p ab -n 30 {flags}"))["tokens"].clone();
+    assert_eq!(greedy("--temp 0"), greedy("--top-k 1"));
+}
+
+#[test]
+fn special_tokens_in_a_message_stay_text_unless_the_prompt_is_raw() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let count = |flags: &str| {
+        let tokens = sandbox.json(&format!("run m.gguf -n 1 -p <|user|> {flags}"))["prompt_tokens"].clone();
+        (
+            tokens.as_array().unwrap().iter().filter(|&token| token == 3).count(),
+            tokens.as_array().unwrap().len(),
+        )
+    };
+    assert_eq!((count(""), count("--raw")), ((1, 13), (1, 2)));
+}
+
+#[test]
+fn a_chat_remembers_until_it_is_cleared_or_full() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let chat = |flags: &str, lines: &str| {
+        Outcome::of(&mut sandbox.command(&format!("run m.gguf --temp 0 -n 8 --json {flags}")), lines)
+            .succeeds()
+    };
+    let answers = chat("", "ab\r\n\nab\n/clear\nab\n/exit\nab\n").json()["answers"].clone();
+    assert!(
+        answers.as_array().unwrap().len() == 3 && answers[0] != answers[1] && answers[0] == answers[2],
+        "{answers}"
+    );
+    assert_eq!(answers[0], sandbox.json("run m.gguf --temp 0 -n 8 -p ab")["text"]);
+    let long = chat("-c 64", &"ab\n".repeat(10));
+    assert!(
+        long.json()["answers"].as_array().unwrap().len() == 10
+            && long.stderr.contains("the oldest turn is forgotten")
+    );
+}
+
+#[test]
+fn tokenize_needs_only_a_vocabulary() {
+    let (sandbox, mut contents) = (Sandbox::empty(), Spec::llama().contents());
+    contents.tensors.clear();
+    contents.write(&sandbox.path("v.gguf")).unwrap();
+    let tokens = |flags: &str| {
+        Outcome::of(&mut sandbox.command(&format!("tokenize v.gguf --json {flags}")), "aé</s>")
+            .succeeds()
+            .json()
+    };
+    assert_eq!(tokens(""), json!({"tokens": [1, 264, 266, 2]}));
+    assert_eq!(tokens("--no-bos --no-special"), json!({"tokens": [264, 266, 65, 52, 120, 67]}));
+}
+
+#[test]
+fn inspect_shows_the_header() {
+    let sandbox = Sandbox::new(&Spec { blocks: 1, ..Spec::granite() });
+    insta::assert_snapshot!("inspect", sandbox.run("inspect m.gguf").succeeds().stdout);
+    let found = sandbox.json("inspect m.gguf");
+    let keys = [
+        "architecture",
+        "tensor_count",
+        "tensor_bytes",
+        "shards",
+        "block_count",
+        "moe_layers",
+        "context_length",
+    ];
+    assert_eq!(json!(keys.map(|key| &found[key])), json!(["granitemoe", 12, 1_222_656, 1, 1, 1, 512]));
+}
+
+#[test]
+fn convert_writes_a_model_that_runs() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let written = sandbox.json("convert m.gguf -o é.GGUF --type Q8_0");
+    assert_eq!(written["bytes"], fs::metadata(sandbox.path("é.GGUF")).unwrap().len());
+    let perplexity = |name: &str| {
+        sandbox.json(&format!("score {name} --tokens 1,2,3,4,5,6"))["perplexity"].as_f64().unwrap()
+    };
+    let ratio = perplexity("é.GGUF") / perplexity("m.gguf");
+    assert!(ratio != 1.0 && (ratio - 1.0).abs() < 0.05, "{ratio}");
+}
+
+#[test]
+fn bench_compares_with_the_peers_better_setting() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let peer = r#"#!/bin/sh
+echo "$*" >> calls
+case "$*" in
+  --help) echo "  -rtr, --run-time-repack" ;;
+  *"-rtr 0") echo 'a log [{"n_gen": 0, "avg_ts": 100}, {"n_gen": 4, "avg_ts": 8}]' ;;
+  *"-rtr 1") echo '[{"n_gen": 0, "avg_ts": 50}, {"n_gen": 4, "avg_ts": 10}]' ;;
+esac"#;
+    fs::write(sandbox.path("peer"), peer).unwrap();
+    fs::set_permissions(sandbox.path("peer"), fs::Permissions::from_mode(0o755)).unwrap();
+    let result = sandbox.json("bench m.gguf -p 16 -n 4 -r 3 --peer ./peer --budget CPU=100M");
+    assert_eq!(result["peer"], json!({"prompt_tps": 100.0, "generate_tps": 10.0}));
+    let mut rounds: Vec<f64> = result["rounds"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|round| round["prompt_tps"].as_f64().unwrap())
+        .collect();
+    rounds.sort_by(f64::total_cmp);
+    assert_eq!(result["prompt_tps"], rounds[1]);
+    assert!((result["prompt_ratio"].as_f64().unwrap() * 100.0 / rounds[1] - 1.0).abs() < 1e-9);
+    let calls = fs::read_to_string(sandbox.path("calls")).unwrap();
+    assert_eq!(calls.lines().filter(|call| call.starts_with("-m m.gguf -p 16 -n 4 -t 2 ")).count(), 6);
+}
+
+#[test]
+fn the_planner_uses_the_bandwidth_that_bench_measured() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let predicted = || sandbox.json("plan m.gguf")["predicted"]["generate_tps"].as_f64().unwrap();
+    let before = predicted();
+    let measured = sandbox.json("bench m.gguf -p 0 -n 2 -d 3 -r 1")["read_bandwidth"].as_f64().unwrap();
+    assert!((predicted() / before / (measured / 40e9) - 1.0).abs() < 1e-3);
+}

@@ -1,0 +1,108 @@
+//! The engine as a library.
+
+use plimsoll_engine::{
+    Engine, Error, Feed, Generator, Gguf, Host, Logits, Message, Plugins, Sampling, Settings, Stop, Text,
+};
+use plimsoll_tests::{Spec, relative_error};
+
+use crate::sandbox::Sandbox;
+
+fn load(spec: &Spec, flags: &[(&str, &str)]) -> (Engine, Text) {
+    let file = Gguf::open(Sandbox::new(spec).path("m.gguf")).unwrap();
+    let mut settings = Settings::default();
+    flags.iter().for_each(|(flag, value)| settings.set(flag, value).unwrap());
+    let host = Host::new(Plugins::search(&[], &Host::built_ins(), &[]), None);
+    let validated = host.validate(&file, &settings).unwrap();
+    let engine = host.admit(&file, &settings).unwrap().load(&mut |_, _| ()).unwrap();
+    assert_eq!(engine.plan().devices[0].total, validated.devices[0].total);
+    (engine, Text::new(file.header()).unwrap())
+}
+
+fn greedy() -> Sampling {
+    let mut sampling = Sampling::default();
+    sampling.temperature = 0.0;
+    sampling
+}
+
+#[test]
+fn sequences_in_one_step_do_not_see_each_other() {
+    let (mut engine, _) = load(&Spec::granite(), &[("-np", "3"), ("-c", "256")]);
+    let texts: Vec<Vec<u32>> =
+        (0..3).map(|sequence| (0..60).map(|index| (index * (sequence + 3)) % 267).collect()).collect();
+    let mut alone = Vec::new();
+    for text in &texts {
+        alone.push(engine.feed(1, text).unwrap().to_vec());
+        engine.truncate(1, 0).unwrap();
+    }
+    let cuts = [[0, 1, 35, 60], [0, 40, 59, 60], [0, 20, 21, 60]];
+    for step in 0..3 {
+        let feed = |sequence: usize| {
+            let tokens = &texts[sequence][cuts[sequence][step]..cuts[sequence][step + 1]];
+            Feed {
+                sequence: sequence as u32,
+                tokens,
+                logits: if step == 2 { Logits::Last } else { Logits::None },
+            }
+        };
+        engine.step(&[feed(2), feed(0), feed(1)]).unwrap();
+    }
+    for (row, sequence) in [2, 0, 1].into_iter().enumerate() {
+        assert!(relative_error(engine.logits(row).unwrap(), &alone[sequence]) < 1e-3);
+    }
+}
+
+#[test]
+fn a_bad_step_is_refused_and_loses_nothing() {
+    let (mut engine, _) = load(&Spec::llama(), &[("-c", "40"), ("-ub", "16")]);
+    let expected = engine.feed(0, &[1, 2, 3]).unwrap().to_vec();
+    assert_eq!(engine.truncate(0, 2).unwrap(), 2);
+    assert!(matches!(engine.feed(0, &[5; 39]), Err(Error::ContextFull { needed: 41, context: 40 })));
+    let feed = |sequence, tokens, logits| Feed { sequence, tokens, logits };
+    let one = feed(0, &[1], Logits::Last);
+    for feeds in [
+        &[feed(1, &[1], Logits::Last)][..],
+        &[feed(0, &[267], Logits::Last)],
+        &[feed(0, &[1; 17], Logits::None)],
+        &[feed(0, &[1, 1], Logits::All)],
+        &[one, one],
+        &[],
+    ] {
+        assert!(matches!(engine.step(feeds), Err(Error::Input(_))), "{feeds:?}");
+    }
+    assert!(relative_error(engine.feed(0, &[3]).unwrap(), &expected) < 1e-3);
+}
+
+#[test]
+fn a_second_turn_reuses_the_first_and_answers_as_a_fresh_engine_would() {
+    let (engine, text) = load(&Spec::llama(), &[]);
+    let mut generator = Generator::new(engine, greedy());
+    let mut messages = vec![Message::user("ab a é")];
+    let first_prompt = text.chat(&messages).unwrap();
+    let mut streamed = String::new();
+    let first = generator.generate(text.tokenizer(), &first_prompt, Some(12), &mut |piece| {
+        streamed += piece;
+        true
+    });
+    let first = first.unwrap();
+    assert_eq!((&first.text, first.tokens.len(), first.stop), (&streamed, 12, Stop::Length));
+
+    messages.extend([Message::assistant(&first.text), Message::user("b")]);
+    let prompt = text.chat(&messages).unwrap();
+    let second = generator.generate(text.tokenizer(), &prompt, Some(12), &mut |_| true).unwrap();
+    let mut fresh = Generator::new(load(&Spec::llama(), &[]).0, greedy());
+    assert_eq!(
+        second.tokens,
+        fresh.generate(text.tokenizer(), &prompt, Some(12), &mut |_| true).unwrap().tokens
+    );
+    assert!(second.reused >= first_prompt.len());
+}
+
+#[test]
+fn generation_stops_at_the_end_of_the_context_or_when_told() {
+    let (engine, text) = load(&Spec::llama(), &[("-c", "10")]);
+    let mut generator = Generator::new(engine, greedy());
+    let full = generator.generate(text.tokenizer(), &[1, 7, 8], None, &mut |_| true).unwrap();
+    assert_eq!((full.stop, full.tokens.len()), (Stop::Context, 8));
+    let cut = generator.generate(text.tokenizer(), &[1, 7, 8], None, &mut |_| false).unwrap();
+    assert!(cut.stop == Stop::Cancelled && full.tokens.starts_with(&cut.tokens));
+}

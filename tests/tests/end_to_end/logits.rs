@@ -1,0 +1,103 @@
+//! What the seeded models compute.
+
+use plimsoll_gguf::Encoding;
+use plimsoll_tests::{Spec, VOCABULARY, relative_error};
+
+use crate::sandbox::Sandbox;
+
+const ROW: usize = VOCABULARY as usize;
+
+/// The file has llama.cpp's (b9222) first 32 logits at the last of the same 48 tokens, for the models that
+/// `examples/generate.rs` writes.
+#[test]
+fn every_architecture_agrees_with_llama_cpp() {
+    let expected: serde_json::Value = serde_json::from_str(include_str!("llama_cpp_logits.json")).unwrap();
+    for (name, spec) in Spec::gallery() {
+        let expected: Vec<f32> = serde_json::from_value(expected[name].clone()).unwrap();
+        let error = relative_error(&Sandbox::new(&spec).logits(48, "").0[47 * ROW..][..32], &expected);
+        assert!(error < 0.003, "{name}: {error}");
+    }
+}
+
+#[test]
+fn steps_threads_and_residency_change_nothing() {
+    for spec in [Spec::llama(), Spec { encoding: Encoding::Q4_0, ..Spec::granite() }] {
+        let sandbox = Sandbox::new(&spec);
+        let expected = sandbox.logits(70, "").0;
+        for flags in ["-t 1", "-t 5", "--no-mmap", "-c 500 -np 3"] {
+            assert!(sandbox.logits(70, flags).0 == expected, "{flags}");
+        }
+        for flags in ["-ub 1", "-ub 33"] {
+            let error = relative_error(&sandbox.logits(70, flags).0, &expected);
+            assert!(error < 1e-3, "{flags}: {error}");
+        }
+    }
+}
+
+/// The same weights as floats differ only in that their activations are not rounded to eight bits.
+#[test]
+fn every_encoding_computes_what_its_decoded_weights_do() {
+    use Encoding::*;
+    for encoding in [F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K] {
+        let sandbox =
+            Sandbox::new(&Spec { blocks: 2, width: 256, hidden: 256, tied: true, encoding, ..Spec::llama() });
+        let logits = sandbox.logits(20, "").0;
+        sandbox.json("convert m.gguf -o m.gguf --type f32");
+        let error = relative_error(&logits, &sandbox.logits(20, "").0);
+        assert!(error < if encoding.block_values() == 1 { 1e-3 } else { 0.03 }, "{encoding}: {error}");
+    }
+}
+
+#[test]
+fn a_cache_of_any_type_fills_to_its_last_token_within_the_plan() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let expected = sandbox.logits(96, "-ctk f32 -ctv f32").0;
+    // Four layers of two heads of 32 values, for keys and for values.
+    for (kind, block_bytes, bound) in [("f16", 64, 0.002), ("q8_0", 34, 0.02), ("q4_0", 18, 0.25)] {
+        let (logits, plan) = sandbox.logits(96, &format!("-c 96 -ctk {kind} -ctv {kind}"));
+        assert_eq!(plan["devices"][0]["kv"], 96 * 4 * 2 * 2 * block_bytes);
+        let error = relative_error(&logits, &expected);
+        assert!(error > 0.0 && error < bound, "{kind}: {error}");
+    }
+}
+
+#[test]
+fn shards_and_odd_alignments_give_the_same_model() {
+    let (spec, sandbox) = (Spec::granite(), Sandbox::new(&Spec::granite()));
+    let expected = sandbox.json("score m.gguf --tokens 1,9,8,7")["perplexity"].clone();
+    spec.contents().shards(&sandbox.path("s"), 3).iter().for_each(|(path, shard)| shard.write(path).unwrap());
+    for name in ["s-00001-of-00003.gguf", "s-00003-of-00003.gguf"] {
+        assert_eq!(sandbox.json(&format!("score {name} --tokens 1,9,8,7"))["perplexity"], expected);
+    }
+    for alignment in [1u32, 8, 4096] {
+        let mut contents = spec.contents();
+        contents.metadata.set("general.alignment", alignment);
+        contents.write(&sandbox.path("m.gguf")).unwrap();
+        assert_eq!(sandbox.json("score m.gguf --tokens 1,9,8,7")["perplexity"], expected);
+    }
+}
+
+#[test]
+fn streamed_experts_give_the_same_logits_in_less_memory() {
+    for encoding in [Encoding::Q8_0, Encoding::F16] {
+        let sandbox = Sandbox::new(&Spec { encoding, ..Spec::granite() });
+        let (expected, whole) = sandbox.logits(40, "-c 64 -ub 2");
+        let budget = whole["devices"][0]["total"].as_u64().unwrap() * 2 / 3;
+        let (logits, plan) = sandbox.logits(40, &format!("-c 64 -ub 2 --budget CPU={budget}"));
+        assert!(logits == expected && plan["expert_slots"][0]["count"].as_u64().unwrap() < 48, "{plan}");
+        let refused = sandbox
+            .run(&format!("score m.gguf --tokens 1 -c 64 -ub 2 --budget CPU={budget} --stream-experts off"));
+        assert!(refused.fails(3, "CPU needs").stderr.contains("--stream-experts on"));
+    }
+}
+
+#[test]
+fn perplexity_is_that_of_the_logits() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let logits = sandbox.logits(3, "").0;
+    let chance = |row: usize, token: usize| {
+        logits[row * ROW + token].exp() / logits[row * ROW..][..ROW].iter().map(|x| x.exp()).sum::<f32>()
+    };
+    let found = sandbox.json("score m.gguf --tokens 1,38,75")["perplexity"].as_f64().unwrap();
+    assert!((found * f64::from(chance(0, 38) * chance(1, 75)).sqrt() - 1.0).abs() < 1e-4);
+}

@@ -1,0 +1,163 @@
+//! A folder in which the command runs with nothing of this machine's environment.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use plimsoll_tests::{Spec, floats};
+use serde_json::Value;
+use tempfile::TempDir;
+
+pub const PROGRAM: &str = env!("CARGO_BIN_EXE_plimsoll-under-test");
+
+/// The plugin file of a backend, as cargo built it for these tests.
+pub fn plugin_file(backend: &str) -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name(format!("libplimsoll_backend_{backend}.so"))
+}
+
+/// `count` token ids, as `--tokens` takes them.
+pub fn token_list(count: u32) -> String {
+    (0..count).map(|index| ((index * 37 + 1) % 267).to_string()).collect::<Vec<_>>().join(",")
+}
+
+pub struct Sandbox {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Sandbox {
+    pub fn empty() -> Self {
+        let sandbox = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
+        fs::create_dir(sandbox.path("plugins")).unwrap();
+        sandbox
+    }
+
+    /// With `spec` as `m.gguf`.
+    pub fn new(spec: &Spec) -> Self {
+        let sandbox = Self::empty();
+        spec.contents().write(&sandbox.path("m.gguf")).unwrap();
+        sandbox
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn set(&mut self, name: &str, value: &str) -> &mut Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// Installs the simulated backend, with these GPUs.
+    pub fn gpus(&mut self, list: &str) -> &mut Self {
+        let _ = std::os::unix::fs::symlink(
+            plugin_file("simulated"),
+            self.path("plugins/libplimsoll_backend_simulated.so"),
+        );
+        let _ = fs::remove_file(self.path("events"));
+        self.set("PLIMSOLL_SIMULATED", list)
+            .set("PLIMSOLL_SIMULATED_LOG", "events")
+            .set("PLIMSOLL_FIT_TARGET", "0")
+    }
+
+    /// What the simulated driver has been asked since its GPUs were set.
+    pub fn events(&self) -> Vec<String> {
+        fs::read_to_string(self.path("events")).unwrap_or_default().lines().map(Into::into).collect()
+    }
+
+    /// `program` with this sandbox's folder and environment.
+    pub fn prepare(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.folder.path())
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap_or_default());
+        command
+            .env("PLIMSOLL_HOME", self.path("home"))
+            .env("PLIMSOLL_PLUGIN_PATH", self.path("plugins"))
+            .env("PLIMSOLL_THREADS", "2");
+        command
+            .env("HF_HOME", self.path("hf"))
+            .env("HF_HUB_OFFLINE", "1")
+            .envs(self.variables.iter().cloned());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// The arguments are split at spaces.
+    pub fn command(&self, arguments: &str) -> Command {
+        let mut command = self.prepare(PROGRAM);
+        command.args(arguments.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, arguments: &str) -> Outcome {
+        Outcome::of(&mut self.command(arguments), "")
+    }
+
+    #[track_caller]
+    pub fn json(&self, arguments: &str) -> Value {
+        self.run(&format!("{arguments} --json")).succeeds().json()
+    }
+
+    /// The logits of `m.gguf` for `count` tokens, and the plan, which is checked against what was allocated.
+    #[track_caller]
+    pub fn logits(&self, count: u32, flags: &str) -> (Vec<f32>, Value) {
+        let result =
+            self.json(&format!("score m.gguf --tokens {} --logits out.f32 {flags}", token_list(count)));
+        assert_allocates_its_plan(&result);
+        (floats(&fs::read(self.path("out.f32")).unwrap()), result["plan"].clone())
+    }
+}
+
+#[track_caller]
+pub fn assert_allocates_its_plan(result: &Value) {
+    let totals = |list: &Value| {
+        list.as_array().unwrap().iter().map(|d| (d["id"].clone(), d["total"].clone())).collect::<Vec<_>>()
+    };
+    assert_eq!(totals(&result["allocated"]), totals(&result["plan"]["devices"]), "{}", result["plan"]);
+    assert_eq!(result["plan"]["basis"], "exact");
+}
+
+/// A field of one device of a plan.
+#[track_caller]
+pub fn bytes(plan: &Value, device: usize, field: &str) -> u64 {
+    plan["devices"][device][field].as_u64().unwrap()
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command, stdin: &str) -> Self {
+        let mut child = command.spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(stdin.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).expect("the command writes only UTF-8");
+        Self { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        assert_eq!(self.status, Some(0), "{self:#?}");
+        self
+    }
+
+    /// It exited with `status` and one error, which has `words` in it.
+    #[track_caller]
+    pub fn fails(self, status: i32, words: &str) -> Self {
+        let errors: Vec<&str> = self.stderr.lines().filter(|line| line.starts_with("error: ")).collect();
+        assert!(self.status == Some(status) && errors.len() == 1 && errors[0].contains(words), "{self:#?}");
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}: {self:#?}"))
+    }
+}
