@@ -1,7 +1,7 @@
 //! How weights lie in memory.
 //!
 //! A quantized matrix is interleaved in groups of eight rows: each field of a block is followed by the same
-//! field of the other seven rows, four bytes at a time (two for a half-precision scale). One 256-bit load then
+//! field of the other seven rows, four bytes at a time (fewer for a lone scale). One 256-bit load then
 //! has a row in each lane, and a product needs no sum across lanes. It is a permutation of the file's bytes,
 //! padded with zero rows to a whole group. Every other weight stays as the file has it.
 
@@ -11,7 +11,8 @@ use plimsoll_backend_api::{Encoding, Error, Result};
 /// The rows in a group.
 pub(crate) const LANES: usize = 8;
 
-/// The parts of a block, in order: leading two-byte fields, four-byte words, trailing two-byte fields.
+/// Where the parts of a block start. In order, they are single bytes, two-byte fields, four-byte words, and more
+/// two-byte fields.
 #[derive(Clone, Copy, Debug)]
 struct Fields {
     leading: usize,
@@ -28,19 +29,24 @@ pub(crate) struct Layout {
 
 impl Layout {
     pub(crate) fn of(weight: &Weight) -> Result<Self> {
+        use Encoding::*;
         let encoding = weight.encoding;
-        let halves = match encoding {
-            Encoding::F32 | Encoding::F16 | Encoding::BF16 => None,
-            _ if !weight.multiplied && encoding.codec().is_some() => None,
-            Encoding::Q8_0 | Encoding::Q4_0 | Encoding::Q5_0 => Some((1, 0)),
-            Encoding::Q4_1 | Encoding::Q5_1 | Encoding::Q4_K | Encoding::Q5_K => Some((2, 0)),
-            Encoding::Q6_K => Some((0, 1)),
+        // The bytes before a block's words, and after them.
+        let ends = match encoding {
+            F32 | F16 | BF16 => None,
+            _ if !weight.multiplied && encoding.decoder().is_some() => None,
+            IQ4_XS | IQ1_M | NVFP4 => Some((0, 0)),
+            MXFP4 => Some((1, 0)),
+            Q8_0 | Q4_0 | Q5_0 | IQ4_NL | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S => Some((2, 0)),
+            Q4_1 | Q5_1 | Q4_K | Q5_K => Some((4, 0)),
+            Q3_K | Q6_K | TQ1_0 | TQ2_0 => Some((0, 2)),
+            Q2_K => Some((0, 4)),
             _ => return Err(Error::unsupported(format!("the CPU backend has no kernel for {encoding}"))),
         };
-        let fields = halves.map(|(leading, trailing)| Fields {
-            leading,
-            words: (encoding.block_bytes() - 2 * (leading + trailing)) / 4,
-            trailing,
+        let fields = ends.map(|(before, after)| Fields {
+            leading: before % 2,
+            words: before,
+            trailing: encoding.block_bytes() - after,
         });
         Ok(Self { weight: *weight, fields })
     }
@@ -62,17 +68,17 @@ impl Layout {
         }
         for lane in 0..rows {
             let row = &source[lane * stride..][..row_bytes];
-            let Some(Fields { leading, words, .. }) = self.fields else {
+            let Some(Fields { leading, words, trailing }) = self.fields else {
                 group[lane * row_bytes..][..row_bytes].copy_from_slice(row);
                 continue;
             };
             for (block, target) in
                 row.chunks_exact(block_bytes).zip(group.chunks_exact_mut(block_bytes * LANES))
             {
-                let (middle, end) = (leading * 2, leading * 2 + words * 4);
-                scatter::<2>(&block[..middle], target, lane);
-                scatter::<4>(&block[middle..end], &mut target[middle * LANES..], lane);
-                scatter::<2>(&block[end..], &mut target[end * LANES..], lane);
+                scatter::<1>(&block[..leading], target, lane);
+                scatter::<2>(&block[leading..words], &mut target[leading * LANES..], lane);
+                scatter::<4>(&block[words..trailing], &mut target[words * LANES..], lane);
+                scatter::<2>(&block[trailing..], &mut target[trailing * LANES..], lane);
             }
         }
     }
@@ -80,18 +86,19 @@ impl Layout {
     /// Decodes one row of `matrix`.
     pub(crate) fn decode_row(&self, matrix: &[u8], row: usize, values: &mut [f32]) {
         let (encoding, row_bytes) = (self.weight.encoding, self.weight.row_bytes());
-        let codec = encoding.codec().expect("every encoding with a layout has a codec");
+        let decoder = encoding.decoder().expect("every encoding with a layout has a decoder");
         let Some(Fields { leading, words, trailing }) = self.fields else {
-            return codec.decode(&matrix[row * row_bytes..][..row_bytes], values);
+            return decoder.decode(&matrix[row * row_bytes..][..row_bytes], values);
         };
-        let (lane, middle, end) = (row % LANES, leading * 2, leading * 2 + words * 4);
+        let lane = row % LANES;
         let group = matrix[(row - lane) * row_bytes..].chunks_exact(encoding.block_bytes() * LANES);
-        let block = &mut [0; 256][..end + trailing * 2];
+        let block = &mut [0; 256][..encoding.block_bytes()];
         for (source, values) in group.zip(values.chunks_exact_mut(encoding.block_values())) {
-            gather::<2>(source, &mut block[..middle], lane);
-            gather::<4>(&source[middle * LANES..], &mut block[middle..end], lane);
-            gather::<2>(&source[end * LANES..], &mut block[end..], lane);
-            codec.decode(block, values);
+            gather::<1>(source, &mut block[..leading], lane);
+            gather::<2>(&source[leading * LANES..], &mut block[leading..words], lane);
+            gather::<4>(&source[words * LANES..], &mut block[words..trailing], lane);
+            gather::<2>(&source[trailing * LANES..], &mut block[trailing..], lane);
+            decoder.decode(block, values);
         }
     }
 }

@@ -152,7 +152,7 @@ fn no_codec(encoding: Encoding) -> Error {
 
 fn decode(encoding: Encoding, bytes: &[u8]) -> Result<Vec<f32>> {
     let mut values = vec![0.0; bytes.len() / encoding.block_bytes() * encoding.block_values()];
-    encoding.codec().ok_or_else(|| no_codec(encoding))?.decode(bytes, &mut values);
+    encoding.decoder().ok_or_else(|| no_codec(encoding))?.decode(bytes, &mut values);
     Ok(values)
 }
 

@@ -3,8 +3,9 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::integer::{block_scale, finish_block};
-use super::{BLOCK, Block, Simd};
+use super::integer::{self, block_scale, finish_block};
+use super::unpack::Unpack;
+use super::{BLOCK, Block, Simd, Tile, TileRow};
 
 pub(super) fn available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -27,10 +28,17 @@ macro_rules! methods {
 impl Simd for Avx2 {
     type F = __m256;
     type I = __m256i;
+    const UNROLLS: bool = true;
 
     #[inline(always)]
     unsafe fn new() -> Self {
         Self(())
+    }
+
+    #[target_feature(enable = "avx2,fma,f16c")]
+    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+        // SAFETY: the same promise as this function's.
+        unsafe { integer::tile::<Self, U>(tile, sums) }
     }
 
     methods! {
@@ -40,6 +48,10 @@ impl Simd for Avx2 {
         fn widen_f16(bits: [u16; 8]) -> __m256 { _mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)) }
         fn widen_bf16(bits: [u16; 8]) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(transmute::<[u16; 8], __m128i>(bits))))
+        }
+        fn low_f16(x: __m256i) -> __m256 {
+            let x = _mm256_and_si256(x, _mm256_set1_epi32(0xffff));
+            _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x)))
         }
         fn narrow_f16(x: __m256) -> [u16; 8] {
             transmute::<__m128i, [u16; 8]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
@@ -65,6 +77,7 @@ impl Simd for Avx2 {
 
         fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
         fn load_bytes(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
+        fn widen_bytes(bytes: [u8; 8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
@@ -78,6 +91,16 @@ impl Simd for Avx2 {
             let bits = _mm256_set1_epi32(0x0804_0201 << (nibble % 2 * 4));
             _mm256_and_si256(_mm256_cmpeq_epi8(_mm256_and_si256(byte, bits), bits), _mm256_set1_epi8(16))
         }
+        fn look_up(table: &[u8; 16], codes: __m256i) -> __m256i {
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(*table)), codes)
+        }
+        fn ternary_digits(x: __m256i, power: u8) -> __m256i {
+            // Each byte's product is made in the high half of 16 bits, where what is whole overflows.
+            let even = _mm256_mullo_epi16(x, _mm256_set1_epi16(i16::from(power) << 8));
+            let odd = _mm256_mullo_epi16(_mm256_and_si256(x, _mm256_set1_epi16(!255)), _mm256_set1_epi16(power.into()));
+            let three = _mm256_set1_epi16(3);
+            _mm256_or_si256(_mm256_mulhi_epu16(even, three), _mm256_slli_epi16::<8>(_mm256_mulhi_epu16(odd, three)))
+        }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
         fn float_to_bits(x: __m256) -> __m256i { _mm256_castps_si256(x) }
         fn bits_to_float(x: __m256i) -> __m256 { _mm256_castsi256_ps(x) }
@@ -87,6 +110,13 @@ impl Simd for Avx2 {
         fn widen_dots(dots: __m256i, factor: i16) -> __m256i { _mm256_madd_epi16(dots, _mm256_set1_epi16(factor)) }
 
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+
+    #[inline(always)]
+    fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
+        let last = i32::try_from(table.len().wrapping_sub(1)).expect("a small table that is not empty");
+        // SAFETY: `self` proves the instruction set, and the mask keeps each index inside the table.
+        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.and(indices, self.splat_int(last))) }
     }
 
     #[inline(always)]

@@ -32,10 +32,14 @@ pub(super) unsafe fn quantize<S: Simd>(values: &[f32], blocks: &mut [Block]) {
     }
 }
 
-/// Runs the body for each 32-column part of a block, with `$part` a constant so that shifts and offsets fold.
+/// Runs the body for each 32-column part of a block. Unrolled, `$part` is a constant, so shifts and offsets fold.
 macro_rules! for_each_part {
-    ($part:ident in $unpack:ty, $body:block) => {
-        for_each_part!(@ $part, $unpack, $body, 0 1 2 3 4 5 6 7)
+    ($part:ident in $unpack:ty, $simd:ty, $body:block) => {
+        if const { <$simd>::UNROLLS && <$unpack>::UNROLLED } {
+            for_each_part!(@ $part, $unpack, $body, 0 1 2 3 4 5 6 7);
+        } else {
+            for $part in 0..const { <$unpack>::ENCODING.block_values() / BLOCK } $body
+        }
     };
     (@ $part:ident, $unpack:ty, $body:block, $($index:literal)*) => {$(
         if const { <$unpack>::ENCODING.block_values() / BLOCK > $index } {
@@ -58,7 +62,7 @@ pub(super) unsafe fn tile<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut [TileR
                 let mut sum = s.splat(0.0);
                 for block in 0..blocks {
                     let fields = fetch(s, weights.add(block * bytes), bytes);
-                    for_each_part!(part in U, {
+                    for_each_part!(part in U, S, {
                         let x = &*input.cast::<Block>().add(block * parts + part);
                         sum = accumulate::<S, U>(s, &unpack::<S, U>(fields, part), x, sum);
                     });
@@ -71,7 +75,7 @@ pub(super) unsafe fn tile<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut [TileR
             }
             for block in 0..blocks {
                 let fields = fetch(s, weights.add(block * bytes), bytes);
-                for_each_part!(part in U, {
+                for_each_part!(part in U, S, {
                     let unpacked = unpack::<S, U>(fields, part);
                     for (input, sums) in tile.inputs.iter().zip(&mut *sums) {
                         let (x, sum) = (&*input.cast::<Block>().add(block * parts + part), lanes(sums, group));
@@ -109,12 +113,15 @@ fn unpack<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize) -> Unpacked<S>
             [s.mul(first, factor), s.mul(second, factor)]
         }
         Form::Minimum => [first, s.mul(second, s.splat(-1.0 / 128.0))],
+        Form::HalfMinimums => [first, second],
     };
+    let [low, high] = U::minimums(fields, part);
+    let minimums = [s.mul(low, s.splat(-1.0 / 128.0)), s.mul(high, s.splat(-1.0 / 128.0))];
     let mut quants = [s.splat_int(0); 8];
     for (index, quants) in quants.iter_mut().enumerate() {
         *quants = U::quants(fields, part, index);
     }
-    Unpacked { quants, scales }
+    Unpacked { quants, scales, minimums }
 }
 
 /// Adds each row's product with `x` to `sum`.
@@ -136,6 +143,13 @@ fn accumulate<S: Simd, U: Unpack>(s: S, weights: &Unpacked<S>, x: &Block, sum: S
         Form::Minimum => {
             let dots = s.mul(dots::<S, U>(s, weights, x, 0, 8, 1), scale);
             s.mul_add(dots, first, s.mul_add(second, s.splat(x.sum), sum))
+        }
+        Form::HalfMinimums => {
+            let low = s.mul(dots::<S, U>(s, weights, x, 0, 4, 1), first);
+            let both = s.mul_add(dots::<S, U>(s, weights, x, 4, 4, 1), second, low);
+            let least = s.mul(weights.minimums[0], s.splat(x.half_sums[0]));
+            let least = s.mul_add(weights.minimums[1], s.splat(x.half_sums[1]), least);
+            s.add(s.mul_add(both, scale, least), sum)
         }
     }
 }

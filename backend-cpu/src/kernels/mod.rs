@@ -198,15 +198,7 @@ unsafe fn multiply<S: Simd>(tile: &Tile<'_>, sums: &mut [TileRow]) {
             Encoding::F32 => dense::tile::<S, f32>(tile, sums),
             Encoding::F16 => dense::tile::<S, half::f16>(tile, sums),
             Encoding::BF16 => dense::tile::<S, half::bf16>(tile, sums),
-            Encoding::Q8_0 => integer::tile::<S, unpack::Q8_0>(tile, sums),
-            Encoding::Q4_0 => integer::tile::<S, unpack::Q4_0>(tile, sums),
-            Encoding::Q5_0 => integer::tile::<S, unpack::Q5_0>(tile, sums),
-            Encoding::Q4_1 => integer::tile::<S, unpack::Raised<unpack::Q4_0>>(tile, sums),
-            Encoding::Q5_1 => integer::tile::<S, unpack::Raised<unpack::Q5_0>>(tile, sums),
-            Encoding::Q4_K => integer::tile::<S, unpack::Q4K>(tile, sums),
-            Encoding::Q5_K => integer::tile::<S, unpack::Q5K>(tile, sums),
-            Encoding::Q6_K => integer::tile::<S, unpack::Q6K>(tile, sums),
-            other => unreachable!("{other} has no layout"),
+            quantized => unpack::kernel::<S>(quantized)(tile, sums),
         }
     }
 }

@@ -4,8 +4,9 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::integer::{block_scale, finish_block};
-use super::{BLOCK, Block, Simd};
+use super::integer::{self, block_scale, finish_block};
+use super::unpack::Unpack;
+use super::{BLOCK, Block, Simd, Tile, TileRow};
 
 #[derive(Clone, Copy)]
 pub(super) struct Portable;
@@ -26,9 +27,15 @@ macro_rules! lanes {
 impl Simd for Portable {
     type F = F;
     type I = I;
+    const UNROLLS: bool = false;
 
     unsafe fn new() -> Self {
         Self
+    }
+
+    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+        // SAFETY: the same promise as this function's.
+        unsafe { integer::tile::<Self, U>(tile, sums) }
     }
 
     lanes! { i:
@@ -36,6 +43,7 @@ impl Simd for Portable {
         fn store(x: F) -> F { x[i] }
         fn widen_f16(bits: [u16; 8]) -> F { f16::from_bits(bits[i]).to_f32_const() }
         fn widen_bf16(bits: [u16; 8]) -> F { bf16::from_bits(bits[i]).to_f32_const() }
+        fn low_f16(x: I) -> F { f16::from_bits(x[i] as u16).to_f32_const() }
         fn narrow_f16(x: F) -> [u16; 8] { f16::from_f32_const(x[i]).to_bits() }
 
         fn add(a: F, b: F) -> F { a[i] + b[i] }
@@ -47,6 +55,7 @@ impl Simd for Portable {
         fn mul_sub(a: F, b: F, c: F) -> F { a[i] * b[i] - c[i] }
 
         fn load_bytes(bytes: &[u8; 32]) -> I { i32::from_le_bytes(bytes.as_chunks().0[i]) }
+        fn widen_bytes(bytes: [u8; 8]) -> I { bytes[i].into() }
         fn and(a: I, b: I) -> I { a[i] & b[i] }
         fn or(a: I, b: I) -> I { a[i] | b[i] }
         fn xor(a: I, b: I) -> I { a[i] ^ b[i] }
@@ -55,6 +64,14 @@ impl Simd for Portable {
         fn shift_right(x: I, bits: usize) -> I { (x[i].cast_unsigned() >> bits).cast_signed() }
         fn shift_right_signed(x: I, bits: usize) -> I { x[i] >> bits }
         fn spread_nibble(x: I, nibble: usize) -> I { ((x[i] >> (4 * nibble) & 15) * 0x0204_0810) & 0x1010_1010 }
+        fn look_up(table: &[u8; 16], codes: I) -> I {
+            i32::from_le_bytes(codes[i].to_le_bytes().map(|code| table[usize::from(code & 15)]))
+        }
+        fn gather(table: &[u32], indices: I) -> I { table[indices[i] as usize & (table.len() - 1)].cast_signed() }
+        fn ternary_digits(x: I, power: u8) -> I {
+            let tripled = |bytes: i32| (((bytes & 0x00ff_00ff) * i32::from(power)) & 0x00ff_00ff) * 3;
+            ((tripled(x[i]) >> 8) & 0x0003_0003) | (tripled(x[i] >> 8) & 0x0300_0300)
+        }
         fn to_float(x: I) -> F { x[i] as f32 }
         fn float_to_bits(x: F) -> I { x[i].to_bits().cast_signed() }
         fn bits_to_float(x: I) -> F { f32::from_bits(x[i].cast_unsigned()) }

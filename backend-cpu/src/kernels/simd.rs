@@ -3,7 +3,8 @@
 //! A kernel must be inlined into a function that enables the instruction set, so everything that it calls is
 //! `#[inline(always)]`, and it uses these operations in no closure.
 
-use super::{BLOCK, Block};
+use super::unpack::Unpack;
+use super::{BLOCK, Block, Tile, TileRow};
 
 /// An instruction set. Holding a value of the type proves that the processor runs it.
 pub(super) trait Simd: Copy {
@@ -11,16 +12,26 @@ pub(super) trait Simd: Copy {
     type F: Copy;
     /// Eight `i32`, each also seen as four bytes.
     type I: Copy;
+    /// Whether speed is worth the code, and the time to compile it, of [`Unpack::UNROLLED`].
+    const UNROLLS: bool;
 
     /// # Safety
     /// The processor must run this instruction set.
     unsafe fn new() -> Self;
+
+    /// The integer kernel for one encoding, as a function of its own: one that held them all would compile slowly.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new) and [`Kernels::multiply`](super::Kernels::multiply).
+    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]);
 
     fn splat(self, x: f32) -> Self::F;
     fn load(self, values: &[f32; 8]) -> Self::F;
     fn store(self, x: Self::F) -> [f32; 8];
     fn widen_f16(self, bits: [u16; 8]) -> Self::F;
     fn widen_bf16(self, bits: [u16; 8]) -> Self::F;
+    /// The half-precision number in the low 16 bits of each lane.
+    fn low_f16(self, x: Self::I) -> Self::F;
     fn narrow_f16(self, x: Self::F) -> [u16; 8];
 
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
@@ -39,6 +50,8 @@ pub(super) trait Simd: Copy {
 
     fn splat_int(self, x: i32) -> Self::I;
     fn load_bytes(self, bytes: &[u8; 32]) -> Self::I;
+    /// One unsigned byte to a lane.
+    fn widen_bytes(self, bytes: [u8; 8]) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
@@ -48,6 +61,12 @@ pub(super) trait Simd: Copy {
     fn shift_right_signed(self, x: Self::I, bits: usize) -> Self::I;
     /// Bits `4 · nibble..` of each lane, one to a byte: 16 where the bit is set, else 0.
     fn spread_nibble(self, x: Self::I, nibble: usize) -> Self::I;
+    /// The entry of `table` for each byte, which must be below 16.
+    fn look_up(self, table: &[u8; 16], codes: Self::I) -> Self::I;
+    /// The entry of `table` for each lane, of which only the low bits count. Its length must be a power of two.
+    fn gather(self, table: &[u32], indices: Self::I) -> Self::I;
+    /// For each byte, the first digit in base three of the fractional part of `byte · power / 256`.
+    fn ternary_digits(self, x: Self::I, power: u8) -> Self::I;
     fn to_float(self, x: Self::I) -> Self::F;
     fn float_to_bits(self, x: Self::F) -> Self::I;
     fn bits_to_float(self, x: Self::I) -> Self::F;

@@ -28,10 +28,10 @@ pub struct Job<'a> {
 pub fn prepare<'a>(recipe: &'a Recipe, specs: &[TensorSpec]) -> Result<Vec<Job<'a>>, Error> {
     let pair = |(tensor, spec): (&'a crate::recipe::Tensor, &TensorSpec)| {
         let job = Job { name: &tensor.name, values: &tensor.values, encoding: spec.encoding() };
-        let stuck = |span: &&Span| span.encoding != job.encoding && span.encoding.codec().is_none();
+        let stuck = |span: &&Span| span.encoding != job.encoding && span.encoding.decoder().is_none();
         let Some(span) = job.spans().iter().find(stuck) else { return Ok(job) };
         let readable: Vec<_> =
-            Encoding::ALL.iter().filter(|e| e.codec().is_some()).map(|e| e.name()).collect();
+            Encoding::ALL.iter().filter(|e| e.decoder().is_some()).map(|e| e.name()).collect();
         let what = format!("converting tensor {:?} from {}", span.tensor, span.encoding);
         Err(Error::unsupported(&span.input.path, what, &readable))
     };
@@ -101,10 +101,10 @@ impl<'a> Job<'a> {
         if let Values::Interleaved { rows, row, .. } = *self.values {
             bytes = interleave(&bytes, rows, row * span.encoding.block_bytes());
         }
-        // `prepare` lets an encoding without a codec through only to be copied.
-        let Some(codec) = span.encoding.codec() else { return Ok(bytes) };
+        // `prepare` lets an encoding without a decoder through only to be copied.
+        let Some(decoder) = span.encoding.decoder() else { return Ok(bytes) };
         values.resize(span.values as usize, 0.0);
-        codec.decode(&bytes, values);
+        decoder.decode(&bytes, values);
         self.check(&span.tensor, values)?;
         Ok(if span.encoding == self.encoding { bytes } else { self.encode(values) })
     }

@@ -1,12 +1,19 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod bits;
+mod codebook;
 mod codec;
 mod encoding;
 mod float;
+mod grid;
+mod lookup;
+mod points;
 mod search;
 mod small_block;
 mod super_block;
+mod ternary;
 
-pub use codec::Codec;
+pub use codebook::Codebook;
+pub use codec::{Codec, Decoder};
 pub use encoding::Encoding;

@@ -1,10 +1,38 @@
-//! The layouts of Q4_K, Q5_K and Q6_K: 256 values in groups, where each group has a small integer
+//! The layouts of Q2_K to Q6_K: 256 values in groups, where each group has a small integer
 //! scale that multiplies the block's 16-bit one. `search` chooses the numbers.
 
+use crate::bits::{field, two_bits};
 use crate::float::{read_scale, write_scale};
 use crate::search::{self, Affine};
 
 type Values = [f32; 256];
+
+/// A byte for each of 16 groups, with its scale low and its minimum high; the levels; and the two units.
+pub fn decode_q2_k(block: &[u8; 84], values: &mut Values) {
+    let (scale_unit, min_unit) = (read_scale(&block[80..]), read_scale(&block[82..]));
+    for (group, values) in values.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        let (scale, min) =
+            (scale_unit * f32::from(block[group] & 15), min_unit * f32::from(block[group] >> 4));
+        for (i, value) in (16 * group..).zip(values) {
+            *value = scale * f32::from(two_bits(&block[16..], i)) - min;
+        }
+    }
+}
+
+/// Third bits, laid out as Q5_K's fifth; the low two bits; the low four and the high two bits of 16 group scales;
+/// and the block's scale.
+pub fn decode_q3_k(block: &[u8; 110], values: &mut Values) {
+    let unit = read_scale(&block[108..]);
+    for (group, values) in values.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+        let low = field(&block[96 + group % 8..], group / 8 * 4, 4);
+        let high = field(&block[104 + group % 4..], group / 4 * 2, 2);
+        let scale = unit * (f32::from(low | (high << 4)) - 32.0);
+        for (i, value) in (16 * group..).zip(values) {
+            let level = two_bits(&block[32..], i) | (((block[i % 32] >> (i / 32)) & 1) << 2);
+            *value = scale * (f32::from(level) - 4.0);
+        }
+    }
+}
 
 /// A 16-byte head, then the levels' four bits.
 pub fn decode_q4_k(block: &[u8; 144], values: &mut Values) {

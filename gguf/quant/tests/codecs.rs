@@ -37,8 +37,17 @@ fn encode(encoding: Encoding, values: &[f32]) -> Vec<u8> {
 
 fn decode(encoding: Encoding, bytes: &[u8]) -> Vec<f32> {
     let mut values = vec![f32::NAN; bytes.len() / encoding.block_bytes() * encoding.block_values()];
-    encoding.codec().unwrap().decode(bytes, &mut values);
+    encoding.decoder().unwrap().decode(bytes, &mut values);
     values
+}
+
+/// The checksum of `count` values decoded from arbitrary bytes.
+fn decoded_checksum(encoding: Encoding, count: u64) -> u64 {
+    let size = encoding.bytes_for(count).unwrap() as usize;
+    let bytes: Vec<u8> = words().take(size).map(|word| (word >> 24) as u8).collect();
+    // A NaN's bits differ between processors.
+    let values = decode(encoding, &bytes).into_iter().map(|x| if x.is_nan() { 0.0 } else { x });
+    checksum(values.flat_map(f32::to_le_bytes))
 }
 
 fn relative_error(encoding: Encoding, values: &[f32]) -> f64 {
@@ -63,11 +72,32 @@ fn decoding_matches_python_bit_for_bit() {
         (Q5_K, 0xec4e_4e4c_bdc9_b4a5),
         (Q6_K, 0x6371_0ec8_a9d7_019b),
     ] {
-        let size = encoding.bytes_for(4096).unwrap() as usize;
-        let bytes: Vec<u8> = words().take(size).map(|word| (word >> 24) as u8).collect();
-        // A NaN's bits differ between processors.
-        let values = decode(encoding, &bytes).into_iter().map(|x| if x.is_nan() { 0.0 } else { x });
-        assert_eq!(checksum(values.flat_map(f32::to_le_bytes)), expected, "{encoding}");
+        assert_eq!(decoded_checksum(encoding, 4096), expected, "{encoding}");
+    }
+}
+
+/// With enough blocks to reach every point of the largest grid.
+#[test]
+fn what_is_only_read_matches_python_bit_for_bit() {
+    for (encoding, expected) in [
+        (Q2_K, 0x5c61_866c_5eb8_c62f),
+        (Q3_K, 0x6a17_ca87_eebf_598d),
+        (IQ4_NL, 0xb4ee_2abf_4e3f_c8a4),
+        (IQ4_XS, 0xd1cb_923d_32bb_850c),
+        (MXFP4, 0x184a_59e3_e933_05e6),
+        (NVFP4, 0x1135_0b29_ba4d_5301),
+        (TQ1_0, 0xc3d7_b230_1376_d069),
+        (TQ2_0, 0xd344_abbf_6c44_7805),
+        (IQ3_S, 0x7c61_711f_fdc0_d827),
+        (IQ3_XXS, 0x80df_5d4b_be73_34c0),
+        (IQ2_S, 0xb4b4_00d2_93d8_130b),
+        (IQ2_XS, 0xf8d0_5e46_88e8_5ebf),
+        (IQ2_XXS, 0x9db8_cff6_1cc6_55f8),
+        (IQ1_S, 0x494c_967a_9ba4_7d46),
+        (IQ1_M, 0x9bc8_af30_f5c7_ef29),
+    ] {
+        assert_eq!(decoded_checksum(encoding, 1 << 18), expected, "{encoding}");
+        assert!(encoding.codec().is_none(), "{encoding}");
     }
 }
 
@@ -184,5 +214,5 @@ fn encodings_are_found_by_number_and_name() {
     assert_eq!(Encoding::from_id(4), None);
     assert_eq!([512, 513].map(|values| Q4_K.bytes_for(values)), [Some(288), None]);
     assert_eq!(F32.bytes_for(u64::MAX), None);
-    assert!(IQ1_S.codec().is_none());
+    assert!(Q8_K.decoder().is_none() && Q8_K.codec().is_none());
 }

@@ -152,11 +152,10 @@ fn imported_memory_is_never_written() {
 #[test]
 fn an_encoding_without_a_kernel_is_unsupported() {
     let mut case = Case::new();
-    let (x, weight) =
-        (case.input(256), case.graph.weight(Weight::matrix(Encoding::IQ2_XXS, 256, 8)).unwrap());
+    let (x, weight) = (case.input(256), case.graph.weight(Weight::matrix(Encoding::Q8_K, 256, 8)).unwrap());
     case.output(Op::MatMul { x, weight, scale: 1.0, bias: None });
-    assert_fails(cpu().supports("avx2", &case.graph), ErrorKind::UNSUPPORTED, "IQ2_XXS");
+    assert_fails(cpu().supports("avx2", &case.graph), ErrorKind::UNSUPPORTED, "Q8_K");
     let limits = Limits { tokens: 1, outputs: 1, sequences: 1, threads: 1 };
-    assert_fails(cpu().lower("avx2", &case.graph, &limits), ErrorKind::UNSUPPORTED, "IQ2_XXS");
+    assert_fails(cpu().lower("avx2", &case.graph, &limits), ErrorKind::UNSUPPORTED, "Q8_K");
     assert_eq!(cpu().extension(1), None);
 }

@@ -1,6 +1,7 @@
 //! The CPU backend, through the ABI.
 
 mod abi;
+mod encodings;
 mod ops;
 
 use plimsoll_backend_api::graph::{Graph, Op, RowCount, Shape, ValueId, Weight, WeightId};

@@ -117,12 +117,19 @@ fn shards_are_merged_and_what_is_not_a_matrix_is_copied() {
 }
 
 #[test]
-fn a_matrix_with_no_codec_is_named() {
+fn an_encoding_that_is_only_read_can_be_the_source() {
     let folder = Folder::new();
-    folder.put("m.gguf", gguf(&Metadata::new(), "a.weight", &[256, 2], IQ2_XS));
+    folder.put("m.gguf", gguf(&Metadata::new(), "a.weight", &[32, 2], IQ4_NL));
+    convert(&folder.path("m.gguf"), &folder.output(), FileType::F32, &mut |_, _| {}).unwrap();
+    let scale = 257.0 / (1 << 24) as f32;
+    let row = [[-104.0 * scale; 16], [-127.0 * scale; 16]].concat();
+    assert_eq!(decoded(&Gguf::open(folder.output()).unwrap(), "a.weight"), row.repeat(2));
+}
+
+#[test]
+fn a_matrix_with_no_decoder_is_named() {
+    let folder = Folder::new();
+    folder.put("m.gguf", gguf(&Metadata::new(), "a.weight", &[256, 2], Q8_K));
     let error = convert(&folder.path("m.gguf"), &folder.output(), FileType::F16, &mut |_, _| {}).unwrap_err();
-    assert!(
-        error.is_bad_source() && error.to_string().contains("tensor \"a.weight\" from IQ2_XS"),
-        "{error}"
-    );
+    assert!(error.is_bad_source() && error.to_string().contains("tensor \"a.weight\" from Q8_K"), "{error}");
 }

@@ -1,0 +1,152 @@
+//! One routine for each quantized encoding: from its interleaved block to unsigned bytes and scales.
+
+mod grid;
+mod lookup;
+mod small_block;
+mod super_block;
+mod ternary;
+
+use plimsoll_backend_api::Encoding;
+
+use super::{Simd, Tile, TileRow};
+use crate::layout::LANES;
+
+/// The kernel that multiplies a tile of a quantized encoding.
+#[inline(always)]
+pub(super) fn kernel<S: Simd>(encoding: Encoding) -> unsafe fn(&Tile<'_>, &mut [TileRow]) {
+    match encoding {
+        Encoding::Q8_0 => S::integer_tile::<small_block::Q8_0>,
+        Encoding::Q4_0 => S::integer_tile::<small_block::Q4_0>,
+        Encoding::Q5_0 => S::integer_tile::<small_block::Q5_0>,
+        Encoding::Q4_1 => S::integer_tile::<small_block::Raised<small_block::Q4_0>>,
+        Encoding::Q5_1 => S::integer_tile::<small_block::Raised<small_block::Q5_0>>,
+        Encoding::Q2_K => S::integer_tile::<super_block::Q2K>,
+        Encoding::Q3_K => S::integer_tile::<super_block::Q3K>,
+        Encoding::Q4_K => S::integer_tile::<super_block::Q4K>,
+        Encoding::Q5_K => S::integer_tile::<super_block::Q5K>,
+        Encoding::Q6_K => S::integer_tile::<super_block::Q6K>,
+        Encoding::IQ4_NL => S::integer_tile::<lookup::Iq4Nl>,
+        Encoding::IQ4_XS => S::integer_tile::<lookup::Iq4Xs>,
+        Encoding::MXFP4 => S::integer_tile::<lookup::Mxfp4>,
+        Encoding::NVFP4 => S::integer_tile::<lookup::Nvfp4>,
+        Encoding::IQ3_S => S::integer_tile::<grid::Iq3S>,
+        Encoding::IQ3_XXS => S::integer_tile::<grid::Iq3Xxs>,
+        Encoding::IQ2_S => S::integer_tile::<grid::Iq2S>,
+        Encoding::IQ2_XS => S::integer_tile::<grid::Iq2Xs>,
+        Encoding::IQ2_XXS => S::integer_tile::<grid::Iq2Xxs>,
+        Encoding::IQ1_S => S::integer_tile::<grid::Iq1S>,
+        Encoding::IQ1_M => S::integer_tile::<grid::Iq1M>,
+        Encoding::TQ1_0 => S::integer_tile::<ternary::Tq1>,
+        Encoding::TQ2_0 => S::integer_tile::<ternary::Tq2>,
+        other => unreachable!("{other} has no layout"),
+    }
+}
+
+/// One block of each of eight rows. Offsets are those of the file's block.
+#[derive(Clone, Copy)]
+pub(super) struct Fields<'a, S>(pub(super) S, pub(super) &'a [u8]);
+
+impl<S: Simd> Fields<'_, S> {
+    /// The four bytes at `offset`, from each row.
+    #[inline(always)]
+    fn word(self, offset: usize) -> S::I {
+        self.0.load_bytes(self.1[offset * LANES..].first_chunk().expect("inside the block"))
+    }
+
+    /// The half-precision number at `offset`, from each row.
+    #[inline(always)]
+    fn half(self, offset: usize) -> S::F {
+        let bytes: &[u8; 16] = self.1[offset * LANES..].first_chunk().expect("inside the block");
+        // SAFETY: the array is eight `u16`, read without regard to alignment.
+        self.0.widen_f16(unsafe { bytes.as_ptr().cast::<[u16; 8]>().read_unaligned() })
+    }
+
+    /// The byte at `offset`, from each row.
+    #[inline(always)]
+    fn byte(self, offset: usize) -> S::I {
+        self.0.widen_bytes(*self.1[offset * LANES..].first_chunk().expect("inside the block"))
+    }
+
+    /// The `count` bits that start at bit `from` of the words at `offset`. They must lie in one word.
+    #[inline(always)]
+    fn number(self, offset: usize, from: usize, count: usize) -> S::I {
+        let s = self.0;
+        s.and(s.shift_right(self.word(offset + from / 32 * 4), from % 32), s.splat_int((1 << count) - 1))
+    }
+
+    /// Four of the 256 two-bit weights at `offset`, as Q2_K, Q3_K and TQ2_0 order them.
+    #[inline(always)]
+    fn two_bits(self, offset: usize, part: usize, index: usize) -> S::I {
+        self.bits(offset + part / 4 * 32 + 4 * index, part % 4 * 2, 2, 0)
+    }
+
+    /// From each byte of the word at `offset`, `count` bits that start at bit `from`, moved to bit `to`.
+    #[inline(always)]
+    fn bits(self, offset: usize, from: usize, count: usize, to: usize) -> S::I {
+        let (s, word) = (self.0, self.word(offset));
+        let moved = if from >= to { s.shift_right(word, from - to) } else { s.shift_left(word, to - from) };
+        s.and(moved, s.splat_int(i32::from_ne_bytes([((1 << count) - 1) << to; 4])))
+    }
+}
+
+/// How unsigned weights `q` stand for real ones.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    /// `scales[0] · (q - offset)`, where the offset divides 128.
+    Offset(i16),
+    /// The same, with `scales[1]` for the last 16 columns.
+    Halves(i16),
+    /// `scales[0] · q - scales[1]`.
+    Minimum,
+    /// `scales[0] · q - minimums[0]`, and the second of each for the last 16 columns.
+    HalfMinimums,
+}
+
+/// 32 columns of eight rows: each vector has four columns of a row in each lane.
+pub(super) struct Unpacked<S: Simd> {
+    pub(super) quants: [S::I; 8],
+    pub(super) scales: [S::F; 2],
+    pub(super) minimums: [S::F; 2],
+}
+
+pub(super) trait Unpack {
+    const ENCODING: Encoding;
+    /// The bits in a weight.
+    const BITS: usize;
+    const FORM: Form;
+    /// Whether each part of a block gets its own code, in which shifts and offsets are constants. That takes eight
+    /// times the code, and gains little where the parts differ only in their offsets.
+    const UNROLLED: bool = true;
+
+    /// Columns `4 · index..` of part `part` of the block.
+    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I;
+
+    /// The scales of the 32 columns that are part `part` of the block.
+    #[inline(always)]
+    fn scales<S: Simd>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
+        [fields.half(0); 2]
+    }
+
+    /// The minimums of those columns, for [`Form::HalfMinimums`].
+    #[inline(always)]
+    fn minimums<S: Simd>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
+        [fields.0.splat(0.0); 2]
+    }
+}
+
+/// The levels that the four-bit `codes` of an encoding stand for, raised by its form's offset.
+#[inline(always)]
+fn levels<S: Simd, U: Unpack>(s: S, codes: S::I) -> S::I {
+    let table = const {
+        let (Form::Offset(offset) | Form::Halves(offset)) = U::FORM else { panic!("levels need an offset") };
+        let (levels, mut table, mut code) = (U::ENCODING.codebook().expect("levels").levels, [0; 16], 0);
+        while code < 16 {
+            let raised = levels[code] as i16 + offset;
+            assert!(raised >> U::BITS == 0, "a wider weight could saturate a sum");
+            table[code] = raised as u8;
+            code += 1;
+        }
+        table
+    };
+    s.look_up(&table, codes)
+}

@@ -1,0 +1,46 @@
+//! TQ1_0 and TQ2_0: weights of -1, 0 and 1.
+
+use plimsoll_backend_api::Encoding;
+
+use super::{Fields, Form, Simd, Unpack};
+
+pub(super) struct Tq1;
+
+impl Unpack for Tq1 {
+    const ENCODING: Encoding = Encoding::TQ1_0;
+    const BITS: usize = 2;
+    const FORM: Form = Form::Offset(1);
+
+    #[inline(always)]
+    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+        let (offset, place) = match 32 * part + 4 * index {
+            column @ ..160 => (column % 32, column / 32),
+            column @ ..240 => (32 + column % 16, (column - 160) / 16),
+            column => (48, (column - 240) / 4),
+        };
+        fields.0.ternary_digits(fields.word(offset), [1, 3, 9, 27, 81][place])
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+        [fields.half(52); 2]
+    }
+}
+
+pub(super) struct Tq2;
+
+impl Unpack for Tq2 {
+    const ENCODING: Encoding = Encoding::TQ2_0;
+    const BITS: usize = 2;
+    const FORM: Form = Form::Offset(1);
+
+    #[inline(always)]
+    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+        fields.two_bits(0, part, index)
+    }
+
+    #[inline(always)]
+    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+        [fields.half(64); 2]
+    }
+}
