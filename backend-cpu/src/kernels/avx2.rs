@@ -95,11 +95,13 @@ impl Simd for Avx2 {
             _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(transmute::<[u8; 16], __m128i>(*table)), codes)
         }
         fn ternary_digits(x: __m256i, power: u8) -> __m256i {
-            // Each byte's product is made in the high half of 16 bits, where what is whole overflows.
-            let even = _mm256_mullo_epi16(x, _mm256_set1_epi16(i16::from(power) << 8));
-            let odd = _mm256_mullo_epi16(_mm256_and_si256(x, _mm256_set1_epi16(!255)), _mm256_set1_epi16(power.into()));
-            let three = _mm256_set1_epi16(3);
-            _mm256_or_si256(_mm256_mulhi_epu16(even, three), _mm256_slli_epi16::<8>(_mm256_mulhi_epu16(odd, three)))
+            let (power, high) = (_mm256_set1_epi16(power.into()), _mm256_set1_epi16(!255));
+            let even = _mm256_andnot_si256(high, _mm256_mullo_epi16(x, power));
+            let fractions = _mm256_or_si256(even, _mm256_mullo_epi16(_mm256_and_si256(x, high), power));
+            // The digit is how many thirds of 256 a fraction is past. Bytes compare as signed, and true is -1.
+            let centred = _mm256_xor_si256(fractions, _mm256_set1_epi8(-128));
+            let past_one = _mm256_cmpgt_epi8(centred, _mm256_set1_epi8(-43));
+            _mm256_abs_epi8(_mm256_add_epi8(past_one, _mm256_cmpgt_epi8(centred, _mm256_set1_epi8(42))))
         }
         fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
         fn float_to_bits(x: __m256) -> __m256i { _mm256_castps_si256(x) }
@@ -112,11 +114,19 @@ impl Simd for Avx2 {
         fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
+    /// Eight plain loads, which on an AMD EPYC are faster than the gather instruction.
     #[inline(always)]
     fn gather(self, table: &[u32], indices: __m256i) -> __m256i {
         let last = i32::try_from(table.len().wrapping_sub(1)).expect("a small table that is not empty");
-        // SAFETY: `self` proves the instruction set, and the mask keeps each index inside the table.
-        unsafe { _mm256_i32gather_epi32::<4>(table.as_ptr().cast(), self.and(indices, self.splat_int(last))) }
+        // SAFETY: the transmutes are between 32 bytes of integers, and the mask keeps each index inside the table.
+        unsafe {
+            let pairs = transmute::<__m256i, [u64; 4]>(self.and(indices, self.splat_int(last)));
+            let mut entries = [0; 8];
+            for (lane, entry) in entries.iter_mut().enumerate() {
+                *entry = *table.get_unchecked((pairs[lane / 2] >> (lane % 2 * 32)) as u32 as usize);
+            }
+            transmute::<[u32; 8], __m256i>(entries)
+        }
     }
 
     #[inline(always)]

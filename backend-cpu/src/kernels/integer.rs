@@ -117,10 +117,11 @@ fn unpack<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize) -> Unpacked<S>
     };
     let [low, high] = U::minimums(fields, part);
     let minimums = [s.mul(low, s.splat(-1.0 / 128.0)), s.mul(high, s.splat(-1.0 / 128.0))];
-    let mut quants = [s.splat_int(0); 8];
-    for (index, quants) in quants.iter_mut().enumerate() {
-        *quants = U::quants(fields, part, index);
+    // Written out, because the compiler leaves a loop over the longer routines rolled, and then shares nothing.
+    macro_rules! vectors {
+        ($($index:literal)*) => { [$(U::quants(fields, part, $index)),*] };
     }
+    let quants = vectors!(0 1 2 3 4 5 6 7);
     Unpacked { quants, scales, minimums }
 }
 
