@@ -18,7 +18,7 @@ pub(super) struct Convert {
     /// The file to write. It appears whole or not at all
     #[arg(short, long, value_name = "OUT.gguf")]
     output: PathBuf,
-    /// f32, f16, bf16, q8_0, q4_0 or q4_k_m [default: the QUANT in the model's name, or q8_0]
+    /// f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_0 or q4_k_m [default: the QUANT in the model's name, or q8_0]
     #[arg(long = "type", value_name = "TYPE")]
     file_type: Option<FileType>,
 }

@@ -17,6 +17,10 @@ pub enum FileType {
     BF16,
     /// Matrices in 8.5 bits a value.
     Q8_0,
+    /// Matrices in Q6_K.
+    Q6K,
+    /// Matrices in Q5_K, with more bits for the output and for some value and down projections.
+    Q5KM,
     /// Matrices in 4.5 bits a value, with more for the output.
     Q4_0,
     /// Matrices in Q4_K, with more bits for the output and for some value and down projections.
@@ -25,7 +29,8 @@ pub enum FileType {
 
 impl FileType {
     /// Every file type, from the largest to the smallest kind.
-    pub const ALL: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q4_0, Self::Q4KM];
+    pub const ALL: &[Self] =
+        &[Self::F32, Self::F16, Self::BF16, Self::Q8_0, Self::Q6K, Self::Q5KM, Self::Q4_0, Self::Q4KM];
 
     /// The name, the number in `general.file_type`, and the encoding of most matrices.
     const fn row(self) -> (&'static str, u32, Encoding) {
@@ -34,6 +39,8 @@ impl FileType {
             Self::F16 => ("F16", 1, Encoding::F16),
             Self::BF16 => ("BF16", 32, Encoding::BF16),
             Self::Q8_0 => ("Q8_0", 7, Encoding::Q8_0),
+            Self::Q6K => ("Q6_K", 18, Encoding::Q6_K),
+            Self::Q5KM => ("Q5_K_M", 17, Encoding::Q5_K),
             Self::Q4_0 => ("Q4_0", 2, Encoding::Q4_0),
             Self::Q4KM => ("Q4_K_M", 15, Encoding::Q4_K),
         }
@@ -54,7 +61,7 @@ impl fmt::Display for FileType {
     }
 }
 
-/// Takes a name in any case. As in llama.cpp, `Q4_K` is short for `Q4_K_M`.
+/// Takes a name in any case. As in llama.cpp, `Q4_K` and `Q5_K` are short for `Q4_K_M` and `Q5_K_M`.
 impl FromStr for FileType {
     type Err = UnknownFileType;
 

@@ -92,7 +92,7 @@ impl Mix {
         if self.eight_experts && (holds_values(role) || role == "attn_k.weight") {
             return Some(Encoding::Q8_0);
         }
-        if self.file_type != FileType::Q4KM {
+        if !matches!(self.file_type, FileType::Q4KM | FileType::Q5KM) {
             return None;
         }
         if holds_values(role) {

@@ -111,7 +111,7 @@ fn a_folder_is_converted_once_and_again_when_it_changes() {
         Outcome::of(&mut sandbox.command("tokenize some/model --json"), "ab a").json(),
         json!({"tokens": [2, 3, 0]})
     );
-    assert_eq!(sandbox.json("plan some/model --all-quants")["quants"].as_array().unwrap().len(), 6);
+    assert_eq!(sandbox.json("plan some/model --all-quants")["quants"].as_array().unwrap().len(), 8);
     assert_eq!(converted(&sandbox), 0);
     let first = score();
     assert!(first.stderr.contains("converting") && !score().stderr.contains("converting"));

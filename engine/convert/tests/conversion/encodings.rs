@@ -21,7 +21,10 @@ fn names_parse_in_any_case() {
     }
     assert_eq!("Q4_K".parse(), Ok(FileType::Q4KM));
     let message = "q3".parse::<FileType>().unwrap_err().to_string();
-    assert_eq!(message, "cannot convert to \"q3\"; the types are F32, F16, BF16, Q8_0, Q4_0, Q4_K_M");
+    assert_eq!(
+        message,
+        "cannot convert to \"q3\"; the types are F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q4_0, Q4_K_M"
+    );
 }
 
 #[test]
@@ -33,6 +36,8 @@ fn each_type_has_its_encodings_and_stays_close_to_the_source() {
         (FileType::F16, F16, F16, 0.0),
         (FileType::BF16, BF16, BF16, 0.0),
         (FileType::Q8_0, Q8_0, Q8_0, 0.003),
+        (FileType::Q6K, Q6_K, Q6_K, 0.016),
+        (FileType::Q5KM, Q5_K, Q6_K, 1.0 / 31.0),
         (FileType::Q4_0, Q4_0, Q6_K, 0.063),
         (FileType::Q4KM, Q4_K, Q6_K, 0.05),
     ] {
@@ -48,15 +53,20 @@ fn each_type_has_its_encodings_and_stays_close_to_the_source() {
 }
 
 #[test]
-fn q4_k_m_favours_some_layers_and_falls_back_on_short_rows() {
+fn k_mixes_favour_some_layers_and_fall_back_on_short_rows() {
     let sizes =
         json!({"num_hidden_layers": 16, "hidden_size": 256, "head_dim": 8, "tie_word_embeddings": true});
-    let model = Checkpoint::new(sizes).save().convert(FileType::Q4KM);
-    assert_eq!(encoding(&model, "token_embd"), Q6_K);
-    for layer in 0..16 {
-        let favoured = [0, 1, 4, 7, 10, 13, 14, 15].contains(&layer);
-        let found = ["attn_v", "ffn_down"].map(|role| encoding(&model, &format!("blk.{layer}.{role}")));
-        assert_eq!(found, if favoured { [Q6_K, Q8_0] } else { [Q4_K, Q5_0] }, "{layer}");
+    let folder = Checkpoint::new(sizes).save();
+    for (file_type, usual) in
+        [(FileType::Q4KM, [Q4_K, Q5_0]), (FileType::Q5KM, [Q5_K, Q5_1]), (FileType::Q6K, [Q6_K, Q8_0])]
+    {
+        let model = folder.convert(file_type);
+        assert_eq!(encoding(&model, "token_embd"), Q6_K);
+        for layer in 0..16 {
+            let favoured = [0, 1, 4, 7, 10, 13, 14, 15].contains(&layer);
+            let found = ["attn_v", "ffn_down"].map(|role| encoding(&model, &format!("blk.{layer}.{role}")));
+            assert_eq!(found, if favoured { [Q6_K, Q8_0] } else { usual }, "{file_type}, {layer}");
+        }
     }
     let model = Checkpoint::new(json!({"intermediate_size": 40})).save().convert(FileType::Q4_0);
     assert_eq!(
