@@ -127,7 +127,7 @@ impl<'a> Step<'a> {
                     let pages = cache_units[keys.index()].min(cache_units[values.unwrap_or(keys).index()]);
                     self.check_pages(graph[keys].pool.unwrap_or_default(), pages, window)?;
                 }
-                Op::ShortConv { state, .. } => {
+                Op::ShortConv { state, .. } | Op::DeltaRule { state, .. } => {
                     let held = cache_units[state.index()];
                     ensure!(self.spans.iter().all(|span| span.sequence < held), "a sequence has no state");
                 }

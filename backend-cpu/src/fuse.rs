@@ -1,8 +1,8 @@
 //! Finds the ops that can be done to a tile of a matrix product while it is still in the cache.
 
-use plimsoll_backend_api::graph::{Graph, Op, ValueId, WeightId};
+use plimsoll_backend_api::graph::{Activation, Graph, Op, ValueId, WeightId};
 
-/// A matrix product and what follows it: `residual + scale · mix(silu(gate · x) · (weight · x)) + bias`,
+/// A matrix product and what follows it: `residual + scale · mix(activation(gate · x) · (weight · x)) + bias`,
 /// with the parts that are absent left out.
 #[derive(Clone, Debug)]
 pub(crate) struct Product {
@@ -10,7 +10,7 @@ pub(crate) struct Product {
     /// The experts to multiply by, if the weight has any.
     pub(crate) choices: Option<ValueId>,
     pub(crate) weight: WeightId,
-    pub(crate) gate: Option<WeightId>,
+    pub(crate) gate: Option<(WeightId, Activation)>,
     /// Whether each token's experts are summed.
     pub(crate) mixed: bool,
     pub(crate) scale: f32,
@@ -36,8 +36,8 @@ impl Product {
             |operand: ValueId| absorb(operand).filter(|product| !product.mixed && product.scale == 1.0);
         match *graph.op(value) {
             Op::MatMul { x, weight, scale, bias } => Some(Self { scale, bias, ..Self::new(x, None, weight) }),
-            Op::ExpertMatMul { x, choices, weight } => Some(Self::new(x, Some(choices), weight)),
-            Op::SwiGlu { gate, up } => {
+            Op::ExpertMatMul { x, choices, weight, bias } => Some(Self { bias, ..Self::new(x, Some(choices), weight) }),
+            Op::Gate { gate, up: Some(up), activation } if graph[gate] == graph[up] => {
                 let (gate, up) = (bare(gate)?, bare(up)?);
                 // Both must read the input in the same form: as floats, or quantized.
                 let form = |product: &Self| {
@@ -51,7 +51,7 @@ impl Product {
                     )
                 };
                 let absorbed = [gate.absorbed.as_slice(), &up.absorbed].concat();
-                (form(&gate) == form(&up)).then_some(Self { gate: Some(gate.weight), absorbed, ..up })
+                (form(&gate) == form(&up)).then_some(Self { gate: Some((gate.weight, activation)), absorbed, ..up })
             }
             Op::Mix { x, choices } => {
                 bare(x).filter(|product| product.choices == Some(choices)).map(|x| Self { mixed: true, ..x })

@@ -10,13 +10,14 @@ mod pool;
 mod run;
 mod system;
 
+use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::Backend;
 use plimsoll_backend_api::{DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Limits, PAGE_TOKENS};
 use plimsoll_backend_api::{Result, Table, WeightLayout};
 
 use device::Cpu;
-use kernels::Kernels;
+use kernels::{DELTA_STRIP, Kernels};
 use layout::Layout;
 use lower::Plan;
 
@@ -46,18 +47,21 @@ impl Backend for CpuBackend {
     }
 
     fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
-        let plain = match *op {
-            Op::RmsNorm { gains: weight, .. } | Op::ShortConv { taps: weight, .. } => Some(weight),
-            Op::MatMul { bias: weight, .. } | Op::Rope { factors: weight, .. } => weight,
-            Op::Embed { .. } | Op::Attention { .. } | Op::SwiGlu { .. } | Op::Add { .. } => None,
-            Op::Route { .. }
-            | Op::ExpertMatMul { .. }
-            | Op::Mix { .. }
-            | Op::Pick { .. }
-            | Op::Sum { .. } => None,
+        let matrix = match *op {
+            Op::DeltaRule { state, .. } if !(graph[state].width.isqrt() as usize).is_multiple_of(DELTA_STRIP) => {
+                return Err(Error::unsupported(format!("the delta rule needs heads in multiples of {DELTA_STRIP}")));
+            }
+            Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } => Some(weight),
+            Op::Gate { activation: Silu | Gelu | Sigmoid | Identity | ClampedSilu, .. } => None,
+            Op::Attention { .. } | Op::ShortConv { .. } | Op::DeltaRule { .. } => None,
+            Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } => None,
+            Op::RmsNorm { .. } | Op::Rope { .. } | Op::Temperature { .. } | Op::SoftCap { .. } => None,
+            Op::Add { .. } | Op::Sum { .. } | Op::Scale { .. } | Op::Slice { .. } | Op::Join { .. } => None,
             _ => return Err(Error::unsupported(format!("the CPU backend has no {}", op.name()))),
         };
-        if let Some(encoding) = plain.map(|id| graph[id].encoding).filter(|&found| found != Encoding::F32) {
+        // The matrix comes first, and the rest are read as floats.
+        let vectors = op.weights().into_iter().skip(matrix.iter().len());
+        if let Some(encoding) = vectors.map(|id| graph[id].encoding).find(|&found| found != Encoding::F32) {
             return Err(Error::unsupported(format!("{} needs its vector in F32, not {encoding}", op.name())));
         }
         op.weights().into_iter().try_for_each(|id| Layout::of(&graph[id]).map(drop))?;

@@ -68,11 +68,8 @@ pub(crate) enum Instruction {
         result: Slot,
         workspace: Slot,
     },
-    Convolve {
-        value: ValueId,
-        from: Slot,
-        to: Slot,
-    },
+    /// An op that goes through each sequence's tokens in order, with its state.
+    Recur { value: ValueId, operands: Vec<Slot>, result: Slot },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -165,7 +162,7 @@ impl Lowering<'_> {
             Op::Attention { .. } => {
                 Instruction::Attend { value, operands, result, workspace: self.slot(Item::Workspace(value)) }
             }
-            Op::ShortConv { .. } => Instruction::Convolve { value, from: operands[0], to: result },
+            Op::ShortConv { .. } | Op::DeltaRule { .. } => Instruction::Recur { value, operands, result },
             _ => {
                 let quantize = self.wants_blocks(value).any(|wants| wants);
                 let blocks = quantize.then(|| self.slot(Item::Blocks(value)));
@@ -247,7 +244,6 @@ impl Lowering<'_> {
 
 /// For a rope, the turns that each pair makes from one position to the next.
 fn rope_turns(op: &Op) -> Vec<f64> {
-    let Op::Rope { rotated, base, position_scale, .. } = *op else { return Vec::new() };
-    let frequency = |pair: u32| f64::from(base).powf(-2.0 * f64::from(pair) / f64::from(rotated));
-    (0..rotated / 2).map(|pair| frequency(pair) * f64::from(position_scale) / TAU).collect()
+    let Op::Rope { frequencies, .. } = op else { return Vec::new() };
+    frequencies.iter().map(|&frequency| f64::from(frequency) / TAU).collect()
 }

@@ -79,6 +79,7 @@ impl Layout {
         };
         let mut options = Options::default();
         (options.keys, options.values) = (encoding(request.cache_type_k)?, encoding(request.cache_type_v)?);
+        options.context = request.context.or(request.workload.most_context);
         let model = describe(file, &options)?;
         options.lanes = request.tensor_parallel.then(|| request.split());
         let sharded = request.tensor_parallel.then(|| describe(file, &options)).transpose()?;
@@ -173,12 +174,13 @@ fn names(stage: &Stage) -> impl Iterator<Item = &str> {
     stage.sources.iter().map(|source| source.tensor.name())
 }
 
-/// The tensors that the model uses, and those among them that it uses more than once.
-fn census(model: &Model) -> (HashSet<&str>, Vec<&str>) {
-    let (mut staged, mut shared) = (HashSet::new(), Vec::new());
-    for name in model.stages.iter().flat_map(names) {
-        if !staged.insert(name) && !shared.contains(&name) {
-            shared.push(name);
+/// The tensors that the model uses, and the parts of them that it uses more than once.
+fn census(model: &Model) -> (HashSet<&str>, Vec<&Source>) {
+    let (mut staged, mut parts, mut shared) = (HashSet::new(), HashSet::new(), Vec::new());
+    for source in model.stages.iter().flat_map(|stage| &stage.sources) {
+        staged.insert(source.tensor.name());
+        if !parts.insert((source.tensor.name(), &source.rows, &source.columns)) && !shared.contains(&source) {
+            shared.push(source);
         }
     }
     (staged, shared)
@@ -186,8 +188,11 @@ fn census(model: &Model) -> (HashSet<&str>, Vec<&str>) {
 
 /// A stage's expert tensors, last first: what stays on the GPU is then still one piece.
 fn spill_order(stage: &Stage) -> Vec<String> {
-    let routed = stage.graph.weights().iter().zip(&stage.sources).filter(|(weight, _)| weight.experts > 0);
-    routed.rev().map(|(_, source)| source.tensor.name().into()).collect()
+    let routed = stage.sources.iter().filter(|source| source.routed);
+    let mut names: Vec<String> = routed.rev().map(|source| source.tensor.name().into()).collect();
+    // A fused tensor is two weights.
+    names.dedup();
+    names
 }
 
 /// The device of each op. An op goes where its weights or its cache go, or else with the product before it.
@@ -203,8 +208,8 @@ fn locate(
         let tensors: Vec<&str> =
             op.weights().iter().map(|id| stage.sources[id.index()].tensor.name()).collect();
         devices.push(match *op {
-            Op::Attention { .. } | Op::ShortConv { .. } => request.cache_device(placing, lane),
-            Op::SwiGlu { up: x, .. } | Op::Mix { x, .. } => devices[x.index()],
+            _ if !op.caches().is_empty() => request.cache_device(placing, lane),
+            Op::Gate { up: Some(x), .. } | Op::Mix { x, .. } => devices[x.index()],
             _ => {
                 let pinned = tensors.iter().find_map(|name| pins.get(name).copied());
                 request.tensor_device(
@@ -226,7 +231,7 @@ struct Pricer<'a> {
     request: &'a Request,
     cutter: Cutter<'a>,
     pools: &'a [Units],
-    shared: Vec<&'a str>,
+    shared: Vec<&'a Source>,
     /// The cuts so far, with the first stage of each shape.
     cuts: Vec<(&'a Stage, Cuts)>,
     classes: Vec<(Weight, SlotClass)>,
@@ -267,9 +272,8 @@ impl<'a> Pricer<'a> {
                 && layout.importable
                 && self.request.host_memory != HostMemory::Resident
                 && can_map(source, bytes);
-            let shared =
-                self.shared.iter().take(64).position(|name| *name == source.tensor.name()).map(|id| id as u8);
-            buffers.weights.push(if weight.experts > 0 && *device == HOST && self.cutter.streaming {
+            let shared = self.shared.iter().take(64).position(|other| *other == source).map(|id| id as u8);
+            buffers.weights.push(if source.routed && *device == HOST && self.cutter.streaming {
                 let class = self.slot_class(piece, weight, matrix, read);
                 charge.streamed.push(class);
                 Residence::Streamed(class)

@@ -80,6 +80,7 @@ fn attention(group: &mut BenchmarkGroup<'_, WallTime>) -> Result<()> {
             value_size: 64,
             scale: 0.125,
             window: None,
+            sinks: None,
         })?;
         graph.output(mixed)?;
         group.throughput(Throughput::Elements((2 * WIDTH * DEPTH * tokens).into()));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use plimsoll_gguf::{Encoding, Error, Metadata, TensorSpec, Writer};
 
-use crate::{encode, noise};
+use crate::{architectures, encode, noise};
 
 /// Five special tokens, 256 bytes and six words: not a multiple of anything that a kernel likes.
 pub const VOCABULARY: u64 = 267;
@@ -16,7 +16,7 @@ const TEMPLATE: &str =
 /// The shape of a model.
 #[derive(Clone, Debug)]
 pub struct Spec {
-    /// `llama` or `granitemoe`.
+    /// The value of `general.architecture`. One that is unknown gets Llama's tensors.
     pub architecture: &'static str,
     /// Repeating layers.
     pub blocks: u32,
@@ -32,7 +32,7 @@ pub struct Spec {
     pub experts: u32,
     /// Whether the embedding also gives the logits.
     pub tied: bool,
-    /// Whether it has the optional parts: biases, rope factors and rope scaling, or a shared expert.
+    /// Whether it has its architecture's optional parts, such as biases, rope scaling or fused tensors.
     pub extras: bool,
     /// The encoding of the matrices.
     pub encoding: Encoding,
@@ -84,14 +84,26 @@ impl Spec {
     }
 
     /// One model for each path through the architectures, by name.
-    pub fn gallery() -> [(&'static str, Self); 5] {
-        [
-            ("llama", Self::llama()),
-            ("llama-extras", Self { tied: true, extras: true, ..Self::llama() }),
-            ("mixtral", Self::mixtral()),
-            ("granite", Self::granite()),
-            ("granite-shared", Self { extras: true, ..Self::granite() }),
-        ]
+    pub fn gallery() -> Vec<(String, Self)> {
+        let dense =
+            ["llama", "granite", "mistral3", "phi3", "qwen2", "qwen3", "qwen35", "gemma3", "gemma4", "lfm2"];
+        let routed =
+            ["llama", "granitemoe", "qwen3moe", "qwen35moe", "gemma4", "gpt-oss", "glm4moe", "deepseek2"];
+        let bases = dense
+            .map(|name| (name, "", Self::llama()))
+            .into_iter()
+            .chain(routed.map(|name| (name, "-moe", Self::mixtral())));
+        let both = |(architecture, kind, base): (&'static str, &str, Self)| {
+            [("", false), ("-extras", true)].map(|(suffix, extras)| {
+                // llama.cpp does not tie gpt-oss, and with the usual seed its router has a tie that rounding decides.
+                let (tied, seed) = if architecture == "gpt-oss" { (false, 2) } else { (extras, 1) };
+                (
+                    format!("{architecture}{kind}{suffix}"),
+                    Self { architecture, extras, tied, seed, ..base.clone() },
+                )
+            })
+        };
+        bases.flat_map(both).collect()
     }
 
     /// The header.
@@ -99,71 +111,7 @@ impl Spec {
     /// # Panics
     /// If the sizes are not whole blocks of the encoding.
     pub fn contents(&self) -> Contents {
-        let mut contents = Contents { metadata: self.metadata(), tensors: Vec::new(), seed: self.seed };
-        let [width, hidden, experts] = [self.width, self.hidden, self.experts].map(u64::from);
-        let (head, llama) = (width / u64::from(self.heads), self.architecture == "llama");
-        let mut add = |name: String, shape: &[u64]| {
-            let plain = shape.len() == 1 || name.contains("gate_inp");
-            contents.tensors.push(
-                TensorSpec::new(name, shape, if plain { Encoding::F32 } else { self.encoding })
-                    .expect("whole blocks"),
-            );
-        };
-        add("token_embd.weight".into(), &[width, VOCABULARY]);
-        add("output_norm.weight".into(), &[width]);
-        if !self.tied {
-            add("output.weight".into(), &[width, VOCABULARY]);
-        }
-        if self.extras && llama {
-            add("rope_freqs.weight".into(), &[head / 2]);
-        }
-        let kv = head * u64::from(self.kv_heads);
-        for block in 0..self.blocks {
-            let mut tensor = |stem: &str, shape: &[u64]| {
-                add(format!("blk.{block}.{stem}.weight"), shape);
-                if self.extras && llama && shape.len() == 2 && stem != "ffn_gate_inp" {
-                    add(format!("blk.{block}.{stem}.bias"), &shape[1..]);
-                }
-            };
-            for (stem, rows) in [("attn_q", width), ("attn_k", kv), ("attn_v", kv), ("attn_output", width)] {
-                tensor(stem, &[width, rows]);
-            }
-            tensor("attn_norm", &[width]);
-            tensor("ffn_norm", &[width]);
-            let networks =
-                [("", 2, experts == 0), ("_exps", 3, experts > 0), ("_shexp", 2, self.extras && !llama)];
-            for (suffix, rank, _) in networks.into_iter().filter(|network| network.2) {
-                tensor(&format!("ffn_gate{suffix}"), &[width, hidden, experts][..rank]);
-                tensor(&format!("ffn_up{suffix}"), &[width, hidden, experts][..rank]);
-                tensor(&format!("ffn_down{suffix}"), &[hidden, width, experts][..rank]);
-            }
-            if experts > 0 {
-                tensor("ffn_gate_inp", &[width, experts]);
-            }
-        }
-        contents
-    }
-
-    fn metadata(&self) -> Metadata {
-        let (mut metadata, key) = (Metadata::new(), |name: &str| format!("{}.{name}", self.architecture));
-        metadata.set("general.architecture", self.architecture);
-        metadata.set(key("block_count"), self.blocks).set(key("context_length"), self.context);
-        metadata.set(key("embedding_length"), self.width).set(key("feed_forward_length"), self.hidden);
-        metadata
-            .set(key("attention.head_count"), self.heads)
-            .set(key("attention.head_count_kv"), self.kv_heads);
-        metadata.set(key("attention.layer_norm_rms_epsilon"), 1e-5f32).set(key("rope.freq_base"), 500f32);
-        if self.experts > 0 {
-            metadata.set(key("expert_count"), self.experts).set(key("expert_used_count"), 2u32);
-        }
-        if self.architecture == "granitemoe" {
-            metadata.set(key("embedding_scale"), 3f32).set(key("attention.scale"), 0.1f32);
-            metadata.set(key("residual_scale"), 0.6f32).set(key("logit_scale"), 2f32);
-            metadata.set(key("expert_shared_feed_forward_length"), if self.extras { self.hidden } else { 0 });
-        } else if self.extras {
-            metadata.set(key("rope.scaling.type"), "linear").set(key("rope.scaling.factor"), 2f32);
-        }
-
+        let (mut metadata, tensors) = architectures::header(self);
         let special = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"].map(|text| (text.to_owned(), 3));
         let bytes = (0..=255).map(|byte| (format!("<0x{byte:02X}>"), 6));
         let words = ["▁", "a", "b", "▁a", "ab", "é"].map(|text| (text.to_owned(), 1));
@@ -171,7 +119,7 @@ impl Spec {
         metadata.set("tokenizer.ggml.model", "llama").set("tokenizer.ggml.scores", vec![0f32; tokens.len()]);
         metadata.set("tokenizer.ggml.tokens", tokens).set("tokenizer.ggml.token_type", kinds);
         metadata.set("tokenizer.chat_template", TEMPLATE);
-        metadata
+        Contents { metadata, tensors, seed: self.seed }
     }
 }
 
@@ -183,7 +131,10 @@ impl Contents {
             .bytes()
             .fold(self.seed, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
         let (size, centre) = match tensor.shape() {
-            [_] if tensor.name().ends_with(".bias") => (0.3, 0.0),
+            _ if tensor.name().ends_with(".bias") => (0.3, 0.0),
+            _ if tensor.name().ends_with(".ssm_a") => (0.2, -0.25),
+            // Gemma 4 does not scale its scores, so its gains do.
+            [_] if tensor.name().contains("attn_q_norm") => (0.1, 0.3),
             [_] => (0.5, 1.0),
             shape => ((3.0 / shape[0] as f32).sqrt(), 0.0),
         };

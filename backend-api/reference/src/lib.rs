@@ -60,18 +60,26 @@ impl Interpreter {
     /// Adds the step's rows to the caches that `op` keeps, rounded as their encodings round them.
     fn remember(&mut self, op: &Op, step: &Step<'_>, values: &[Vec<f32>]) -> Result<()> {
         let stores = match *op {
-            Op::Attention { k, keys, v, values, .. } => [Some((k, keys)), v.zip(values)],
-            Op::ShortConv { x, state, .. } => [Some((x, state)), None],
+            Op::Attention { k, keys, v, values, .. } => {
+                [Some((vec![k], keys)), v.map(|v| vec![v]).zip(values)]
+            }
+            Op::ShortConv { x, state, .. } => [Some((vec![x], state)), None],
+            Op::DeltaRule { qkv, decay, strength, state, .. } => {
+                [Some((vec![decay, strength, qkv], state)), None]
+            }
             _ => [None, None],
         };
-        for (value, cache) in stores.into_iter().flatten() {
-            let mut rows = values[value.index()].chunks(self.width(value));
+        for (parts, cache) in stores.into_iter().flatten() {
+            let part =
+                |id: &ValueId, row: usize| &values[id.index()][row * self.width(*id)..][..self.width(*id)];
+            let joined = |row: usize| parts.iter().flat_map(|id| part(id, row)).copied().collect();
+            let mut rows = (0..step.tokens.len()).map(joined).collect::<Vec<Vec<f32>>>().into_iter();
             for span in step.spans {
                 let past = self.pasts.entry((cache, span.sequence)).or_default();
                 assert!(past.len() >= span.position as usize, "{span:?} leaves a gap");
                 past.truncate(span.position as usize);
                 for row in rows.by_ref().take(span.len as usize) {
-                    past.push(rounded(self.graph[cache].encoding, row)?);
+                    past.push(rounded(self.graph[cache].encoding, &row)?);
                 }
             }
         }
@@ -96,7 +104,9 @@ impl Interpreter {
                     .map(|x| x * scale)
                     .collect()
             }
-            Op::RmsNorm { x, gains, epsilon } => ops::rms_norm(of(x), weight(gains), epsilon),
+            Op::RmsNorm { x, group, gains, epsilon } => {
+                ops::rms_norm(of(x), gains.map_or(&vec![1.0; group as usize], weight), epsilon)
+            }
             Op::MatMul { x, weight: matrix, scale, bias } => {
                 let product = ops::multiply(weight(matrix), of(x));
                 ops::add(
@@ -105,12 +115,14 @@ impl Interpreter {
                     scale,
                 )
             }
-            Op::Rope { x, head_size, rotated, base, position_scale, halves, factors } => {
-                let position = f64::from(position) * f64::from(position_scale);
-                let angles = ops::rope_angles(position, base, rotated, factors.map(weight));
-                of(x).chunks(head_size as usize).flat_map(|head| ops::turn(head, &angles, halves)).collect()
+            Op::Rope { x, head_size, ref frequencies, halves, factors, magnitude } => {
+                let angles = ops::rope_angles(position, frequencies, factors.map(weight));
+                of(x)
+                    .chunks(head_size as usize)
+                    .flat_map(|head| ops::turn(head, &angles, halves, magnitude))
+                    .collect()
             }
-            Op::Attention { q, keys, values, value_size, scale, window, .. } => {
+            Op::Attention { q, keys, values, value_size, scale, window, sinks, .. } => {
                 let first = window.map_or(0, |window| (position + 1).saturating_sub(window)) as usize;
                 let (heads, size) = (self.graph[keys].heads as usize, value_size as usize);
                 ops::attend(
@@ -120,17 +132,31 @@ impl Interpreter {
                     heads,
                     size,
                     scale,
+                    sinks.map(weight),
                 )
             }
-            Op::SwiGlu { gate, up } => ops::swiglu(of(gate), of(up)),
+            Op::Gate { gate, up, activation } => ops::gate(of(gate), up.map(of), activation)?,
             Op::Add { a, b, scale } => ops::add(of(a), of(b), scale),
-            Op::Route { logits, count, normalize } => ops::route(of(logits), count as usize, normalize),
-            Op::ExpertMatMul { x, choices, weight: experts } => {
+            Op::Route { logits, count, normalize, sigmoid, bias, gains, groups, groups_used } => {
+                let shares = ops::shares(of(logits), sigmoid);
+                let experts =
+                    ops::choose(&shares, bias.map(weight), [count, groups, groups_used].map(|n| n as usize));
+                ops::choices(&experts, &shares, normalize, gains.map(weight))
+            }
+            Op::Heads { count } => (0..count).flat_map(|head| [f32::from_bits(head), 1.0]).collect(),
+            Op::Scale { x, factor } => of(x).iter().map(|x| x * weight(factor)[0]).collect(),
+            Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
+            Op::Join { a, b, groups } => {
+                let cut = |id: ValueId| of(id).chunks(self.width(id) / groups as usize);
+                cut(a).zip(cut(b)).flat_map(|(a, b)| [a, b].concat()).collect()
+            }
+            Op::ExpertMatMul { x, choices, weight: experts, bias } => {
                 let shape = self.graph[experts];
                 ops::multiply_experts(
                     weight(experts),
                     shape.columns as usize,
                     shape.rows as usize,
+                    bias.map(weight),
                     of(x),
                     of(choices),
                 )
@@ -141,6 +167,17 @@ impl Interpreter {
                 parts[1..].iter().fold(of(parts[0]).to_vec(), |sum, &part| ops::add(&sum, of(part), 1.0))
             }
             Op::ShortConv { taps, state, .. } => ops::convolve(weight(taps), past(state)),
+            Op::DeltaRule { rates, state, key_heads, epsilon, .. } => {
+                ops::delta_rule(past(state), weight(rates), key_heads as usize, epsilon)
+            }
+            Op::Slice { x, group, start, len } => of(x)
+                .chunks(group as usize)
+                .flat_map(|group| &group[start as usize..][..len as usize])
+                .copied()
+                .collect(),
+            Op::Temperature { x, growth, period } => {
+                of(x).iter().map(|x| x * (1.0 + growth * ((position / period + 1) as f32).ln())).collect()
+            }
             _ => return Err(Error::unsupported(format!("the reference has no {}", op.name()))),
         })
     }

@@ -1,5 +1,12 @@
 //! The arithmetic of each op, for one row.
 
+use plimsoll_backend_api::graph::Activation;
+use plimsoll_backend_api::{Error, Result};
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
 fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
@@ -27,19 +34,20 @@ pub(crate) fn rms_norm(x: &[f32], gains: &[f32], epsilon: f32) -> Vec<f32> {
     result
 }
 
-pub(crate) fn rope_angles(position: f64, base: f32, rotated: u32, factors: Option<&[f32]>) -> Vec<f64> {
-    let angle = |pair: u32| {
-        let factor = factors.map_or(1.0, |factors| f64::from(factors[pair as usize]));
-        position * f64::from(base).powf(-2.0 * f64::from(pair) / f64::from(rotated)) / factor
-    };
-    (0..rotated / 2).map(angle).collect()
+pub(crate) fn rope_angles(position: u32, frequencies: &[f32], factors: Option<&[f32]>) -> Vec<f64> {
+    let factor = |pair: usize| factors.map_or(1.0, |factors| f64::from(factors[pair]));
+    frequencies
+        .iter()
+        .enumerate()
+        .map(|(pair, &frequency)| f64::from(position) * f64::from(frequency) / factor(pair))
+        .collect()
 }
 
-pub(crate) fn turn(head: &[f32], angles: &[f64], halves: bool) -> Vec<f32> {
+pub(crate) fn turn(head: &[f32], angles: &[f64], halves: bool, magnitude: f32) -> Vec<f32> {
     let mut result = head.to_vec();
     for (pair, angle) in angles.iter().enumerate() {
         let (i, j) = if halves { (pair, pair + angles.len()) } else { (2 * pair, 2 * pair + 1) };
-        let (sin, cos) = (angle.sin() as f32, angle.cos() as f32);
+        let (sin, cos) = (angle.sin() as f32 * magnitude, angle.cos() as f32 * magnitude);
         result[i] = head[i] * cos - head[j] * sin;
         result[j] = head[i] * sin + head[j] * cos;
     }
@@ -53,14 +61,16 @@ pub(crate) fn attend(
     kv_heads: usize,
     value_size: usize,
     scale: f32,
+    sinks: Option<&[f32]>,
 ) -> Vec<f32> {
     let (key_width, value_width) = (keys[0].len() / kv_heads, values[0].len() / kv_heads);
     let group = q.len() / keys[0].len();
     let mut result = Vec::new();
     for (head, q) in q.chunks(key_width).enumerate() {
         let shared = head / group;
-        let scores: Vec<f64> =
+        let mut scores: Vec<f64> =
             keys.iter().map(|k| dot(q, &k[shared * key_width..]) * f64::from(scale)).collect();
+        scores.extend(sinks.map(|sinks| f64::from(sinks[head])));
         let shares = softmax(&scores);
         for index in (shared * value_width..).take(value_size) {
             result.push(shares.iter().zip(values).map(|(p, v)| p * f64::from(v[index])).sum::<f64>() as f32);
@@ -69,33 +79,69 @@ pub(crate) fn attend(
     result
 }
 
-pub(crate) fn swiglu(gate: &[f32], up: &[f32]) -> Vec<f32> {
-    gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect()
+pub(crate) fn gate(gate: &[f32], up: Option<&[f32]>, activation: Activation) -> Result<Vec<f32>> {
+    let one = |(&x, &up): (&f32, &f32)| {
+        Ok(match activation {
+            Activation::Silu => x * sigmoid(x) * up,
+            Activation::Gelu => {
+                0.5 * x
+                    * (1.0 + (std::f32::consts::FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh())
+                    * up
+            }
+            Activation::Sigmoid => sigmoid(x) * up,
+            Activation::Identity => x * up,
+            Activation::ClampedSilu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+            _ => return Err(Error::unsupported(format!("the reference has no {activation:?}"))),
+        })
+    };
+    gate.iter().cycle().zip(up.unwrap_or(&vec![1.0; gate.len()])).map(one).collect()
 }
 
-pub(crate) fn route(logits: &[f32], count: usize, normalize: bool) -> Vec<f32> {
-    let shares = softmax(&logits.iter().copied().map(f64::from).collect::<Vec<_>>());
-    let mut experts: Vec<usize> = (0..logits.len()).collect();
-    experts.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
-    experts.truncate(count);
+pub(crate) fn shares(logits: &[f32], by_sigmoid: bool) -> Vec<f64> {
+    let wide: Vec<f64> = logits.iter().map(|&x| f64::from(if by_sigmoid { sigmoid(x) } else { x })).collect();
+    if by_sigmoid { wide } else { softmax(&wide) }
+}
+
+/// The indices of `scores`, from the largest down.
+fn ranking(scores: &[f64]) -> Vec<usize> {
+    let mut indices: Vec<usize> = (0..scores.len()).collect();
+    indices.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    indices
+}
+
+pub(crate) fn choose(
+    shares: &[f64],
+    bias: Option<&[f32]>,
+    [count, groups, groups_used]: [usize; 3],
+) -> Vec<usize> {
+    let score = |(expert, share): (usize, &f64)| share + bias.map_or(0.0, |bias| f64::from(bias[expert]));
+    let (scores, size): (Vec<f64>, _) =
+        (shares.iter().enumerate().map(score).collect(), shares.len() / groups);
+    let best_two = |group: &[f64]| ranking(group).iter().take(2).map(|&index| group[index]).sum();
+    let open = &ranking(&scores.chunks(size).map(best_two).collect::<Vec<f64>>())[..groups_used];
+    ranking(&scores).into_iter().filter(|expert| open.contains(&(expert / size))).take(count).collect()
+}
+
+pub(crate) fn choices(experts: &[usize], shares: &[f64], normalize: bool, gains: Option<&[f32]>) -> Vec<f32> {
     let total = if normalize { experts.iter().map(|&expert| shares[expert]).sum() } else { 1.0 };
-    experts
-        .iter()
-        .flat_map(|&expert| [f32::from_bits(expert as u32), (shares[expert] / total) as f32])
-        .collect()
+    let weight = |expert: usize| (shares[expert] / total) as f32 * gains.map_or(1.0, |gains| gains[expert]);
+    experts.iter().flat_map(|&expert| [f32::from_bits(expert as u32), weight(expert)]).collect()
 }
 
 pub(crate) fn multiply_experts(
     all: &[f32],
     columns: usize,
     rows: usize,
+    bias: Option<&[f32]>,
     x: &[f32],
     choices: &[f32],
 ) -> Vec<f32> {
-    let matrices = choices
-        .chunks(2)
-        .map(|choice| &all[choice[0].to_bits() as usize * columns * rows..][..columns * rows]);
-    matrices.zip(x.chunks(columns).cycle()).flat_map(|(matrix, x)| multiply(matrix, x)).collect()
+    let one = |(choice, x): (&[f32], &[f32])| {
+        let first = choice[0].to_bits() as usize * rows;
+        let product = multiply(&all[first * columns..][..rows * columns], x);
+        bias.map_or_else(|| product.clone(), |bias| add(&product, &bias[first..], 1.0))
+    };
+    choices.chunks(2).zip(x.chunks(columns).cycle()).flat_map(one).collect()
 }
 
 pub(crate) fn mix(x: &[f32], choices: &[f32]) -> Vec<f32> {
@@ -109,4 +155,28 @@ pub(crate) fn convolve(taps: &[f32], past: &[Vec<f32>]) -> Vec<f32> {
     channels
         .map(|(c, taps)| taps.iter().rev().zip(past.iter().rev()).map(|(tap, x)| tap * x[c]).sum())
         .collect()
+}
+
+/// Replays the whole of `past`, whose rows are the decays, the strengths, and then the heads.
+pub(crate) fn delta_rule(past: &[Vec<f32>], rates: &[f32], key_heads: usize, epsilon: f32) -> Vec<f32> {
+    let heads = rates.len();
+    let size = (past[0].len() - 2 * heads) / (2 * key_heads + heads);
+    let unit = |x: &[f32]| x.iter().map(|a| a / (dot(x, x).sqrt() as f32).max(epsilon)).collect::<Vec<f32>>();
+    let mut result = Vec::new();
+    for (head, rate) in rates.iter().enumerate() {
+        // One column of S for each value of the result.
+        let (mut columns, mut q) = (vec![vec![0.0; size]; size], Vec::new());
+        for row in past {
+            let part = |index: usize| &row[2 * heads + index * size..][..size];
+            let (k, decay) =
+                (unit(part(key_heads + head % key_heads)), (rate * row[head].exp().ln_1p()).exp());
+            for (column, v) in columns.iter_mut().zip(part(2 * key_heads + head)) {
+                column.iter_mut().for_each(|s| *s *= decay);
+                *column = add(column, &k, (v - dot(&k, column) as f32) * sigmoid(row[heads + head]));
+            }
+            q = unit(part(head % key_heads));
+        }
+        result.extend(columns.iter().map(|column| dot(&q, column) as f32 / (size as f32).sqrt()));
+    }
+    result
 }

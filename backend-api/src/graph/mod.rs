@@ -9,7 +9,7 @@ pub(crate) mod wire;
 
 use std::ops::Index;
 
-pub use op::Op;
+pub use op::{Activation, Op};
 pub use shape::{Element, RowCount, Shape};
 
 use crate::error::ensure;

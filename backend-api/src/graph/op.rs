@@ -24,10 +24,12 @@ ops! {
     3 RmsNorm {
         /// Whole groups.
         1 x: ValueId,
+        /// The values in a group.
+        2 group: u32,
         /// One row, as wide as a group.
-        2 gains: WeightId,
+        3 gains: Option<WeightId>,
         /// Added to the mean square.
-        3 epsilon: f32,
+        4 epsilon: f32,
     }
     /// `scale · (weight · x) + bias`.
     4 MatMul {
@@ -40,22 +42,20 @@ ops! {
         /// One row, as wide as the result.
         4 bias: Option<WeightId>,
     }
-    /// Turns pair `i` of each head by `position · position_scale · base^(-2i / rotated) / factors[i]`.
+    /// Turns pair `i` of each head by `position · frequencies[i] / factors[i]`. Values past the pairs stay.
     5 Rope {
         /// Whole heads.
         1 x: ValueId,
         /// The values in a head.
         2 head_size: u32,
-        /// How many values at the start of each head are turned.
-        3 rotated: u32,
-        /// The base of the frequencies.
-        4 base: f32,
-        /// Multiplies the position.
-        5 position_scale: f32,
-        /// Whether pair `i` is values `i` and `i + rotated / 2`, and not `2i` and `2i + 1`.
-        6 halves: bool,
+        /// Radians for each position, one for each pair. They carry any scaling, such as YaRN's.
+        3 frequencies: Vec<f32>,
+        /// Whether pair `i` of `n` is values `i` and `i + n`, and not `2i` and `2i + 1`.
+        4 halves: bool,
         /// One divisor for each pair.
-        7 factors: Option<WeightId>,
+        5 factors: Option<WeightId>,
+        /// Multiplies the pairs.
+        6 magnitude: f32,
     }
     /// Stores the step's keys and values, then lets each token attend to itself and its sequence's past.
     ///
@@ -78,13 +78,17 @@ ops! {
         7 scale: f32,
         /// How many positions a token sees, its own included; all of them if absent.
         8 window: Option<u32>,
+        /// For each query head, a score that joins the softmax and has no value.
+        9 sinks: Option<WeightId>,
     }
-    /// `silu(gate) · up`.
-    7 SwiGlu {
-        /// Goes through the activation.
+    /// `activation(gate) · up`.
+    7 Gate {
+        /// Goes through the activation. It has the shape of `up`, or one value for each row.
         1 gate: ValueId,
-        /// Multiplies it.
-        2 up: ValueId,
+        /// Multiplies it; 1 if absent.
+        2 up: Option<ValueId>,
+        /// The activation.
+        3 activation: Activation,
     }
     /// `a + scale · b`.
     8 Add {
@@ -95,7 +99,7 @@ ops! {
         /// Multiplies `b`.
         3 scale: f32,
     }
-    /// Chooses each token's experts by softmax: the likeliest first, and the lower number in a tie.
+    /// Chooses each token's experts by their weights: the largest first, and the lower number in a tie.
     9 Route {
         /// One for each expert.
         1 logits: ValueId,
@@ -103,6 +107,16 @@ ops! {
         2 count: u32,
         /// Whether the chosen weights are rescaled to sum to 1.
         3 normalize: bool,
+        /// Whether a weight is the sigmoid of its logit, and not its share of a softmax.
+        4 sigmoid: bool,
+        /// With `sigmoid`, added to the weights for choosing, and not for mixing.
+        5 bias: Option<WeightId>,
+        /// For each expert, a factor on its final weight.
+        6 gains: Option<WeightId>,
+        /// The experts are this many equal groups, up to 64, each ranked by the sum of its two best.
+        7 groups: u32,
+        /// How many of the best groups the experts are chosen from.
+        8 groups_used: u32,
     }
     /// Multiplies by each chosen expert's matrix. The results lie side by side, in the order of the choices.
     10 ExpertMatMul {
@@ -112,6 +126,8 @@ ops! {
         2 choices: ValueId,
         /// The experts.
         3 weight: WeightId,
+        /// One row for each expert, added to its result.
+        4 bias: Option<WeightId>,
     }
     /// Sums the experts' results by their weights.
     11 Mix {
@@ -139,6 +155,98 @@ ops! {
         /// Each sequence's previous inputs: one row fewer than there are taps.
         3 state: CacheId,
     }
+    /// The gated delta rule. For each value head `h`, with `q` and `k` of head `h mod key_heads` made unit vectors:
+    ///
+    /// ```text
+    /// S ← S · exp(rates[h] · softplus(decay[h]))
+    /// S ← S + k ⊗ (v - kᵀS) · sigmoid(strength[h])
+    /// result = qᵀS / √size
+    /// ```
+    15 DeltaRule {
+        /// The query heads, the key heads and the value heads, all of one size.
+        1 qkv: ValueId,
+        /// One for each value head.
+        2 decay: ValueId,
+        /// One for each value head.
+        3 strength: ValueId,
+        /// One for each value head; they are negative.
+        4 rates: WeightId,
+        /// Each sequence's matrices `S`, one row for each value head.
+        5 state: CacheId,
+        /// The number of query heads, and of key heads.
+        6 key_heads: u32,
+        /// The least length that a query or a key is divided by.
+        7 epsilon: f32,
+    }
+    /// From each group of values in a row, takes `len` of them.
+    16 Slice {
+        /// Whole groups.
+        1 x: ValueId,
+        /// The values in a group.
+        2 group: u32,
+        /// The first to take.
+        3 start: u32,
+        /// How many to take.
+        4 len: u32,
+    }
+    /// Multiplies each token's row by `1 + growth · ln(1 + ⌊position / period⌋)`.
+    17 Temperature {
+        /// One row for each token.
+        1 x: ValueId,
+        /// How fast the factor grows.
+        2 growth: f32,
+        /// The positions for which it stays the same.
+        3 period: u32,
+    }
+    /// Multiplies by one number that is a weight.
+    18 Scale {
+        /// Any floats.
+        1 x: ValueId,
+        /// One value.
+        2 factor: WeightId,
+    }
+    /// `cap · tanh(x / cap)`.
+    19 SoftCap {
+        /// Any floats.
+        1 x: ValueId,
+        /// The bound.
+        2 cap: f32,
+    }
+    /// Cuts the rows of `a` and of `b` into equal groups, and puts each of `b`'s after the same one of `a`'s.
+    20 Join {
+        /// Whole groups.
+        1 a: ValueId,
+        /// Whole groups.
+        2 b: ValueId,
+        /// How many groups.
+        3 groups: u32,
+    }
+    /// Chooses every matrix of a weight in order for each token, so that [`Op::ExpertMatMul`] gives each head its own.
+    21 Heads {
+        /// How many there are.
+        1 count: u32,
+    }
+}
+
+/// What [`Op::Gate`] applies to its gate. The discriminant is its number in the ABI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `x · sigmoid(x)`.
+    Silu,
+    /// GELU, in its approximation by `tanh`.
+    Gelu,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// `x`.
+    Identity,
+    /// `x · sigmoid(1.702 · x)` with `x` held to at most 7. `up` is held to ±7, and then has 1 added.
+    ClampedSilu,
+}
+
+impl Activation {
+    /// Each of them, in the order of their numbers.
+    pub const ALL: &[Self] = &[Self::Silu, Self::Gelu, Self::Sigmoid, Self::Identity, Self::ClampedSilu];
 }
 
 impl Op {

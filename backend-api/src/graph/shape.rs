@@ -1,6 +1,6 @@
 //! The shape of each op's result, and the rules that its operands must keep.
 
-use super::{Graph, MAX_DIMENSION, MAX_EXPERTS, Op, ValueId, WeightId};
+use super::{Cache, Graph, MAX_DIMENSION, MAX_EXPERTS, Op, ValueId, Weight, WeightId};
 use crate::error::ensure;
 use crate::{Error, Limits, Result};
 
@@ -97,6 +97,12 @@ impl Operands<'_> {
         Ok(weight.columns)
     }
 
+    fn optional_vector(&self, id: Option<WeightId>, len: u32) -> Result<()> {
+        let found = id.map_or(Ok(len), |id| self.vector(id))?;
+        ensure!(found == len, "a vector has {found} values, and {len} are needed");
+        Ok(())
+    }
+
     fn result(&self, op: &Op) -> Result<Shape> {
         let graph = self.0;
         Ok(match *op {
@@ -105,8 +111,9 @@ impl Operands<'_> {
                 ensure!(graph[table].experts == 0, "the table has experts");
                 Shape::floats(RowCount::Tokens, graph[table].columns)
             }
-            Op::RmsNorm { x, gains, .. } => {
-                let (x, group) = (self.floats(x)?, self.vector(gains)?);
+            Op::RmsNorm { x, group, gains, .. } => {
+                let x = self.floats(x)?;
+                self.optional_vector(gains, group)?;
                 ensure!(x.width.is_multiple_of(group), "{} values are not groups of {group}", x.width);
                 x
             }
@@ -114,20 +121,20 @@ impl Operands<'_> {
                 let (x, weight) = (self.floats(x)?, graph[weight]);
                 ensure!(weight.multiplied && weight.experts == 0, "the weight is not a plain matrix");
                 ensure!(x.width == weight.columns, "{} values meet rows of {}", x.width, weight.columns);
-                let biases = bias.map_or(Ok(weight.rows), |bias| self.vector(bias))?;
-                ensure!(biases == weight.rows, "{biases} biases meet {} results", weight.rows);
+                self.optional_vector(bias, weight.rows)?;
                 Shape { width: weight.rows, ..x }
             }
-            Op::Rope { x, head_size, rotated, factors, .. } => {
-                let width = self.per_token(x)?;
+            Op::Rope { x, head_size, ref frequencies, factors, .. } => {
+                let (width, pairs) = (self.per_token(x)?, frequencies.len());
                 ensure!(width.is_multiple_of(head_size), "{width} values are not heads of {head_size}");
-                let pairs = rotated.is_multiple_of(2) && (2..=head_size).contains(&rotated);
-                ensure!(pairs, "{rotated} values of a head of {head_size} cannot be turned in pairs");
-                let given = factors.map_or(Ok(rotated / 2), |factors| self.vector(factors))?;
-                ensure!(given == rotated / 2, "{given} factors meet {} pairs", rotated / 2);
+                ensure!(
+                    (1..=head_size as usize / 2).contains(&pairs),
+                    "a head of {head_size} lacks {pairs} pairs"
+                );
+                self.optional_vector(factors, pairs as u32)?;
                 graph[x]
             }
-            Op::Attention { q, k, v, keys, values, value_size, window, .. } => {
+            Op::Attention { q, k, v, keys, values, value_size, window, sinks, .. } => {
                 let (q, k, stored) = (self.per_token(q)?, self.per_token(k)?, graph[keys]);
                 ensure!(
                     stored.pool.is_some() && k == stored.heads * stored.width,
@@ -135,6 +142,7 @@ impl Operands<'_> {
                 );
                 ensure!(q.is_multiple_of(k), "the query heads are not a multiple of the KV heads");
                 ensure!(window != Some(0), "the window is empty");
+                self.optional_vector(sinks, q / stored.width)?;
                 let fits = match (v, values) {
                     (None, None) => value_size <= stored.width,
                     (Some(v), Some(values)) if values != keys => {
@@ -147,22 +155,37 @@ impl Operands<'_> {
                 ensure!(fits, "the values misfit their cache");
                 Shape::floats(RowCount::Tokens, (q / stored.width).saturating_mul(value_size))
             }
-            Op::SwiGlu { gate: a, up: b } | Op::Add { a, b, .. } => self.alike(&[a, b])?,
+            Op::Gate { gate, up, .. } => {
+                let (gate, up) = (self.floats(gate)?, self.floats(up.unwrap_or(gate))?);
+                ensure!(gate == up || gate == Shape { width: 1, ..up }, "its operands differ in shape");
+                up
+            }
+            Op::Add { a, b, .. } => self.alike(&[a, b])?,
             Op::Sum { ref parts } => self.alike(parts)?,
-            Op::Route { logits, count, .. } => {
+            Op::Route { logits, count, sigmoid, bias, gains, groups, groups_used, .. } => {
                 let Shape { rows, width, .. } = self.floats(logits)?;
+                ensure!(sigmoid || bias.is_none(), "a softmax takes no bias");
+                self.optional_vector(bias, width)?;
+                self.optional_vector(gains, width)?;
+                let even = groups <= 64 && width.is_multiple_of(groups) && groups_used <= groups;
+                ensure!(
+                    even && count <= width / groups * groups_used,
+                    "the groups do not hold {count} experts"
+                );
                 ensure!(
                     count <= width && width <= MAX_EXPERTS,
                     "{count} of {width} experts cannot be chosen"
                 );
                 Shape { rows, width: count, element: Element::Choice }
             }
-            Op::ExpertMatMul { x, choices, weight } => {
+            Op::ExpertMatMul { x, choices, weight, bias } => {
                 let (x, weight) = (self.floats(x)?, graph[weight]);
                 let count = self.choices(choices, x)?;
                 ensure!(weight.multiplied && count <= weight.experts, "the weight has too few experts");
                 let fits = x.width == weight.columns || x.width == weight.columns.saturating_mul(count);
                 ensure!(fits, "{} values meet rows of {}", x.width, weight.columns);
+                let fits = |bias: Weight| bias == Weight::table(bias.encoding, weight.rows, weight.experts);
+                ensure!(bias.is_none_or(|bias| fits(graph[bias])), "the biases misfit");
                 Shape { width: weight.rows.saturating_mul(count), ..x }
             }
             Op::Mix { x, choices } => {
@@ -175,8 +198,39 @@ impl Operands<'_> {
             Op::ShortConv { x, taps, state } => {
                 let (width, taps, state) = (self.per_token(x)?, graph[taps], graph[state]);
                 ensure!(taps.rows == width && !taps.multiplied && taps.experts == 0, "the taps misfit");
-                ensure!(state == super::Cache::state(taps.columns - 1, width), "the state misfits");
+                ensure!(state == Cache::state(taps.columns - 1, width), "the state misfits");
                 graph[x]
+            }
+            Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, .. } => {
+                let (width, heads) = (self.per_token(qkv)?, self.per_token(decay)?);
+                self.alike(&[decay, strength])?;
+                self.optional_vector(Some(rates), heads)?;
+                ensure!(heads.is_multiple_of(key_heads), "{heads} value heads cannot share {key_heads} keys");
+                let size = width / (2 * key_heads + heads);
+                ensure!(size * (2 * key_heads + heads) == width, "{width} values are not whole heads");
+                ensure!(graph[state] == Cache::state(heads, size.saturating_mul(size)), "the state misfits");
+                Shape::floats(RowCount::Tokens, heads * size)
+            }
+            Op::Slice { x, group, start, len } => {
+                let x = self.floats(x)?;
+                ensure!(
+                    x.width.is_multiple_of(group) && start.saturating_add(len) <= group,
+                    "it leaves its group"
+                );
+                Shape { width: x.width / group * len, ..x }
+            }
+            Op::Scale { x, factor } => self.optional_vector(Some(factor), 1).and(self.floats(x))?,
+            Op::SoftCap { x, .. } => self.floats(x)?,
+            Op::Join { a, b, groups } => {
+                let (a, b) = (self.floats(a)?, self.floats(b)?);
+                let whole = a.width.is_multiple_of(groups) && b.width.is_multiple_of(groups);
+                ensure!(whole && a.rows == b.rows, "its operands are not {groups} groups in the same rows");
+                Shape { width: a.width + b.width, ..a }
+            }
+            Op::Heads { count } => Shape { rows: RowCount::Tokens, width: count, element: Element::Choice },
+            Op::Temperature { x, period, .. } => {
+                ensure!(period > 0, "the period is empty");
+                Shape::floats(RowCount::Tokens, self.per_token(x)?)
             }
         })
     }

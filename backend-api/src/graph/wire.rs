@@ -5,7 +5,7 @@
 use abi_stable::StableAbi;
 use abi_stable::std_types::RVec;
 
-use super::{Cache, CacheId, Element, Graph, Op, RowCount, ValueId, Weight, WeightId};
+use super::{Activation, Cache, CacheId, Element, Graph, Op, RowCount, ValueId, Weight, WeightId};
 use crate::{Encoding, Error, Result};
 
 const WEIGHT: u32 = 0x1_0000;
@@ -109,6 +109,7 @@ scalars! {
     Encoding: |encoding| encoding.id(), |bits| Encoding::from_id(bits);
     RowCount: |rows| rows as u32, |bits| [RowCount::Tokens, RowCount::Outputs].get(bits as usize).copied();
     Element: |element| element as u32, |bits| [Element::Float, Element::Choice].get(bits as usize).copied();
+    Activation: |activation| activation as u32, |bits| Activation::ALL.get(bits as usize).copied();
     ValueId: |id| id.0, |bits| Some(ValueId(bits)), Value;
     WeightId: |id| id.0, |bits| Some(WeightId(bits)), Weight;
     CacheId: |id| id.0, |bits| Some(CacheId(bits)), Cache;
@@ -270,7 +271,17 @@ mod tests {
         let y = graph.push(Op::MatMul { x, weight, scale: 0.5, bias: None }).unwrap();
         let keys = graph.cache(Cache::paged(2, Encoding::F16, 2, 32)).unwrap();
         let (v, values, window) = (None, None, Some(9));
-        let z = graph.push(Op::Attention { q: x, k: y, v, keys, values, value_size: 32, scale: 1.0, window });
+        let z = graph.push(Op::Attention {
+            q: x,
+            k: y,
+            v,
+            keys,
+            values,
+            value_size: 32,
+            scale: 1.0,
+            window,
+            sinks: None,
+        });
         let sum = graph.push(Op::Sum { parts: vec![x, y, z.unwrap()] }).unwrap();
         graph.output(sum).unwrap();
         graph

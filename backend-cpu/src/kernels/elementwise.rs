@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use plimsoll_backend_api::graph::Activation;
+
 use super::{Running, Simd};
 
 /// Up to eight values, with zeros after them.
@@ -14,10 +16,10 @@ fn padded(values: &[f32]) -> [f32; 8] {
 }
 
 #[inline(always)]
-pub(super) unsafe fn rms_norm<S: Simd>(x: &[f32], gains: &[f32], epsilon: f32, out: &mut [f32]) {
+pub(super) unsafe fn rms_norm<S: Simd>(x: &[f32], group: usize, gains: Option<&[f32]>, epsilon: f32, out: &mut [f32]) {
     // SAFETY: the caller vouches for the instruction set.
     let s = unsafe { S::new() };
-    for (x, out) in x.chunks(gains.len()).zip(out.chunks_mut(gains.len())) {
+    for (x, out) in x.chunks(group).zip(out.chunks_mut(group)) {
         let (whole, rest) = x.as_chunks::<16>();
         let mut squares = [s.splat(0.0); 2];
         for values in whole {
@@ -27,9 +29,24 @@ pub(super) unsafe fn rms_norm<S: Simd>(x: &[f32], gains: &[f32], epsilon: f32, o
         }
         let total = s.sum_lanes(s.add(squares[0], squares[1])) + rest.iter().map(|x| x * x).sum::<f32>();
         let scale = 1.0 / (total / x.len() as f32 + epsilon).sqrt();
-        for ((out, x), gain) in out.iter_mut().zip(x).zip(gains) {
-            *out = x * scale * gain;
+        for (out, x) in out.iter_mut().zip(x) {
+            *out = x * scale;
         }
+        for (out, gain) in out.iter_mut().zip(gains.unwrap_or_default()) {
+            *out *= gain;
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn soft_cap<S: Simd>(x: &[f32], cap: f32, out: &mut [f32]) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    for (x, out) in x.chunks(8).zip(out.chunks_mut(8)) {
+        // tanh(y) is 2 / (1 + exp(-2y)) - 1.
+        let denominator = s.add(s.splat(1.0), s.exp(s.mul(s.load(&padded(x)), s.splat(-2.0 / cap))));
+        let capped = s.store(s.add(s.div(s.splat(2.0 * cap), denominator), s.splat(-cap)));
+        out.iter_mut().zip(capped).for_each(|(out, x)| *out = x);
     }
 }
 
@@ -42,22 +59,36 @@ pub(super) unsafe fn add_scaled<S: Simd>(x: &[f32], scale: f32, out: &mut [f32])
 }
 
 #[inline(always)]
-fn gated<S: Simd>(s: S, gates: &[f32; 8], values: &[f32; 8]) -> [f32; 8] {
-    let gates = s.load(gates);
-    let denominator = s.add(s.splat(1.0), s.exp(s.mul(gates, s.splat(-1.0))));
-    s.store(s.div(s.mul(gates, s.load(values)), denominator))
+fn gated<S: Simd>(s: S, activation: Activation, gates: &[f32; 8], values: &[f32; 8]) -> [f32; 8] {
+    let (x, up) = (s.load(gates), s.load(values));
+    // Each is a factor over `1 + exp(exponent)`.
+    let (factor, exponent) = match activation {
+        Activation::Silu => (s.mul(x, up), s.mul(x, s.splat(-1.0))),
+        Activation::Sigmoid => (up, s.mul(x, s.splat(-1.0))),
+        Activation::Gelu => {
+            // (1 + tanh(y)) / 2 is sigmoid(2y), and this is -2 · √(2/π).
+            const SLOPE: f32 = -1.595_769;
+            (s.mul(x, up), s.mul(x, s.mul_add(s.mul(x, x), s.splat(SLOPE * 0.044715), s.splat(SLOPE))))
+        }
+        Activation::ClampedSilu => {
+            let (x, up) = (s.min(s.splat(7.0), x), s.min(s.splat(7.0), s.max(s.splat(-7.0), up)));
+            (s.mul_add(x, up, x), s.mul(x, s.splat(-1.702)))
+        }
+        _ => return s.store(s.mul(x, up)),
+    };
+    s.store(s.div(factor, s.add(s.splat(1.0), s.exp(exponent))))
 }
 
 #[inline(always)]
-pub(super) unsafe fn gate<S: Simd>(gates: &[f32], values: &mut [f32]) {
+pub(super) unsafe fn gate<S: Simd>(activation: Activation, gates: &[f32], values: &mut [f32]) {
     // SAFETY: the caller vouches for the instruction set.
     let s = unsafe { S::new() };
     let ((gates, last_gates), (values, last)) = (gates.as_chunks(), values.as_chunks_mut());
     for (gates, values) in gates.iter().zip(values) {
-        *values = gated(s, gates, values);
+        *values = gated(s, activation, gates, values);
     }
     if !last.is_empty() {
-        last.copy_from_slice(&gated(s, &padded(last_gates), &padded(last))[..last.len()]);
+        last.copy_from_slice(&gated(s, activation, &padded(last_gates), &padded(last))[..last.len()]);
     }
 }
 
@@ -117,9 +148,9 @@ pub(super) unsafe fn store_halves<S: Simd>(values: &[f32], out: &mut [u16], stri
     }
 }
 
-/// The sine and cosine of angles within half a turn of zero: a series for half the angle, then doubled.
+/// The sine and cosine of angles within half a turn of zero, times `magnitude`: a series for half the angle, then doubled.
 #[inline(always)]
-fn sin_cos<S: Simd>(s: S, turns: &[f32; 8]) -> ([f32; 8], [f32; 8]) {
+fn sin_cos<S: Simd>(s: S, turns: &[f32; 8], magnitude: f32) -> ([f32; 8], [f32; 8]) {
     let half = s.mul(s.load(turns), s.splat(std::f32::consts::PI));
     let square = s.mul(half, half);
     let (mut sin, mut cos) = (s.splat(1.0), s.splat(1.0));
@@ -128,18 +159,23 @@ fn sin_cos<S: Simd>(s: S, turns: &[f32; 8]) -> ([f32; 8], [f32; 8]) {
         cos = s.mul_add(s.mul(square, s.splat(-1.0 / (n * (n - 1.0)))), cos, s.splat(1.0));
     }
     let sin = s.mul(sin, half);
-    (s.store(s.mul(s.add(sin, sin), cos)), s.store(s.mul_sub(cos, cos, s.mul(sin, sin))))
+    let (sin, cos) = (s.mul(s.add(sin, sin), cos), s.mul_sub(cos, cos, s.mul(sin, sin)));
+    (s.store(s.mul(sin, s.splat(magnitude))), s.store(s.mul(cos, s.splat(magnitude))))
+}
+
+/// How to turn one token's heads: each pair by `position` times its `turns`, over its factor.
+pub(crate) struct Rotation<'a> {
+    pub(crate) head_size: usize,
+    pub(crate) position: f64,
+    pub(crate) turns: &'a [f64],
+    pub(crate) factors: Option<&'a [f32]>,
+    pub(crate) halves: bool,
+    pub(crate) magnitude: f32,
 }
 
 #[inline(always)]
-pub(super) unsafe fn rope<S: Simd>(
-    heads: &mut [f32],
-    head_size: usize,
-    position: f64,
-    turns: &[f64],
-    factors: Option<&[f32]>,
-    halves: bool,
-) {
+pub(super) unsafe fn rope<S: Simd>(heads: &mut [f32], rotation: &Rotation<'_>) {
+    let Rotation { head_size, position, turns, factors, halves, magnitude } = *rotation;
     const PAIRS: usize = 64;
     // Adding and taking away 1.5 · 2^52 rounds to an integer.
     const ROUND: f64 = 6_755_399_441_055_744.0;
@@ -155,7 +191,7 @@ pub(super) unsafe fn rope<S: Simd>(
         }
         let (mut sin, mut cos) = ([[0.0; 8]; PAIRS / 8], [[0.0; 8]; PAIRS / 8]);
         for index in 0..chunk.len().div_ceil(8) {
-            (sin[index], cos[index]) = sin_cos(s, &angles.as_chunks().0[index]);
+            (sin[index], cos[index]) = sin_cos(s, &angles.as_chunks().0[index], magnitude);
         }
         let (sin, cos) = (&sin.as_flattened()[..chunk.len()], &cos.as_flattened()[..chunk.len()]);
         for head in heads.chunks_mut(head_size) {

@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod delta;
 mod dense;
 mod elementwise;
 mod integer;
@@ -13,7 +14,10 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use plimsoll_backend_api::Encoding;
+use plimsoll_backend_api::graph::Activation;
 
+pub(crate) use delta::{DELTA_STRIP, DeltaStep};
+pub(crate) use elementwise::Rotation;
 use simd::Simd;
 
 /// The values in a [`Block`].
@@ -160,11 +164,13 @@ kernels! {
     /// The panel must have the rows and the width that the sweep names.
     [unsafe] dense::sweep(sweep: &Sweep, left: &[f32], right: Panel, out: &mut [f32]);
     [] integer::quantize(values: &[f32], blocks: &mut [Block]);
-    [] elementwise::rms_norm(x: &[f32], gains: &[f32], epsilon: f32, out: &mut [f32]);
-    /// Turns each head in place, by `position` times each pair's `turns` over its factor.
-    [] elementwise::rope(heads: &mut [f32], head_size: usize, position: f64, turns: &[f64], factors: Option<&[f32]>, halves: bool);
-    /// Multiplies `values` by `silu(gates)`.
-    [] elementwise::gate(gates: &[f32], values: &mut [f32]);
+    [] elementwise::rms_norm(x: &[f32], group: usize, gains: Option<&[f32]>, epsilon: f32, out: &mut [f32]);
+    [] elementwise::soft_cap(x: &[f32], cap: f32, out: &mut [f32]);
+    /// Turns each head in place.
+    [] elementwise::rope(heads: &mut [f32], rotation: &Rotation<'_>);
+    /// Multiplies `values` by the activation of `gates`.
+    [] elementwise::gate(activation: Activation, gates: &[f32], values: &mut [f32]);
+    [] delta::delta_step(step: &DeltaStep<'_>, state: &mut [f32], out: &mut [f32]);
     [] elementwise::add_scaled(x: &[f32], scale: f32, out: &mut [f32]);
     /// Turns the `seen` scores into weights and the others into zero, and rescales `sums` to the new maximum.
     [] elementwise::softmax(scores: &mut [f32], seen: Range<usize>, running: &mut Running, sums: &mut [f32]);

@@ -92,6 +92,7 @@ struct Attention<'a> {
     pool: u32,
     scale: f32,
     window: Option<u32>,
+    sinks: Option<&'a [f32]>,
 }
 
 impl Frame<'_> {
@@ -104,7 +105,7 @@ impl Frame<'_> {
         workspace: Slot,
     ) {
         let (program, graph) = (self.program, &self.program.plan.graph);
-        let Op::Attention { keys, values, scale, window, .. } = *graph.op(value) else { unreachable!() };
+        let Op::Attention { keys, values, scale, window, sinks, .. } = *graph.op(value) else { unreachable!() };
         let key_pages = Pages::new(program.caches[keys.index()], &graph[keys], true);
         let attention = Attention {
             frame: self,
@@ -116,6 +117,7 @@ impl Frame<'_> {
             pool: graph[keys].pool.unwrap_or_default(),
             scale,
             window,
+            sinks: sinks.map(|id| self.floats(id)),
         };
         attention.store(pool, &operands[1..]);
         attention.run(pool, program.slots[workspace]);
@@ -299,9 +301,11 @@ impl Attention<'_> {
         // SAFETY: the tasks that made the partials have ended, and each is borrowed once at a time.
         let parts = partials.map(|start| unsafe { self.partial(start, block) });
         for row in 0..block.span.len as usize * group {
-            let max = parts.clone().map(|(_, running)| running[row].max).fold(f32::MIN, f32::max);
+            let sink = self.sinks.map(|sinks| Running { max: sinks[block.head * group + row % group], total: 1.0 });
+            let softmaxes = parts.clone().map(|(_, running)| running[row]).chain(sink);
+            let max = softmaxes.clone().map(|running| running.max).fold(f32::MIN, f32::max);
             let share = |running: Running| if running.max == max { 1.0 } else { (running.max - max).exp() };
-            let total: f32 = parts.clone().map(|(_, running)| running[row].total * share(running[row])).sum();
+            let total: f32 = softmaxes.map(|running| running.total * share(running)).sum();
             let head = ((block.row + row / group) * kv_heads + block.head) * group + row % group;
             // SAFETY: each block has its own heads of its own tokens.
             let out = unsafe { self.result.slice_mut::<f32>(head * value_size, value_size) };

@@ -9,6 +9,8 @@ mod attention;
 mod groups;
 mod kv;
 mod multiply;
+mod recurrent;
+mod route;
 mod rows;
 
 use plimsoll_backend_api::graph::{ValueId, WeightId};
@@ -75,7 +77,7 @@ impl Program {
                 Instruction::Attend { value, ref operands, result, workspace } => {
                     frame.attend(pool, value, operands, result, workspace);
                 }
-                Instruction::Convolve { value, from, to } => frame.convolve(pool, value, from, to),
+                Instruction::Recur { value, ref operands, result } => frame.recur(pool, value, operands, result),
             }
         }
         Ok(())
@@ -113,4 +115,8 @@ impl Frame<'_> {
 struct Choice {
     expert: u32,
     weight: f32,
+}
+
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }

@@ -101,11 +101,8 @@ impl<'a> Job<'a> {
             Experts { groups, sorted, choices, per_token, per_input }
         });
         for group in experts.iter().flat_map(|experts| experts.groups) {
-            product
-                .gate
-                .iter()
-                .chain([&product.weight])
-                .try_for_each(|&id| frame.matrix(id, group.expert).map(drop))?;
+            frame.matrix(product.weight, group.expert)?;
+            product.gate.map(|(gate, _)| frame.matrix(gate, group.expert)).transpose()?;
         }
 
         let rows = weight.rows as usize;
@@ -175,7 +172,10 @@ impl<'a> Job<'a> {
             (Some(slot), _) => out.copy_from_slice(unsafe {
                 frame.program.slots[slot].slice(vector * self.rows + rows.start, rows.len())
             }),
-            (None, Some(bias)) => out.copy_from_slice(&frame.floats(bias)[rows]),
+            (None, Some(bias)) => {
+                let expert = self.experts.map_or(0, |experts| experts.choices[vector].expert as usize);
+                out.copy_from_slice(&frame.floats(bias)[expert * self.rows..][rows]);
+            }
             (None, None) => out.fill(0.0),
         }
     }
@@ -213,9 +213,9 @@ impl<'a> Job<'a> {
         for start in rows.clone().step_by(TILE_ROWS) {
             let rows = start..rows.end.min(start + TILE_ROWS);
             multiply(product.weight, &rows, sums);
-            if let Some(gate) = product.gate {
+            if let Some((gate, activation)) = product.gate {
                 multiply(gate, &rows, gates);
-                frame.kernels.gate(TileRow::flatten(gates), TileRow::flatten(sums));
+                frame.kernels.gate(activation, TileRow::flatten(gates), TileRow::flatten(sums));
             }
             vectors
                 .iter()

@@ -3,7 +3,7 @@
 use plimsoll_backend_api::graph::{Op, ValueId};
 
 use super::{Choice, Frame};
-use crate::kernels::BLOCK;
+use crate::kernels::{BLOCK, Rotation};
 use crate::lower::Slot;
 use crate::pool::Pool;
 
@@ -34,10 +34,13 @@ impl Frame<'_> {
             program.slots[operands[index]].slice::<f32>(row * width, width)
         };
         let op = program.plan.graph.op(value);
-        if let Op::Route { logits, normalize, .. } = *op {
+        if let Op::Route { .. } | Op::Heads { .. } = op {
             // SAFETY: each task has its own rows.
             let choices = unsafe { program.slots[result].slice_mut(row * width, width) };
-            return route(operand(0, row, self.width(logits)), normalize, choices);
+            return match *op {
+                Op::Route { logits, .. } => self.route(op, operand(0, row, self.width(logits)), choices),
+                _ => (0..).zip(choices).for_each(|(expert, choice)| *choice = Choice { expert, weight: 1.0 }),
+            };
         }
         // SAFETY: each task has its own rows.
         let out = unsafe { program.slots[result].slice_mut::<f32>(row * width, width) };
@@ -49,26 +52,45 @@ impl Frame<'_> {
                 layout.decode_row(matrix, self.step.tokens[row] as usize, out);
                 out.iter_mut().for_each(|x| *x *= scale);
             }
-            Op::RmsNorm { gains, epsilon, .. } => {
-                kernels.rms_norm(operand(0, row, width), self.floats(gains), epsilon, out);
+            Op::RmsNorm { group, gains, epsilon, .. } => {
+                kernels.rms_norm(operand(0, row, width), group as usize, gains.map(|id| self.floats(id)), epsilon, out);
             }
-            Op::Rope { head_size, halves, factors, .. } => {
-                let (start, span) =
-                    self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
-                let position = f64::from(span.position) + (row - start) as f64;
+            Op::Scale { factor, .. } => {
+                out.fill(0.0);
+                kernels.add_scaled(operand(0, row, width), self.floats(factor)[0], out);
+            }
+            Op::SoftCap { cap, .. } => kernels.soft_cap(operand(0, row, width), cap, out),
+            Op::Join { a, b, groups } => {
+                let (first, second) = (operand(0, row, self.width(a)), operand(1, row, self.width(b)));
+                let parts = first.chunks(first.len() / groups as usize).zip(second.chunks(second.len() / groups as usize));
+                for ((a, b), out) in parts.zip(out.chunks_mut(width / groups as usize)) {
+                    out[..a.len()].copy_from_slice(a);
+                    out[a.len()..].copy_from_slice(b);
+                }
+            }
+            Op::Rope { head_size, halves, factors, magnitude, .. } => {
+                let (position, factors) = (self.position(row).into(), factors.map(|id| self.floats(id)));
                 out.copy_from_slice(operand(0, row, width));
-                kernels.rope(
-                    out,
-                    head_size as usize,
-                    position,
-                    table,
-                    factors.map(|id| self.floats(id)),
-                    halves,
-                );
+                kernels.rope(out, &Rotation { head_size: head_size as usize, position, turns: table, factors, halves, magnitude });
             }
-            Op::SwiGlu { .. } => {
-                out.copy_from_slice(operand(1, row, width));
-                kernels.gate(operand(0, row, width), out);
+            Op::Temperature { growth, period, .. } => {
+                out.fill(0.0);
+                kernels.add_scaled(operand(0, row, width), 1.0 + growth * ((self.position(row) / period) as f32).ln_1p(), out);
+            }
+            Op::Gate { gate, up, activation } => {
+                match up {
+                    Some(_) => out.copy_from_slice(operand(1, row, width)),
+                    None => out.fill(1.0),
+                }
+                match *operand(0, row, self.width(gate)) {
+                    [gate] => out.chunks_mut(BLOCK).for_each(|out| kernels.gate(activation, &[gate; BLOCK][..out.len()], out)),
+                    ref gates => kernels.gate(activation, gates, out),
+                }
+            }
+            Op::Slice { x, group, start, len } => {
+                for (from, to) in operand(0, row, self.width(x)).chunks(group as usize).zip(out.chunks_mut(len as usize)) {
+                    to.copy_from_slice(&from[start as usize..][..len as usize]);
+                }
             }
             Op::Add { scale, .. } => {
                 out.copy_from_slice(operand(0, row, width));
@@ -92,54 +114,9 @@ impl Frame<'_> {
         }
     }
 
-    pub(super) fn convolve(&self, pool: &mut Pool, value: ValueId, from: Slot, to: Slot) {
-        let program = self.program;
-        let Op::ShortConv { taps, state, .. } = *program.plan.graph.op(value) else { unreachable!() };
-        let (width, kept) = (self.width(value), program.plan.graph[state].heads as usize);
-        pool.run(self.step.spans.len(), &|index, _| {
-            let (start, span) = self.step.placed_spans().nth(index).expect("a span for each task");
-            let (start, len) = (start * width, span.len as usize * width);
-            // SAFETY: each span has its own rows and its own sequence.
-            let (x, out, past) = unsafe {
-                let past = program.caches[state.index()]
-                    .slice_mut(span.sequence as usize * kept * width, kept * width);
-                (
-                    program.slots[from].slice::<f32>(start, len),
-                    program.slots[to].slice_mut::<f32>(start, len),
-                    past,
-                )
-            };
-            if span.position == 0 {
-                past.fill(0.0);
-            }
-            for (x, out) in x.chunks(width).zip(out.chunks_mut(width)) {
-                for (channel, taps) in self.floats(taps).chunks(kept + 1).enumerate() {
-                    let history = past[channel..].iter().step_by(width).chain([&x[channel]]);
-                    out[channel] = history.zip(taps).map(|(x, tap)| x * tap).sum();
-                }
-                past.copy_within(width.., 0);
-                past[(kept - 1) * width..].copy_from_slice(x);
-            }
-        });
+    /// The position of a token in its sequence.
+    fn position(&self, row: usize) -> u32 {
+        let (start, span) = self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
+        span.position + (row - start) as u32
     }
-}
-
-/// The order is total, so the choices are distinct experts even among NaNs.
-fn route(logits: &[f32], normalize: bool, choices: &mut [Choice]) {
-    for (expert, &logit) in logits.iter().enumerate() {
-        let held = expert.min(choices.len());
-        let rank = choices[..held].partition_point(|choice| choice.weight.total_cmp(&logit).is_ge());
-        if rank < choices.len() {
-            choices.copy_within(rank..held.min(choices.len() - 1), rank + 1);
-            choices[rank] = Choice { expert: expert as u32, weight: logit };
-        }
-    }
-    let max = choices[0].weight;
-    choices.iter_mut().for_each(|choice| choice.weight = (choice.weight - max).exp());
-    let total: f32 = if normalize {
-        choices.iter().map(|choice| choice.weight).sum()
-    } else {
-        logits.iter().map(|logit| (logit - max).exp()).sum()
-    };
-    choices.iter_mut().for_each(|choice| choice.weight /= total);
 }

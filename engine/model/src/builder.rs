@@ -1,6 +1,6 @@
 //! Builds one stage's graph, tying each weight to the part of a tensor that it is.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use plimsoll_backend_api::graph::{Cache, CacheId, Graph, Op, Shape, ValueId, Weight, WeightId};
 use plimsoll_gguf::{Encoding, Gguf, Tensor};
@@ -19,7 +19,8 @@ pub(crate) struct Matrix {
 
 impl Matrix {
     pub(crate) fn rows(&self, units: &Range<u32>, unit: u32) -> Self {
-        let rows = units.start * unit..units.end * unit;
+        let first = self.source.rows.start;
+        let rows = first + units.start * unit..first + units.end * unit;
         Self { source: Source { rows, ..self.source.clone() }, ..self.clone() }
     }
 
@@ -28,6 +29,19 @@ impl Matrix {
         let columns = units.start * unit..units.end * unit;
         let bias = self.bias.clone().filter(|_| units.start == 0);
         Self { source: Source { columns, ..self.source.clone() }, experts: self.experts, bias }
+    }
+
+    pub(crate) fn height(&self) -> u32 {
+        self.source.rows.len() as u32
+    }
+
+    /// The same as one matrix for each head, all of which every token uses.
+    pub(crate) fn for_heads(self) -> Self {
+        Self { source: Source { routed: false, ..self.source }, ..self }
+    }
+
+    pub(crate) fn with_bias(self, bias: Tensor) -> Self {
+        Self { bias: Some(bias), ..self }
     }
 
     /// The fewest units of `unit` columns that are whole blocks.
@@ -39,7 +53,7 @@ impl Matrix {
 
 pub(crate) struct Builder<'a> {
     file: &'a Gguf,
-    pub(crate) params: &'a Params,
+    pub(crate) params: &'a Params<'a>,
     pub(crate) options: &'a Options,
     /// The block's number; `None` in the input and the output.
     pub(crate) layer: Option<u32>,
@@ -50,7 +64,12 @@ pub(crate) struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    pub(crate) fn new(file: &'a Gguf, params: &'a Params, options: &'a Options, layer: Option<u32>) -> Self {
+    pub(crate) fn new(
+        file: &'a Gguf,
+        params: &'a Params<'a>,
+        options: &'a Options,
+        layer: Option<u32>,
+    ) -> Self {
         Self {
             file,
             params,
@@ -64,6 +83,16 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn finish(mut self, role: Role, result: ValueId) -> Result<Stage> {
+        // Some quantizers put a factor beside a weight. Leaving it out would give wrong text, and no error.
+        let factors = self
+            .sources
+            .iter()
+            .filter_map(|source| Some(format!("{}scale", source.tensor.name().strip_suffix("weight")?)));
+        let unused =
+            |name: &String| self.has(name) && self.sources.iter().all(|source| source.tensor.name() != name);
+        if let Some(name) = factors.into_iter().find(unused) {
+            return Err(Error::Feature(format!("the separate factor {name:?}")));
+        }
         self.graph.output(result)?;
         Ok(Stage { role, graph: self.graph, sources: self.sources, lanes: self.lanes })
     }
@@ -91,7 +120,12 @@ impl<'a> Builder<'a> {
         self.layer.map_or_else(|| format!("{stem}.{kind}"), |layer| format!("blk.{layer}.{stem}.{kind}"))
     }
 
-    fn tensor(&self, name: &str, expected: &[u32]) -> Result<Tensor> {
+    /// This block's value of a key that is given once, or for each layer.
+    pub(crate) fn count(&self, key: &str, default: Option<u32>, range: RangeInclusive<u32>) -> Result<u32> {
+        self.params.keys.of_layer(key, self.layer.unwrap_or(0), default, range)
+    }
+
+    pub(crate) fn tensor(&self, name: &str, expected: &[u32]) -> Result<Tensor> {
         let tensor = self.file.tensor(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
         // Writers may leave out trailing dimensions of 1, or add them.
         let agrees = (0..4).all(|axis| {
@@ -124,8 +158,21 @@ impl<'a> Builder<'a> {
     /// A whole tensor that is looked up. `multiplied` says that another stage multiplies by it.
     pub(crate) fn table(&mut self, name: &str, shape: &[u32], multiplied: bool) -> Result<WeightId> {
         let (columns, rows) = (0..shape[0], 0..shape.get(1).copied().unwrap_or(1));
-        let source = Source { tensor: self.tensor(name, shape)?, rows, columns };
+        let source = Source { tensor: self.tensor(name, shape)?, rows, columns, routed: false };
         self.declare(source, if multiplied { Weight::matrix } else { Weight::table })
+    }
+
+    /// The values `columns` of a vector of `len`, if the file has it.
+    pub(crate) fn optional_vector(
+        &mut self,
+        name: &str,
+        len: u32,
+        columns: Range<u32>,
+    ) -> Result<Option<WeightId>> {
+        let tensor = self.has(name).then(|| self.tensor(name, &[len])).transpose()?;
+        tensor
+            .map(|tensor| self.declare(Source { tensor, rows: 0..1, columns, routed: false }, Weight::table))
+            .transpose()
     }
 
     /// The matrix `stem`, with its bias if the file has one; or one matrix for each of `experts`.
@@ -135,20 +182,49 @@ impl<'a> Builder<'a> {
             tensor: self.tensor(&self.name(stem, "weight"), shape)?,
             rows: 0..rows,
             columns: 0..columns,
+            routed: experts > 0,
         };
         let bias = Some(self.name(stem, "bias")).filter(|name| self.has(name));
-        if bias.is_some() && experts > 0 {
-            return Err(Error::Feature("a bias on experts".into()));
+        let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?;
+        Ok(Matrix { source, experts, bias })
+    }
+
+    /// Matrices with these names and heights. If the first is absent, they lie one under another in `fused`.
+    pub(crate) fn matrices<const N: usize>(
+        &self,
+        fused: &str,
+        parts: [(&str, u32); N],
+        columns: u32,
+        experts: u32,
+    ) -> Result<[Matrix; N]> {
+        let has = |stem: &str| self.has(&self.name(stem, "weight"));
+        let height = parts.iter().map(|(_, rows)| rows).sum();
+        let whole = (!has(parts[0].0) && has(fused))
+            .then(|| self.matrix(fused, columns, height, experts))
+            .transpose()?;
+        let mut matrices: Vec<Matrix> = Vec::new();
+        for (stem, rows) in parts {
+            let first = matrices.iter().map(Matrix::height).sum();
+            matrices.push(match &whole {
+                Some(whole) => whole.rows(&(first..first + rows), 1),
+                None => self.matrix(stem, columns, rows, experts)?,
+            });
         }
-        Ok(Matrix { source, experts, bias: bias.map(|name| self.tensor(&name, &[rows])).transpose()? })
+        Ok(std::array::from_fn(|index| matrices[index].clone()))
+    }
+
+    fn bias(&mut self, matrix: &Matrix) -> Result<Option<WeightId>> {
+        let (rows, columns) = (0..matrix.experts.max(1), matrix.source.rows.clone());
+        matrix
+            .bias
+            .clone()
+            .map(|tensor| self.declare(Source { tensor, rows, columns, routed: false }, Weight::table))
+            .transpose()
     }
 
     pub(crate) fn multiply(&mut self, x: ValueId, matrix: Matrix, scale: f32) -> Result<ValueId> {
-        let columns = matrix.source.rows.clone();
-        let weight = self.declare(matrix.source, Weight::matrix)?;
-        let bias =
-            matrix.bias.map(|tensor| self.declare(Source { tensor, rows: 0..1, columns }, Weight::table));
-        self.op(Op::MatMul { x, weight, scale, bias: bias.transpose()? })
+        let (bias, weight) = (self.bias(&matrix)?, self.declare(matrix.source, Weight::matrix)?);
+        self.op(Op::MatMul { x, weight, scale, bias })
     }
 
     /// Multiplies by a plain matrix, or by the experts that `choices` names.
@@ -160,12 +236,22 @@ impl<'a> Builder<'a> {
     ) -> Result<ValueId> {
         let Some(choices) = choices else { return self.multiply(x, matrix, 1.0) };
         let routed = |encoding, columns, rows| Weight::routed(encoding, columns, rows, matrix.experts);
-        let weight = self.declare(matrix.source, routed)?;
-        self.op(Op::ExpertMatMul { x, choices, weight })
+        let (bias, weight) = (self.bias(&matrix)?, self.declare(matrix.source, routed)?);
+        self.op(Op::ExpertMatMul { x, choices, weight, bias })
     }
 
-    pub(crate) fn paged_cache(&mut self, encoding: Encoding, heads: u32, width: u32) -> Result<CacheId> {
-        self.graph.cache(Cache::paged(0, encoding, heads, width)).map_err(Error::CacheType)
+    pub(crate) fn state(&mut self, rows: u32, width: u32) -> Result<CacheId> {
+        Ok(self.graph.cache(Cache::state(rows, width))?)
+    }
+
+    pub(crate) fn paged_cache(
+        &mut self,
+        pool: u32,
+        encoding: Encoding,
+        heads: u32,
+        width: u32,
+    ) -> Result<CacheId> {
+        self.graph.cache(Cache::paged(pool, encoding, heads, width)).map_err(Error::CacheType)
     }
 
     /// Has `part` build the work for some of `0..units` on each lane, and sums what they give.

@@ -1,12 +1,13 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod architectures;
 mod blocks;
 mod builder;
 mod error;
-mod granite_moe;
-mod llama;
+mod keys;
 mod params;
+mod rope;
 
 use std::ops::Range;
 
@@ -16,19 +17,18 @@ use plimsoll_placement::Role;
 
 pub use error::Error;
 
+use architectures::ARCHITECTURES;
 use builder::Builder;
 use params::Params;
 
 type Result<T> = std::result::Result<T, Error>;
 
-/// Adds one block to the builder, from the block's input to its output.
+/// Adds a block, or a part of one, to the builder: from its input to its output.
 type Block = fn(&mut Builder<'_>, ValueId) -> Result<ValueId>;
-
-const ARCHITECTURES: &[(&str, Block)] = &[("llama", llama::block), ("granitemoe", granite_moe::block)];
 
 /// The values of `general.architecture` that can be described.
 pub fn architectures() -> impl Iterator<Item = &'static str> {
-    ARCHITECTURES.iter().map(|(name, _)| *name)
+    ARCHITECTURES.iter().map(|(name, ..)| *name)
 }
 
 /// The choices that change a model's graphs.
@@ -41,11 +41,13 @@ pub struct Options {
     pub values: Encoding,
     /// For tensor parallelism, each lane's share of the heads and of the feed-forward columns. They sum to 1.
     pub lanes: Option<Vec<f64>>,
+    /// The longest context that will be used, if that is less than the trained one. Long rope depends on it.
+    pub context: Option<u32>,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None }
+        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None, context: None }
     }
 }
 
@@ -59,6 +61,8 @@ pub struct Source {
     pub rows: Range<u32>,
     /// The columns, in whole blocks.
     pub columns: Range<u32>,
+    /// Whether it holds experts, of which a token uses only some.
+    pub routed: bool,
 }
 
 /// The input, a block or the output. It takes the one value that the stage before it gives.
@@ -107,9 +111,10 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     if let Some(kind) = file.header().get::<&str>("general.type")?.filter(|&kind| kind != "model") {
         return Err(Error::NotAModel(kind.into()));
     }
-    let known = ARCHITECTURES.iter().find(|(known, _)| *known == name);
-    let &(architecture, block) = known.ok_or_else(|| Error::Architecture(name.into()))?;
-    let params = Params::read(file, architecture)?;
+    let known = ARCHITECTURES.iter().find(|(known, ..)| *known == name);
+    let &(architecture, tune, block) = known.ok_or_else(|| Error::Architecture(name.into()))?;
+    let mut params = Params::read(file, architecture)?;
+    tune(&mut params)?;
     let carried = Shape::floats(RowCount::Tokens, params.width);
 
     let mut input = Builder::new(file, &params, options, None);
@@ -126,12 +131,7 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
         stages.push(builder.finish(role, result)?);
     }
     let (trained_context, vocabulary) = (params.trained_context, params.vocabulary);
-    Ok(Model {
-        architecture,
-        trained_context,
-        vocabulary,
-        carried,
-        pools: vec![Pool { window: None }],
-        stages,
-    })
+    let windowed = params.window.map(|window| Pool { window: Some(window.positions) });
+    let pools = [Pool { window: None }].into_iter().chain(windowed).collect();
+    Ok(Model { architecture, trained_context, vocabulary, carried, pools, stages })
 }

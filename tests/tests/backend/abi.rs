@@ -47,6 +47,7 @@ fn attention() -> Case {
         value_size: 8,
         scale: 1.0,
         window: None,
+        sinks: None,
     });
     case
 }
@@ -110,7 +111,7 @@ fn a_slot_can_be_refilled_after_the_seal() {
         case.graph.input(Shape { rows: RowCount::Tokens, width: 1, element: Element::Choice }).unwrap();
     let spec = Weight::routed(Encoding::Q8_0, 32, 9, 2);
     let weight = case.weight(spec);
-    case.output(Op::ExpertMatMul { x, choices, weight });
+    case.output(Op::ExpertMatMul { x, choices, weight, bias: None });
     let mut rig = case.rig("portable", 1, 1);
     let inputs = |expert: u32| [vec![1.0; 32], vec![f32::from_bits(expert), 1.0]];
     let expected = rig.run(&STEP, &inputs(0)).unwrap();

@@ -93,7 +93,8 @@ fn a_cache_needs_an_encoder() {
         values: None,
         value_size: 32,
         scale: 1.0,
-        window: None, sinks: None,
+        window: None,
+        sinks: None,
     });
     let error = cpu().supports("portable", &case.graph).unwrap_err();
     assert!(

@@ -1,7 +1,7 @@
 //! Every op, in every kernel set, against the scalar reference.
 
 use plimsoll_backend_api::Encoding::{self, *};
-use plimsoll_backend_api::graph::{Cache, Op, Weight};
+use plimsoll_backend_api::graph::{Activation, Cache, Op, Weight};
 
 use crate::Case;
 
@@ -87,11 +87,22 @@ fn ops_on_rows() {
         let (a, b) = (case.input(width), case.input(width));
         for group in [width, width / 3] {
             let gains = case.weight(Weight::table(F32, group, 1));
-            case.output(Op::RmsNorm { x: a, gains, epsilon: 0.01 });
+            case.output(Op::RmsNorm { x: a, group, gains: Some(gains), epsilon: 0.01 });
+            case.output(Op::RmsNorm { x: a, group, gains: None, epsilon: 0.0 });
         }
         let large = case.output(Op::Add { a, b, scale: 150.0 });
-        case.output(Op::SwiGlu { gate: a, up: b });
-        case.output(Op::SwiGlu { gate: large, up: b });
+        let gate = case.output(Op::Slice { x: a, group: width, start: 2, len: 1 });
+        for &activation in Activation::ALL {
+            for (gate, up) in [(a, Some(b)), (large, Some(large)), (gate, Some(b)), (a, None)] {
+                case.output(Op::Gate { gate, up, activation });
+            }
+        }
+        let sliced = case.output(Op::Slice { x: a, group: 3, start: 1, len: 2 });
+        case.output(Op::Join { a: sliced, b, groups: 2 });
+        case.output(Op::SoftCap { x: large, cap: 30.0 });
+        let factor = case.weight(Weight::table(F32, 1, 1));
+        case.output(Op::Scale { x: a, factor });
+        case.output(Op::Temperature { x: a, growth: 0.3, period: 5 });
         case.output(Op::Sum { parts: vec![a, b, large] });
         let x = case.output(Op::Pick { x: b });
         case.output(Op::Add { a: x, b: x, scale: -0.5 });
@@ -109,7 +120,9 @@ fn rope_in_pairs_or_halves_far_into_a_sequence() {
         for (halves, factors, position_scale) in
             [(false, None, 1.0), (true, Some(factors), 0.25), (false, Some(factors), 3000.0)]
         {
-            case.output(Op::Rope { x, head_size, rotated, base: 1e4, position_scale, halves, factors });
+            let frequencies =
+                (0..rotated / 2).map(|pair| position_scale * 0.8f32.powi(pair as i32)).collect();
+            case.output(Op::Rope { x, head_size, frequencies, halves, factors, magnitude: 1.2 });
         }
         case.check(STEPS, EXACT);
     }
@@ -131,7 +144,13 @@ fn attention(
     let pool = u32::from(window.is_some());
     let keys = case.graph.cache(Cache::paged(pool, encoding, kv_heads, key_size)).unwrap();
     let values = v.map(|_| case.graph.cache(Cache::paged(pool, encoding, kv_heads, value_size)).unwrap());
-    case.output(Op::Attention { q, k, v, keys, values, value_size, scale: 0.9, window });
+    let sinks = (key_size <= 16).then(|| {
+        case.weight_of(
+            Weight::table(F32, heads, 1),
+            &Vec::from_iter((0..heads).map(|head| head as f32 - 1.0)),
+        )
+    });
+    case.output(Op::Attention { q, k, v, keys, values, value_size, scale: 0.9, window, sinks });
     case.check(LONG, EXACT);
 }
 
@@ -159,11 +178,54 @@ fn attention_over_a_latent_cache() {
 
 #[test]
 fn recurrent_state_follows_its_sequence() {
-    for count in [2, 4] {
+    for (count, width) in [(2, 21), (4, 300)] {
         let mut case = Case::new();
-        let (x, taps) = (case.input(21), case.weight(Weight::table(F32, count, 21)));
-        let state = case.graph.cache(Cache::state(count - 1, 21)).unwrap();
+        let (x, taps) = (case.input(width), case.weight(Weight::table(F32, count, width)));
+        let state = case.graph.cache(Cache::state(count - 1, width)).unwrap();
         case.output(Op::ShortConv { x, taps, state });
+        case.check(STEPS, EXACT);
+    }
+}
+
+#[test]
+fn the_delta_rule_follows_its_sequence() {
+    for (key_heads, heads, size) in [(1, 1, 64), (2, 4, 32)] {
+        let mut case = Case::new();
+        let (qkv, decay, strength) =
+            (case.input((2 * key_heads + heads) * size), case.input(heads), case.input(heads));
+        let rates =
+            case.weight_of(Weight::table(F32, heads, 1), &[-0.05, -0.3, -1.0, -4.0][..heads as usize]);
+        let state = case.graph.cache(Cache::state(heads, size * size)).unwrap();
+        case.output(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon: 1e-6 });
+        case.check(&[[1, 0, 0], [1, 0, 1], [9, 2, 1], [1, 1, 5]], EXACT);
+    }
+}
+
+#[test]
+fn routing_by_any_rule_to_experts_with_biases() {
+    for (normalize, sigmoid, biased, groups_used) in
+        [(false, true, false, 3), (true, true, true, 2), (false, true, true, 3), (false, false, false, 2)]
+    {
+        let mut case = Case::new();
+        let (x, logits) = (case.input(20), case.input(9));
+        let bias = biased.then(|| case.weight(Weight::table(F32, 9, 1)));
+        let gains = normalize.then(|| case.weight(Weight::table(F32, 9, 1)));
+        let choices = case.output(Op::Route {
+            logits,
+            count: 4,
+            normalize,
+            sigmoid,
+            bias,
+            gains,
+            groups: 3,
+            groups_used,
+        });
+        let (weight, bias) =
+            (case.weight(Weight::routed(F32, 20, 37, 9)), Some(case.weight(Weight::table(F32, 37, 9))));
+        let x = case.op(Op::ExpertMatMul { x, choices, weight, bias });
+        case.output(Op::Mix { x, choices });
+        let (x, choices) = (case.input(180), case.op(Op::Heads { count: 9 }));
+        case.output(Op::ExpertMatMul { x, choices, weight, bias: None });
         case.check(STEPS, EXACT);
     }
 }
@@ -172,7 +234,18 @@ fn recurrent_state_follows_its_sequence() {
 fn feed_forward([gate, up, down]: [Encoding; 3], hidden: u32, experts: u32, exposed: bool) -> Case {
     let mut case = Case::new();
     let (x, logits) = (case.input(256), case.input(experts.max(1)));
-    let choices = (experts > 0).then(|| case.output(Op::Route { logits, count: 3, normalize: exposed }));
+    let choices = (experts > 0).then(|| {
+        case.output(Op::Route {
+            logits,
+            count: 3,
+            normalize: exposed,
+            sigmoid: false,
+            bias: None,
+            gains: None,
+            groups: 1,
+            groups_used: 1,
+        })
+    });
     let add = |case: &mut Case, op: Op| if exposed { case.output(op) } else { case.op(op) };
     let project = |case: &mut Case, x, encoding, columns, rows| {
         let op = match choices {
@@ -180,6 +253,7 @@ fn feed_forward([gate, up, down]: [Encoding; 3], hidden: u32, experts: u32, expo
                 x,
                 choices,
                 weight: case.weight(Weight::routed(encoding, columns, rows, experts)),
+                bias: None,
             },
             None => Op::MatMul {
                 x,
@@ -191,7 +265,7 @@ fn feed_forward([gate, up, down]: [Encoding; 3], hidden: u32, experts: u32, expo
         add(case, op)
     };
     let (gate, up) = (project(&mut case, x, gate, 256, hidden), project(&mut case, x, up, 256, hidden));
-    let gated = add(&mut case, Op::SwiGlu { gate, up });
+    let gated = add(&mut case, Op::Gate { gate, up: Some(up), activation: Activation::Gelu });
     let down = project(&mut case, gated, down, hidden, 77);
     let b = choices.map_or(down, |choices| add(&mut case, Op::Mix { x: down, choices }));
     let a = case.input(77);

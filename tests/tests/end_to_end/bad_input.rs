@@ -161,3 +161,11 @@ fn a_closed_pipe_ends_quietly() {
     let outcome = Outcome::of(sandbox.command("run m.gguf -p a").stdout(writer), "").succeeds();
     assert!(!outcome.stderr.contains("error"), "{outcome:?}");
 }
+
+#[test]
+fn a_factor_that_would_be_ignored_is_refused() {
+    let (sandbox, mut contents) = (Sandbox::empty(), Spec::llama().contents());
+    contents.tensors.push(TensorSpec::new("blk.1.ffn_up.scale", &[1], Encoding::F32).unwrap());
+    contents.write_sparse(&sandbox.path("m.gguf")).unwrap();
+    sandbox.run("run m.gguf -p a").fails(4, "\"blk.1.ffn_up.scale\" is not supported");
+}

@@ -26,7 +26,11 @@ fn greedy() -> Sampling {
 
 #[test]
 fn sequences_in_one_step_do_not_see_each_other() {
-    let (mut engine, _) = load(&Spec::granite(), &[("-np", "3"), ("-c", "256")]);
+    Spec::gallery().iter().for_each(|(_, spec)| interleave_three_sequences(spec));
+}
+
+fn interleave_three_sequences(spec: &Spec) {
+    let (mut engine, _) = load(spec, &[("-np", "3"), ("-c", "256")]);
     let texts: Vec<Vec<u32>> =
         (0..3).map(|sequence| (0..60).map(|index| (index * (sequence + 3)) % 267).collect()).collect();
     let mut alone = Vec::new();
@@ -73,8 +77,18 @@ fn a_bad_step_is_refused_and_loses_nothing() {
 }
 
 #[test]
-fn a_second_turn_reuses_the_first_and_answers_as_a_fresh_engine_would() {
-    let (engine, text) = load(&Spec::llama(), &[]);
+fn a_second_turn_answers_as_a_fresh_engine_would() {
+    let (first_prompt, reused) = take_two_turns(&Spec::llama());
+    assert!(reused >= first_prompt);
+    // These cannot always go back to where the two prompts part.
+    for architecture in ["qwen35", "gemma3"] {
+        take_two_turns(&Spec { architecture, ..Spec::llama() });
+    }
+}
+
+/// Returns the length of the first prompt, and how much of the second was reused.
+fn take_two_turns(spec: &Spec) -> (usize, usize) {
+    let (engine, text) = load(spec, &[]);
     let mut generator = Generator::new(engine, greedy());
     let mut messages = vec![Message::user("ab a é")];
     let first_prompt = text.chat(&messages).unwrap();
@@ -89,12 +103,12 @@ fn a_second_turn_reuses_the_first_and_answers_as_a_fresh_engine_would() {
     messages.extend([Message::assistant(&first.text), Message::user("b")]);
     let prompt = text.chat(&messages).unwrap();
     let second = generator.generate(text.tokenizer(), &prompt, Some(12), &mut |_| true).unwrap();
-    let mut fresh = Generator::new(load(&Spec::llama(), &[]).0, greedy());
+    let mut fresh = Generator::new(load(spec, &[]).0, greedy());
     assert_eq!(
         second.tokens,
         fresh.generate(text.tokenizer(), &prompt, Some(12), &mut |_| true).unwrap().tokens
     );
-    assert!(second.reused >= first_prompt.len());
+    (first_prompt.len(), second.reused)
 }
 
 #[test]

@@ -13,7 +13,7 @@ const ROW: usize = VOCABULARY as usize;
 fn every_architecture_agrees_with_llama_cpp() {
     let expected: serde_json::Value = serde_json::from_str(include_str!("llama_cpp_logits.json")).unwrap();
     for (name, spec) in Spec::gallery() {
-        let expected: Vec<f32> = serde_json::from_value(expected[name].clone()).unwrap();
+        let expected: Vec<f32> = serde_json::from_value(expected[&name].clone()).unwrap();
         let error = relative_error(&Sandbox::new(&spec).logits(48, "").0[47 * ROW..][..32], &expected);
         assert!(error < 0.003, "{name}: {error}");
     }
@@ -100,4 +100,36 @@ fn perplexity_is_that_of_the_logits() {
     };
     let found = sandbox.json("score m.gguf --tokens 1,38,75")["perplexity"].as_f64().unwrap();
     assert!((found * f64::from(chance(0, 38) * chance(1, 75)).sqrt() - 1.0).abs() < 1e-4);
+}
+
+#[test]
+fn windowed_layers_keep_a_window_and_recurrent_ones_a_state() {
+    let kv = |architecture, flags: &str| {
+        let sandbox = Sandbox::new(&Spec { architecture, ..Spec::llama() });
+        let (logits, plan) = sandbox.logits(300, flags);
+        assert!(relative_error(&logits, &sandbox.logits(300, "-ub 300").0) < 1e-3, "{architecture}");
+        plan["devices"][0]["kv"].clone()
+    };
+    // Keys and values of two heads of 32, in f16.
+    let position = 2 * 2 * 32 * 2;
+    // Three layers have two pages for a window of 12 and a step of 8, and one has the context.
+    assert_eq!(kv("gemma3", "-c 512 -ub 8"), (3 * 64 + 512) * position);
+    // For each sequence, three layers have three inputs of 256 channels and four matrices of 32 by 32.
+    assert_eq!(kv("qwen35", "-c 512 -ub 1 -np 2"), 512 * position + 2 * 3 * (3 * 256 + 4 * 32 * 32) * 4);
+    // The latent vector and the turned part, and no values.
+    assert_eq!(kv("deepseek2", "-c 512 -ub 7"), 4 * 512 * (64 + 32) * 2);
+}
+
+#[test]
+fn a_block_that_predicts_further_tokens_is_not_staged() {
+    let spec = Spec { architecture: "qwen35", ..Spec::llama() };
+    let sandbox = Sandbox::new(&spec);
+    let (expected, before) = sandbox.logits(9, "");
+    let mut contents = Spec { blocks: 5, ..spec }.contents();
+    contents.metadata.set("qwen35.nextn_predict_layers", 1u32);
+    contents.write(&sandbox.path("m.gguf")).unwrap();
+    let (logits, plan) = sandbox.logits(9, "");
+    assert!(logits == expected && plan["devices"][0]["total"] == before["devices"][0]["total"]);
+    let last = contents.tensors.iter().filter(|tensor| tensor.name().starts_with("blk.4."));
+    assert_eq!(plan["unstaged"], last.map(|tensor| tensor.bytes()).sum::<u64>());
 }

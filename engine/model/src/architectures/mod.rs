@@ -1,0 +1,38 @@
+//! The table of architectures. Each changes some hyperparameters, and names the function that builds its blocks.
+
+mod deepseek2;
+mod gemma3;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
+mod lfm2;
+mod llama;
+mod qwen35;
+
+use crate::blocks::transformer;
+use crate::params::Params;
+use crate::{Block, Result};
+
+type Tune = fn(&mut Params<'_>) -> Result<()>;
+
+/// For the architectures that differ from one another only in their tensors and metadata.
+const USUAL: Tune = |_| Ok(());
+
+pub(crate) const ARCHITECTURES: &[(&str, Tune, Block)] = &[
+    ("deepseek2", deepseek2::tune, deepseek2::block),
+    ("gemma3", gemma3::tune, gemma3::block),
+    ("gemma4", gemma4::tune, gemma4::block),
+    ("glm4moe", glm4_moe::tune, transformer),
+    ("gpt-oss", gpt_oss::tune, transformer),
+    ("granite", llama::tune_granite, transformer),
+    ("granitemoe", llama::tune_granite, transformer),
+    ("lfm2", lfm2::tune, lfm2::block),
+    ("llama", llama::tune, transformer),
+    ("mistral3", llama::tune_mistral3, transformer),
+    ("phi3", USUAL, transformer),
+    ("qwen2", USUAL, transformer),
+    ("qwen3", USUAL, transformer),
+    ("qwen35", qwen35::tune, qwen35::block),
+    ("qwen35moe", qwen35::tune, qwen35::block),
+    ("qwen3moe", USUAL, transformer),
+];

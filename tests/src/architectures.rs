@@ -1,0 +1,329 @@
+//! The keys and tensors of each architecture, as llama.cpp's converter writes them.
+
+use plimsoll_gguf::{Encode, Encoding, Metadata, TensorSpec};
+
+use crate::{Spec, VOCABULARY};
+
+/// The size of a head of the delta rule, and how many key heads and value heads there are.
+const DELTA: [u32; 3] = [32, 2, 4];
+
+/// DeepSeek's latent size, the turned part of a head, and the rank of its queries.
+const LATENT: [u32; 3] = [64, 32, 96];
+
+struct Header<'a> {
+    spec: &'a Spec,
+    metadata: Metadata,
+    tensors: Vec<TensorSpec>,
+    /// What the names of the tensors start with.
+    prefix: String,
+}
+
+pub(crate) fn header(spec: &Spec) -> (Metadata, Vec<TensorSpec>) {
+    let mut header = Header { spec, metadata: Metadata::new(), tensors: Vec::new(), prefix: String::new() };
+    header.metadata.set("general.architecture", spec.architecture);
+    header.common_keys();
+    header.own_keys();
+    header.ends();
+    for block in 0..spec.blocks {
+        header.prefix = format!("blk.{block}.");
+        if header.is("gemma4") { header.gemma4_block(block) } else { header.block(block) }
+    }
+    (header.metadata, header.tensors)
+}
+
+impl Header<'_> {
+    fn is(&self, names: &str) -> bool {
+        names.split(' ').any(|name| name == self.spec.architecture)
+    }
+
+    fn has_extras(&self, names: &str) -> bool {
+        self.spec.extras && self.is(names)
+    }
+
+    fn head(&self) -> u32 {
+        self.spec.width / self.spec.heads
+    }
+
+    fn key(&mut self, name: &str, value: impl Encode) -> &mut Self {
+        self.metadata.set(format!("{}.{name}", self.spec.architecture), value);
+        self
+    }
+
+    fn tensor(&mut self, name: &str, shape: &[u32]) {
+        let plain = shape.len() == 1
+            || ["gate_inp", ".bias", "conv1d", ".conv."].iter().any(|part| name.contains(part));
+        let (encoding, shape) =
+            (if plain { Encoding::F32 } else { self.spec.encoding }, shape.iter().map(|&n| n.into()));
+        let tensor =
+            TensorSpec::new(format!("{}{name}", self.prefix), &shape.collect::<Vec<u64>>(), encoding);
+        self.tensors.push(tensor.expect("whole blocks"));
+    }
+
+    fn weight(&mut self, stem: &str, shape: &[u32], biased: bool) {
+        self.tensor(&format!("{stem}.weight"), shape);
+        if biased {
+            self.tensor(&format!("{stem}.bias"), &shape[1..]);
+        }
+    }
+
+    fn common_keys(&mut self) {
+        let spec = self.spec;
+        self.key("block_count", spec.blocks).key("context_length", spec.context);
+        self.key("embedding_length", spec.width).key("feed_forward_length", spec.hidden);
+        self.key("attention.head_count", spec.heads).key("attention.head_count_kv", spec.kv_heads);
+        self.key("attention.layer_norm_rms_epsilon", 1e-5f32).key("rope.freq_base", 500f32);
+        if spec.experts > 0 {
+            self.key("expert_count", spec.experts).key("expert_used_count", 2u32);
+        }
+    }
+
+    fn own_keys(&mut self) {
+        let (spec, head) = (self.spec, self.head());
+        if self.is("granite granitemoe") {
+            self.key("embedding_scale", 3f32).key("attention.scale", 0.1f32);
+            self.key("residual_scale", 0.6f32).key("logit_scale", 2f32);
+        }
+        if self.has_extras("granitemoe") || self.is("qwen35moe") {
+            self.key("expert_shared_feed_forward_length", spec.hidden);
+        }
+        if self.is("qwen3moe qwen35moe gpt-oss glm4moe") {
+            self.key("expert_feed_forward_length", spec.hidden);
+        }
+        if self.has_extras("llama gemma3") {
+            self.key("rope.scaling.type", "linear").key("rope.scaling.factor", 2f32);
+        }
+        if self.has_extras("mistral3 qwen2 qwen3 gpt-oss") {
+            self.key("rope.scaling.type", "yarn").key("rope.scaling.factor", 8f32);
+            self.key("rope.scaling.original_context_length", if self.is("mistral3") { 16u32 } else { 256 });
+        }
+        if self.has_extras("mistral3") {
+            self.key("attention.temperature_scale", 0.3f32).key("rope.scaling.yarn_log_multiplier", 0.7f32);
+            self.key("rope.scaling.yarn_beta_fast", 2f32).key("rope.scaling.yarn_beta_slow", 0.1f32);
+        }
+        if self.has_extras("phi3") {
+            self.key("rope.scaling.original_context_length", 16u32).key("rope.scaling.attn_factor", 1.2f32);
+        }
+        if self.is("gemma3 gpt-oss") {
+            self.key("attention.sliding_window", 12u32);
+        }
+        if self.is("gemma3") {
+            self.key("attention.sliding_window_pattern", if spec.extras { 3u32 } else { 4 });
+        }
+        if self.is("gemma4") {
+            self.gemma4_keys();
+        }
+        if self.is("deepseek2") {
+            self.deepseek_keys();
+        }
+        if self.is("qwen35 qwen35moe glm4moe") {
+            self.key("rope.dimension_count", head / 2);
+        }
+        if self.is("qwen35 qwen35moe") {
+            let [size, key_heads, heads] = DELTA;
+            self.key("rope.dimension_sections", vec![3, 3, 2, 0])
+                .key("full_attention_interval", 2 + 2 * u32::from(!spec.extras));
+            self.key("ssm.conv_kernel", 4u32).key("ssm.state_size", size).key("ssm.inner_size", size * heads);
+            self.key("ssm.group_count", key_heads).key("ssm.time_step_rank", heads);
+        }
+        if self.is("glm4moe") {
+            self.key("leading_dense_block_count", 1u32).key("expert_shared_count", 1u32);
+            self.key("expert_weights_norm", spec.extras).key("expert_weights_scale", 1.5f32);
+        }
+        if self.is("lfm2") {
+            let counts: Vec<u32> = (0..spec.blocks).map(|block| spec.kv_heads * (block % 2)).collect();
+            self.key("attention.head_count_kv", counts).key("shortconv.l_cache", 3u32);
+        }
+    }
+
+    /// Odd blocks see everything, with half as many KV heads of twice the size.
+    fn gemma4_keys(&mut self) {
+        let (spec, head) = (self.spec, self.head());
+        self.key("attention.sliding_window", 12u32).key("embedding_length_per_layer_input", 0u32);
+        self.key(
+            "attention.sliding_window_pattern",
+            Vec::from_iter((0..spec.blocks).map(|block| block % 2 == 0)),
+        );
+        self.key(
+            "attention.head_count_kv",
+            Vec::from_iter((0..spec.blocks).map(|block| spec.kv_heads >> (block % 2))),
+        );
+        for key in ["attention.key_length", "attention.value_length", "rope.dimension_count"] {
+            self.key(key, 2 * head).key(&format!("{key}_swa"), head);
+        }
+        self.key("rope.freq_base_swa", 100f32)
+            .key("final_logit_softcapping", 3f32)
+            .key("expert_feed_forward_length", spec.hidden);
+    }
+
+    /// With extras it is like V3, and without them like V2-Lite.
+    fn deepseek_keys(&mut self) {
+        let ([latent, turned, rank], spec, head) = (LATENT, self.spec, self.head());
+        self.key("vocab_size", VOCABULARY as u32)
+            .key("attention.head_count_kv", 1u32)
+            .key("rope.dimension_count", turned);
+        self.key("attention.key_length", latent + turned).key("attention.value_length", latent);
+        self.key("attention.key_length_mla", head + turned).key("attention.value_length_mla", head);
+        self.key("attention.kv_lora_rank", latent)
+            .key("attention.q_lora_rank", if spec.extras { rank } else { 0 });
+        self.key("leading_dense_block_count", 1u32)
+            .key("expert_shared_count", 1u32)
+            .key("expert_feed_forward_length", spec.hidden);
+        self.key("rope.scaling.type", "yarn").key("rope.scaling.factor", 8f32);
+        self.key("rope.scaling.original_context_length", 256u32)
+            .key("rope.scaling.yarn_log_multiplier", 0.0707f32);
+        if spec.extras {
+            self.key("expert_gating_func", 2u32)
+                .key("expert_weights_norm", true)
+                .key("expert_weights_scale", 1.5f32);
+            self.key("expert_group_count", 2u32).key("expert_group_used_count", 1u32);
+        }
+    }
+
+    fn latent_attention(&mut self) {
+        let ([latent, turned, rank], &Spec { width, heads, extras, .. }, head) =
+            (LATENT, self.spec, self.head());
+        if extras {
+            self.weight("attn_q_a", &[width, rank], false);
+            self.weight("attn_q_a_norm", &[rank], false);
+        }
+        let (stem, columns) = if extras { ("attn_q_b", rank) } else { ("attn_q", width) };
+        self.weight(stem, &[columns, heads * (head + turned)], false);
+        self.weight("attn_kv_a_mqa", &[width, latent + turned], false);
+        self.weight("attn_kv_a_norm", &[latent], false);
+        self.weight("attn_k_b", &[head, latent, heads], false);
+        self.weight("attn_v_b", &[latent, head, heads], false);
+        self.weight("attn_output", &[width, width], false);
+    }
+
+    fn gemma4_block(&mut self, block: u32) {
+        let Spec { width, heads, kv_heads, hidden, experts, extras, .. } = *self.spec;
+        let (head, kv) = (self.head() << (block % 2), self.head() * kv_heads);
+        self.weight("attn_q", &[width, heads * head], false);
+        self.weight("attn_k", &[width, kv], false);
+        self.weight("attn_output", &[heads * head, width], false);
+        if block.is_multiple_of(2) || !extras {
+            self.weight("attn_v", &[width, kv], false);
+        }
+        ["attn_q_norm", "attn_k_norm"].into_iter().for_each(|stem| self.weight(stem, &[head], false));
+        self.weight("layer_output_scale", &[1], false);
+        self.network("", &[width, hidden], None, false);
+        let norms = [
+            "attn_norm",
+            "post_attention_norm",
+            "ffn_norm",
+            "post_ffw_norm",
+            "pre_ffw_norm_2",
+            "post_ffw_norm_1",
+            "post_ffw_norm_2",
+        ];
+        norms[..if experts > 0 { 7 } else { 4 }].iter().for_each(|stem| self.weight(stem, &[width], false));
+        if experts > 0 {
+            self.weight("ffn_gate_inp", &[width, experts], false);
+            self.tensor("ffn_gate_inp.scale", &[width]);
+            self.network("_exps", &[width, hidden, experts], Some("ffn_gate_up_exps"), false);
+            self.tensor("ffn_down_exps.scale", &[experts]);
+        }
+    }
+
+    fn ends(&mut self) {
+        let (width, vocabulary, pairs) = (self.spec.width, VOCABULARY as u32, self.head() / 2);
+        self.weight("token_embd", &[width, vocabulary], false);
+        self.weight(if self.is("lfm2") { "token_embd_norm" } else { "output_norm" }, &[width], false);
+        if !self.spec.tied {
+            self.weight("output", &[width, vocabulary], false);
+        }
+        if self.has_extras("llama") || self.is("gemma4") {
+            self.weight("rope_freqs", &[if self.is("gemma4") { 2 * pairs } else { pairs }], false);
+        }
+        if self.has_extras("phi3") {
+            ["rope_factors_long", "rope_factors_short"]
+                .into_iter()
+                .for_each(|stem| self.weight(stem, &[pairs], false));
+        }
+    }
+
+    fn block(&mut self, block: u32) {
+        let Spec { width, hidden, experts, extras, .. } = *self.spec;
+        let recurrent = !(block + 1).is_multiple_of(if extras || self.is("lfm2") { 2 } else { 4 });
+        if recurrent && self.is("lfm2") {
+            self.weight("shortconv.in_proj", &[width, 3 * width], false);
+            self.weight("shortconv.conv", &[3, width], false);
+            self.weight("shortconv.out_proj", &[width, width], false);
+        } else if recurrent && self.is("qwen35 qwen35moe") {
+            self.delta_rule();
+        } else if self.is("deepseek2") {
+            self.latent_attention();
+        } else {
+            self.attention();
+        }
+        self.weight("attn_norm", &[width], false);
+        let norms: &[&str] = match self.spec.architecture {
+            "gemma3" => &["post_attention_norm", "ffn_norm", "post_ffw_norm"],
+            "qwen35" | "qwen35moe" | "gpt-oss" | "glm4moe" => &["post_attention_norm"],
+            _ => &["ffn_norm"],
+        };
+        norms.iter().for_each(|stem| self.weight(stem, &[width], false));
+
+        if experts == 0 || (self.is("glm4moe deepseek2") && block == 0) {
+            let fused = self.is("phi3").then_some("ffn_up");
+            return self.network("", &[width, hidden], fused, self.has_extras("llama"));
+        }
+        let fused = self.has_extras("qwen35moe").then_some("ffn_gate_up_exps");
+        self.network("_exps", &[width, hidden, experts], fused, self.is("gpt-oss"));
+        if self.has_extras("granitemoe") || self.is("qwen35moe glm4moe deepseek2") {
+            self.network("_shexp", &[width, hidden], None, false);
+        }
+        self.weight("ffn_gate_inp", &[width, experts], self.is("gpt-oss"));
+        if self.is("qwen35moe") {
+            self.weight("ffn_gate_inp_shexp", &[width], false);
+        }
+        if self.is("glm4moe") || self.has_extras("deepseek2") {
+            self.tensor("exp_probs_b.bias", &[experts]);
+        }
+    }
+
+    fn attention(&mut self) {
+        let (width, head) = (self.spec.width, self.head());
+        let (kv, queries) =
+            (head * self.spec.kv_heads, if self.is("qwen35 qwen35moe") { 2 * width } else { width });
+        let biased = self.is("qwen2 gpt-oss") || self.has_extras("llama glm4moe");
+        let parts: &[(&str, u32)] = if self.is("phi3") {
+            &[("attn_qkv", queries + 2 * kv)]
+        } else {
+            &[("attn_q", queries), ("attn_k", kv), ("attn_v", kv)]
+        };
+        parts.iter().for_each(|&(stem, rows)| self.weight(stem, &[width, rows], biased));
+        self.weight("attn_output", &[width, width], self.is("gpt-oss") || self.has_extras("llama"));
+        if self.is("qwen3 qwen3moe qwen35 qwen35moe gemma3 lfm2") || self.has_extras("glm4moe") {
+            ["attn_q_norm", "attn_k_norm"].into_iter().for_each(|stem| self.weight(stem, &[head], false));
+        }
+        if self.is("gpt-oss") {
+            self.weight("attn_sinks", &[self.spec.heads], false);
+        }
+    }
+
+    fn delta_rule(&mut self) {
+        let ([size, key_heads, heads], width) = (DELTA, self.spec.width);
+        let channels = (2 * key_heads + heads) * size;
+        for (stem, rows) in
+            [("attn_qkv", channels), ("attn_gate", heads * size), ("ssm_alpha", heads), ("ssm_beta", heads)]
+        {
+            self.weight(stem, &[width, rows], false);
+        }
+        self.weight("ssm_conv1d", &[4, channels], false);
+        self.weight("ssm_norm", &[size], false);
+        self.weight("ssm_out", &[heads * size, width], false);
+        ["ssm_a", "ssm_dt.bias"].into_iter().for_each(|name| self.tensor(name, &[heads]));
+    }
+
+    /// `shape` is the width, the hidden size, and the experts if there are any.
+    fn network(&mut self, suffix: &str, shape: &[u32], fused: Option<&str>, biased: bool) {
+        match fused {
+            Some(stem) => self.weight(stem, &[&[shape[0], 2 * shape[1]], &shape[2..]].concat(), biased),
+            None => ["gate", "up"]
+                .into_iter()
+                .for_each(|part| self.weight(&format!("ffn_{part}{suffix}"), shape, biased)),
+        }
+        self.weight(&format!("ffn_down{suffix}"), &[&[shape[1], shape[0]], &shape[2..]].concat(), biased);
+    }
+}
