@@ -33,37 +33,44 @@ const BYTES: [Option<u8>; 0x144] = {
     bytes
 };
 
+/// What each pair of symbols merges into.
+pub(crate) type Merges = HashMap<(u32, u32), Join>;
+
+/// Reads the merges. A string that is no token can still be a step towards one, so it is given a number
+/// past the end of `vocabulary`.
+pub(crate) fn read_merges(header: &Header, vocabulary: &mut Vocabulary) -> Result<Merges, Error> {
+    let merges: Array = header.require(MERGES)?;
+    Error::check_limit(MERGES, merges.len(), limits::ENTRIES)?;
+
+    let (mut joins, mut joined) = (HashMap::with_capacity(merges.len()), Vec::new());
+    for (rank, merge) in (0..).zip(merges.iter()) {
+        let merge: &[u8] = element(MERGES, merge)?;
+        let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+        let (left, right) = (&merge[..space], &merge[space + 1..]);
+        joined.clear();
+        joined.extend_from_slice(left);
+        joined.extend_from_slice(right);
+        let [left, right, id] = [left, right, &joined].map(|text| vocabulary.texts.intern(text));
+        if !vocabulary.class(id).is_some_and(|class| class.is_reserved()) {
+            joins.entry((left, right)).or_insert(Join { rank, id });
+        }
+    }
+    Ok(joins)
+}
+
 pub(crate) struct Bpe {
     pub rules: &'static Rules,
     /// The symbol that each byte starts as.
     units: Box<[u32; 256]>,
-    joins: HashMap<(u32, u32), Join>,
+    joins: Merges,
 }
 
 impl Bpe {
-    /// Reads the merges. A string that is no token can still be a step towards one, so it is given a number
-    /// past the end of `vocabulary`.
     pub fn read(header: &Header, vocabulary: &mut Vocabulary) -> Result<Self, Error> {
         let name = header.get("tokenizer.ggml.pre")?.unwrap_or("");
         let rules = Rules::named(name).ok_or_else(|| Error::UnknownPreTokenizer(name.into()))?;
-        let merges: Array = header.require(MERGES)?;
-        Error::check_limit(MERGES, merges.len(), limits::ENTRIES)?;
-
         let units = ALPHABET.map(|c| vocabulary.texts.intern(c.encode_utf8(&mut [0; 4]).as_bytes())).into();
-        let (mut joins, mut joined) = (HashMap::with_capacity(merges.len()), Vec::new());
-        for (rank, merge) in (0..).zip(merges.iter()) {
-            let merge: &[u8] = element(MERGES, merge)?;
-            let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
-            let (left, right) = (&merge[..space], &merge[space + 1..]);
-            joined.clear();
-            joined.extend_from_slice(left);
-            joined.extend_from_slice(right);
-            let [left, right, id] = [left, right, &joined].map(|text| vocabulary.texts.intern(text));
-            if !vocabulary.class(id).is_some_and(|class| class.is_reserved()) {
-                joins.entry((left, right)).or_insert(Join { rank, id });
-            }
-        }
-        Ok(Self { rules, units, joins })
+        Ok(Self { rules, units, joins: read_merges(header, vocabulary)? })
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {

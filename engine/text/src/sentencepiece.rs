@@ -1,8 +1,10 @@
-//! SentencePiece's BPE: characters are merged by the score of the token that they would form.
+//! SentencePiece's BPE: characters are merged by the score of the token that they would form. Gemma 4 spells
+//! its tokens in the same way, but has a list of merges, and merges line by line.
 
 use plimsoll_gguf::Header;
 
 use crate::Error;
+use crate::bpe::Merges;
 use crate::merge::{Join, Merger};
 use crate::vocabulary::{Vocabulary, per_token};
 
@@ -17,6 +19,8 @@ pub(crate) struct SentencePiece {
     /// Whether each stretch of text between special tokens gets a space in front.
     pub space_prefix: bool,
     ranks: Vec<u32>,
+    /// The list that decides in place of the scores, if there is one.
+    merges: Option<Merges>,
     /// The token for each byte of a character that has none of its own.
     fallback: Vec<u32>,
     /// The bytes that some token has just before a space. After any other byte, no merge crosses into a
@@ -25,7 +29,7 @@ pub(crate) struct SentencePiece {
 }
 
 impl SentencePiece {
-    pub fn read(header: &Header, vocabulary: &Vocabulary) -> Result<Self, Error> {
+    pub fn read(header: &Header, vocabulary: &Vocabulary, merges: Option<Merges>) -> Result<Self, Error> {
         let token_for = |byte: u8| {
             let token = vocabulary.find(format!("<0x{byte:02X}>")).or_else(|| vocabulary.find([byte]));
             token.ok_or(Error::MissingByte(byte))
@@ -36,13 +40,29 @@ impl SentencePiece {
         }
         Ok(Self {
             joins_space,
-            space_prefix: header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true),
+            space_prefix: header.get("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) && merges.is_none(),
             ranks: per_token(header, "tokenizer.ggml.scores", vocabulary.len(), 0.0, rank)?,
             fallback: (0..=u8::MAX).map(token_for).collect::<Result<_, _>>()?,
+            merges,
         })
     }
 
     pub fn encode(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
+        if self.merges.is_none() {
+            return self.encode_words(vocabulary, text, merger, out);
+        }
+        let mut rest = text;
+        while let Some(breaks) = rest.chars().next().map(|first| first == '\n') {
+            let (run, later) = rest.split_at(rest.find(|c| (c == '\n') != breaks).unwrap_or(rest.len()));
+            match breaks.then(|| vocabulary.find_plain(run.as_bytes())).flatten() {
+                Some(id) => out.push(id),
+                None => self.encode_words(vocabulary, run, merger, out),
+            }
+            rest = later;
+        }
+    }
+
+    fn encode_words(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
         let mut word = String::from_iter(self.space_prefix.then_some(SPACE));
         for c in text.chars().map(|c| if c == ' ' { SPACE } else { c }) {
             let joined = |last| self.joins_space[usize::from(last)];
@@ -57,13 +77,21 @@ impl SentencePiece {
 
     fn encode_word(&self, vocabulary: &Vocabulary, text: &str, merger: &mut Merger, out: &mut Vec<u32>) {
         let bytes = text.as_bytes();
-        let units = text.chars().map(|c| (UNMERGED, c.len_utf8()));
-        let rule = |_, _, span| {
-            vocabulary.find_plain(&bytes[span]).map(|id| Join { rank: self.ranks[id as usize], id })
+        let number = |c: char| {
+            self.merges.as_ref().and_then(|_| vocabulary.texts.find(c.encode_utf8(&mut [0; 4]).as_bytes()))
+        };
+        let units = text.chars().map(|c| (number(c).unwrap_or(UNMERGED), c.len_utf8()));
+        let rule = |left, right, span| match &self.merges {
+            Some(merges) => merges.get(&(left, right)).copied(),
+            None => vocabulary.find_plain(&bytes[span]).map(|id| Join { rank: self.ranks[id as usize], id }),
         };
         for (id, span) in merger.run(units, rule) {
             let symbol = &bytes[span];
-            match if id == UNMERGED { vocabulary.find_plain(symbol) } else { Some(id) } {
+            match if id == UNMERGED || self.merges.is_some() {
+                vocabulary.find_plain(symbol)
+            } else {
+                Some(id)
+            } {
                 Some(id) => out.push(id),
                 None => out.extend(symbol.iter().map(|&byte| self.fallback[usize::from(byte)])),
             }

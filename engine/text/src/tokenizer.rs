@@ -50,25 +50,28 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Reads the `tokenizer.ggml.*` keys. One that is optional and absent takes llama.cpp's default.
     pub fn from_header(header: &Header) -> Result<Self, Error> {
-        let (is_bpe, default_eos) = match header.require("tokenizer.ggml.model")? {
-            "gpt2" => (true, 11),
-            "llama" => (false, 2),
+        let (name, default_eos) = match header.require("tokenizer.ggml.model")? {
+            name @ "gpt2" => (name, Some(11)),
+            name @ "llama" => (name, Some(2)),
+            name @ "gemma4" => (name, None),
             other => return Err(Error::UnknownModel(other.into())),
         };
         let mut vocabulary = Vocabulary::read(header)?;
-        let eos = named_or(header, &vocabulary, "eos", Some(default_eos))?;
+        let eos = named_or(header, &vocabulary, "eos", default_eos)?;
         let ends = special::recognize(header, &mut vocabulary, eos)?;
-        let model = if is_bpe {
+        let model = if name == "gpt2" {
             Model::Bpe(Bpe::read(header, &mut vocabulary)?)
         } else {
-            Model::SentencePiece(SentencePiece::read(header, &vocabulary)?)
+            let merges = (name == "gemma4").then(|| bpe::read_merges(header, &mut vocabulary)).transpose()?;
+            Model::SentencePiece(SentencePiece::read(header, &vocabulary, merges)?)
         };
         let (default_bos, add_bos) = match &model {
             Model::Bpe(bpe) => (bpe.rules.default_bos, bpe.rules.add_bos),
-            Model::SentencePiece(_) => (Some(1), true),
+            Model::SentencePiece(_) => ((name == "llama").then_some(1), true),
         };
         let bos = named_or(header, &vocabulary, "bos", default_bos)?;
-        let add_bos = header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos);
+        // Gemma 4 needs its BOS, and its first files said that it did not.
+        let add_bos = header.get("tokenizer.ggml.add_bos_token")?.unwrap_or(add_bos) || name == "gemma4";
         let add_eos = header.get("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
         Ok(Self {
             finder: Finder::new(header, &vocabulary)?,

@@ -187,3 +187,16 @@ fn only_the_first_space_of_a_text_is_stripped() {
         assert_eq!([1, word, word].map(|token| decoder.push(&tokenizer, token)), expected);
     }
 }
+
+#[test]
+fn gemma4_follows_its_merges_line_by_line() {
+    let pieces = ["▁", "a", "b", "\n", "ab", "▁a", "\n\n\n", "b\n"].map(|text| (text, 0.0));
+    let model = Model::sentencepiece(&pieces)
+        .set("ggml.model", "gemma4")
+        .set("ggml.merges", ["a b", "▁ a", "b \n"].as_slice());
+    let model = model.set("ggml.bos_token_id", 1u32).set("ggml.add_bos_token", false);
+    let expected =
+        ["<s>", "ab", "▁", "ab", "▁a", "\n\n\n", "b", "\n", "<0xC3>", "<0xA9>"].map(|text| model.id(text));
+    assert_eq!(model.tokenizer().encode("ab ab a\n\n\nb\né", Options::default()), expected);
+    assert_eq!(model.tokenizer().decode(&expected), "ab ab a\n\n\nb\né");
+}
