@@ -87,8 +87,27 @@ impl<'a> Cursor<'a> {
         match element.fixed_size() {
             Some(size) => self.bytes(len.saturating_mul(size)).map(drop),
             // Each element takes at least eight bytes, so a false length soon runs out of header.
-            None => (0..len).try_for_each(|_| self.skip_value(element, depth + 1)),
+            None => {
+                let skipped = if element == Kind::String { self.skip_strings_at_hand(len) } else { 0 };
+                (skipped..len).try_for_each(|_| self.skip_value(element, depth + 1))
+            }
         }
+    }
+
+    /// Moves past up to `count` strings that are already read, and says how many. A vocabulary is most of a header.
+    fn skip_strings_at_hand(&mut self, count: u64) -> u64 {
+        let head = self.source.head();
+        let head = &head[..head.len().min(limits::HEADER_BYTES as usize)];
+        let (mut rest, mut skipped) = (&head[self.position..], 0);
+        while skipped < count
+            && let Some((len, text)) = rest.split_first_chunk()
+            && let Some(after) =
+                usize::try_from(u64::from_le_bytes(*len)).ok().and_then(|len| text.get(len..))
+        {
+            (rest, skipped) = (after, skipped + 1);
+        }
+        self.position = head.len() - rest.len();
+        skipped
     }
 
     /// Reads one row of the tensor table. Its offset still counts from the start of the data.
