@@ -105,6 +105,11 @@ unsafe fn fetch<'a, S: Simd>(s: S, start: *const u8, bytes: usize) -> Fields<'a,
 /// Unpacks one part, with its scales adjusted for the 128 in a [`Block`]'s sums.
 #[inline(always)]
 fn unpack<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize) -> Unpacked<S> {
+    // Written out, because the compiler leaves a loop over the longer routines rolled, and then shares nothing.
+    macro_rules! vectors {
+        ($($index:literal)*) => { [$(U::quants(fields, part, $index)),*] };
+    }
+    let quants = vectors!(0 1 2 3 4 5 6 7);
     let (s, [first, second]) = (fields.0, U::scales(fields, part));
     let scales = match U::FORM {
         Form::Offset(128) => [first, second],
@@ -117,11 +122,6 @@ fn unpack<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize) -> Unpacked<S>
     };
     let [low, high] = U::minimums(fields, part);
     let minimums = [s.mul(low, s.splat(-1.0 / 128.0)), s.mul(high, s.splat(-1.0 / 128.0))];
-    // Written out, because the compiler leaves a loop over the longer routines rolled, and then shares nothing.
-    macro_rules! vectors {
-        ($($index:literal)*) => { [$(U::quants(fields, part, $index)),*] };
-    }
-    let quants = vectors!(0 1 2 3 4 5 6 7);
     Unpacked { quants, scales, minimums }
 }
 
