@@ -23,21 +23,21 @@ impl Hold {
         Self { device: device.into(), bytes, used: Bytes::ZERO, label: label.into() }
     }
 
-    /// Whether the hold is, or might be, on `device` of `machine`. In doubt, it is.
-    fn might_be_on(&self, device: &Device, machine: &[Device]) -> bool {
-        let named: Vec<&Device> = machine.iter().filter(|other| other.answers_to(&self.device)).collect();
-        if named.is_empty() {
-            return !device.is_host();
+    /// Whether the hold is, or might be, on `device`, one of `request`'s. In doubt, it is.
+    fn might_be_on(&self, device: &Device, request: &Request, machine: &[Device]) -> bool {
+        let mut named = machine.iter().filter(|other| other.answers_to(&self.device)).peekable();
+        if named.peek().is_none() {
+            // It is on some GPU, and so on the host only through one that shares its memory.
+            return !device.is_host() || request.devices.iter().any(Device::is_unified);
         }
-        let anonymous = |gpu: &Device| gpu.uuid.is_none() && gpu.pci.is_none();
-        named.into_iter().any(|held| {
-            // Two backends may show one card, and with no address on one side that cannot be ruled out.
-            let doubt = !held.is_host()
-                && !device.is_host()
-                && held.backend != device.backend
-                && (anonymous(held) || anonymous(device));
-            let pooled = device.is_host() && held.is_unified();
-            held.id == device.id || held.is_twin_of(device) || doubt || pooled
+        named.any(|held| {
+            if held.is_host() || device.is_host() {
+                return device.is_host() && (held.is_host() || held.is_unified());
+            }
+            // Two backends may show one card, and only an address that both give can rule that out.
+            let comparable = (held.uuid.is_some() && device.uuid.is_some())
+                || (held.pci.is_some() && device.pci.is_some());
+            held.id == device.id || held.is_twin_of(device) || (held.backend != device.backend && !comparable)
         })
     }
 }
@@ -56,8 +56,10 @@ pub(crate) struct Account {
 /// An account for each of the request's devices.
 pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) -> Vec<Account> {
     let account = |(index, device): (usize, &Device)| {
-        let holds: Vec<&Hold> =
-            holds.iter().filter(|hold| hold.bytes > hold.used && hold.might_be_on(device, machine)).collect();
+        let holds: Vec<&Hold> = holds
+            .iter()
+            .filter(|hold| hold.bytes > hold.used && hold.might_be_on(device, request, machine))
+            .collect();
         let held: Bytes = holds.iter().map(|hold| hold.bytes - hold.used).sum();
         let shares_host = |other: &&Device| index == HOST && other.is_unified();
         let reserve =
@@ -66,15 +68,12 @@ pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) ->
             if index == HOST { (Bytes::ZERO, HOST_HEADROOM) } else { (request.margin, Bytes::ZERO) };
         let room = device.available() - reserve - margin - held;
         let found = Budget { limit: Some(room), ease: room - headroom };
+        // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
+        let unheld = (!holds.is_empty()).then(|| device.available() - reserve - held);
         let budget = match request.budgets[index] {
             None => found,
-            // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
-            Some(stated) if !holds.is_empty() => {
-                let unheld = device.available() - reserve - held;
-                Budget::exactly(if stated == Bytes::ZERO { unheld } else { stated.min(unheld) })
-            }
-            Some(Bytes::ZERO) => Budget { limit: None, ..found },
-            Some(stated) => Budget::exactly(stated),
+            Some(Bytes::ZERO) => Budget { limit: unheld, ..found },
+            Some(stated) => Budget::exactly(stated.min(unheld.unwrap_or(stated))),
         };
         let stated = request.budgets[index].is_some();
         let holders = holds.iter().map(|hold| hold.label.clone()).collect();

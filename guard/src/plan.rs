@@ -134,7 +134,7 @@ pub struct Plan {
     pub refusal: Option<Refusal>,
     /// The context that the model was trained for.
     pub trained_context: u32,
-    /// The longest context, up to the trained one, that would fit if it were stated.
+    /// The longest context, up to the trained one, that would fit if it were stated. Streaming stays as it is.
     pub max_context: Option<u32>,
     /// Who decided the placement.
     pub gpu_memory_mode: MemoryMode,
@@ -163,7 +163,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(trial: &Trial<'_>) -> Self {
+    pub(crate) fn new(trial: &Trial<'_>, max_context: Option<u32>) -> Self {
         let Trial { request, table, placement, .. } = trial;
         let choices: Vec<&Choice> = trial.choices().collect();
         let mut cpu_ops: Vec<String> = choices.iter().flat_map(|choice| choice.cpu_ops.clone()).collect();
@@ -185,7 +185,7 @@ impl Plan {
             predicted: Predicted { generate_tps: placement.generate_tps },
             refusal,
             trained_context: table.trained_context,
-            max_context: trial.longest_context(table.trained_context),
+            max_context,
             gpu_memory_mode: request.mode,
             tensor_parallel: choices.iter().any(|choice| choice.placing.home == Home::Divided),
             cache_type_k: request.cache_type_k,

@@ -1,112 +1,162 @@
 //! Changes that would make a refused load fit. Each is applied as its flags, and judged as the load itself was.
 
-use plimsoll_placement::{CacheType, HostMemory, Request, Settings, SettingsError, Streaming, Table};
+use plimsoll_placement::{CacheType, HostMemory, Request, Settings, Streaming, Table, fits, longest_context};
 
 use crate::verdict::{Judge, Trial};
 use crate::{Priced, Remedy};
 
-type Flags = Vec<(&'static str, String)>;
+/// The step that is offered where scratch is what does not fit.
+const SMALL_UBATCH: u32 = 64;
 
-/// The remedies, the least costly first.
-pub(crate) fn find<T, E, F>(judge: &Judge<'_, F>, settings: &Settings, refused: &Trial<'_>) -> Vec<Remedy>
-where
-    T: Priced,
-    E: From<SettingsError>,
-    F: Fn(&Request) -> Result<T, E>,
-{
-    let Trial { request, table, placement, .. } = refused;
-    let with = |flags: &Flags| {
-        let mut changed = settings.clone();
-        flags.iter().try_for_each(|(flag, value)| changed.set(flag, value)).ok()?;
-        judge.price(&changed).ok()
-    };
-    let mut remedies = Vec::new();
-    let mut offer = |flags: Flags, cost: String| {
-        let Some((request, priced)) = with(&flags) else { return false };
-        let trial = judge.trial(&request, priced.table());
-        let fits = trial.refusal().is_none();
-        if fits {
-            let args = flags.into_iter().flat_map(|(flag, value)| [flag.into(), value]).collect();
-            let Trial { placement, .. } = trial;
-            let cost = cost.replace("{speed}", &format!("about {:.1} tokens/s", placement.generate_tps));
-            remedies.push(Remedy { args, cost });
-        }
-        fits
-    };
-    // Layers, experts and the context are not part of the prices, so these searches need no new table.
-    let fits_with = |change: &dyn Fn(&mut Request)| {
-        let mut changed = (*request).clone();
-        change(&mut changed);
-        judge.trial(&changed, table).placement.over.is_none()
-    };
-    let shorter = |request: &Request, table: &Table| {
-        judge
-            .trial(request, table)
-            .longest_context(placement.context)
-            .filter(|&context| context < placement.context)
-    };
-    let mut found = false;
+/// Some flags, and what they give up.
+#[derive(Clone, Default)]
+struct Change {
+    flags: Vec<(&'static str, String)>,
+    costs: Vec<String>,
+}
 
-    if request.host_memory == HostMemory::Pinned {
-        found |= offer(vec![("--host-memory", "auto".into())], "the weights can be paged out".into());
-    }
-    if let Some(context) = shorter(request, table) {
-        found |= offer(
-            vec![("-c", context.to_string())],
-            format!("a context of {context} tokens, not {}", placement.context),
-        );
-    }
-    let wide = |kind: CacheType| matches!(kind, CacheType::F16 | CacheType::F32);
-    let narrow = [("-ctk", request.cache_type_k), ("-ctv", request.cache_type_v)]
-        .into_iter()
-        .filter(|&(_, kind)| wide(kind));
-    let quantized: Flags = narrow.map(|(flag, _)| (flag, "q8_0".into())).collect();
-    found |= offer(quantized.clone(), "a slightly less exact KV cache".into());
-    let small: Flags = vec![("-ub", request.ubatch.min(64).to_string())];
-    found |= offer(small.clone(), "slower prompts".into());
-
-    if let Some(layers) = request.layers {
-        let mut counts = request.cpu_moe.saturating_add(1)..=table.moe_layers() as u32;
-        if let Some(count) = counts.find(|&count| fits_with(&|changed| changed.cpu_moe = count)) {
-            found |= offer(
-                vec![("-ncmoe", count.to_string())],
-                format!("the experts of {count} layers on the host, at {{speed}}"),
-            );
-        }
-        let all = table.stages().len() as u32 - 1;
-        if let Some(count) =
-            (0..layers.min(all)).rev().find(|&count| fits_with(&|changed| changed.layers = Some(count)))
-        {
-            found |= offer(
-                vec![("-ngl", count.to_string())],
-                format!("{count} of {all} layers on GPUs, at {{speed}}"),
-            );
-        }
-        if !found {
-            found |= offer(
-                vec![("-ngl", "auto".into()), ("-fit", "on".into())],
-                "the planner's choice of layers, at {speed}".into(),
-            );
-        }
-    }
-    let streamed: Flags = vec![("--stream-experts", "on".into())];
-    let can_stream = request.streaming != Streaming::On && table.moe_layers() > 0;
-    if can_stream {
-        found |= offer(streamed.clone(), "experts read from the file as they are needed, at {speed}".into());
+impl Change {
+    fn new(flag: &'static str, value: impl ToString, cost: impl Into<String>) -> Self {
+        Self { flags: vec![(flag, value.to_string())], costs: vec![cost.into()] }
     }
 
-    // Where no one change is enough, several together may be.
-    let mut bundles = vec![
-        (small.clone(), "slower prompts"),
-        ([small.clone(), quantized].concat(), "slower prompts, a q8_0 KV cache"),
-    ];
-    bundles.extend(can_stream.then(|| ([small, streamed].concat(), "slower prompts, streamed experts")));
-    for (mut flags, cost) in bundles {
-        let Some((request, priced)) = with(&flags).filter(|_| !found) else { continue };
-        let context = shorter(&request, priced.table());
-        flags.extend(context.map(|context| ("-c", context.to_string())));
-        found =
-            offer(flags, format!("{cost} and a context of {} tokens", context.unwrap_or(placement.context)));
+    fn and(mut self, other: Self) -> Self {
+        self.flags.extend(other.flags);
+        self.costs.extend(other.costs);
+        self
     }
-    remedies
+}
+
+/// Looks for remedies to one refusal.
+pub(crate) struct Advisor<'a, T, E> {
+    pub(crate) judge: &'a Judge<'a, T, E>,
+    pub(crate) settings: &'a Settings,
+    pub(crate) refused: &'a Trial<'a>,
+}
+
+impl<T: Priced, E> Advisor<'_, T, E> {
+    /// The remedies, the least costly first.
+    pub(crate) fn remedies(&self) -> Vec<Remedy> {
+        let Trial { request, table, .. } = self.refused;
+        let unlocked = (request.host_memory == HostMemory::Pinned)
+            .then(|| Change::new("--host-memory", "auto", "weights that can be paged out"));
+        let small =
+            (request.ubatch > SMALL_UBATCH).then(|| Change::new("-ub", SMALL_UBATCH, "slower prompts"));
+        let streamed = (request.streaming != Streaming::On && table.moe_layers() > 0)
+            .then(|| Change::new("--stream-experts", "on", "experts read from the file as they are needed"));
+        let singles = [
+            unlocked.clone(),
+            self.shorter(request, table),
+            self.quantized(),
+            small.clone(),
+            self.more_experts_on_host(request, table),
+            self.fewer_layers(),
+        ];
+        let mut remedies: Vec<Remedy> =
+            singles.into_iter().filter_map(|change| self.offer(&change?)).collect();
+        if remedies.is_empty() {
+            remedies.extend(self.free_layers().and_then(|change| self.offer(&change)));
+        }
+        remedies.extend(streamed.clone().and_then(|change| self.stream(change)));
+        if !remedies.is_empty() {
+            return remedies;
+        }
+
+        // Where no one change is enough, several together may be.
+        let mut bundle = Change::default();
+        let steps = [unlocked, small, self.quantized(), self.free_layers(), streamed];
+        let found = steps.into_iter().flatten().find_map(|step| {
+            bundle = bundle.clone().and(step);
+            let (request, priced) = self.price(&bundle)?;
+            self.judged(&bundle, &request, priced.table())
+                .or_else(|| self.offer(&bundle.clone().and(self.shorter(&request, priced.table())?)))
+        });
+        found.into_iter().collect()
+    }
+
+    /// The stated context, or else the floor: what a change of placement should leave room for.
+    fn wanted_context(&self) -> u32 {
+        self.refused.request.context.unwrap_or(self.refused.placement.floor)
+    }
+
+    fn price(&self, change: &Change) -> Option<(Request, T)> {
+        let mut settings = self.settings.clone();
+        change.flags.iter().try_for_each(|(flag, value)| settings.set(flag, value)).ok()?;
+        let request = settings.resolve(self.judge.machine).ok()?;
+        (self.judge.tabulate)(&request).ok().map(|priced| (request, priced))
+    }
+
+    fn offer(&self, change: &Change) -> Option<Remedy> {
+        let (request, priced) = self.price(change)?;
+        self.judged(change, &request, priced.table())
+    }
+
+    fn judged(&self, change: &Change, request: &Request, table: &Table) -> Option<Remedy> {
+        let trial = self.judge.trial(request, table);
+        if trial.refusal().is_some() {
+            return None;
+        }
+        let (mut costs, placement) = (change.costs.clone(), &trial.placement);
+        if placement.context < self.wanted_context() {
+            costs.push(format!("a context of {} tokens, not {}", placement.context, self.wanted_context()));
+        }
+        Some(Remedy {
+            args: change.flags.iter().flat_map(|(flag, value)| [flag.to_string(), value.clone()]).collect(),
+            cost: format!("{}; about {:.1} tokens/s", costs.join(", "), placement.generate_tps),
+        })
+    }
+
+    /// Its cost is left to [`judged`](Self::judged), which names any context that falls short.
+    fn shorter(&self, request: &Request, table: &Table) -> Option<Change> {
+        let context = longest_context(table, request, &self.judge.budgets(request), request.context?)?;
+        Some(Change { flags: vec![("-c", context.to_string())], costs: Vec::new() })
+    }
+
+    fn quantized(&self) -> Option<Change> {
+        let request = self.refused.request;
+        let caches = [("-ctk", request.cache_type_k), ("-ctv", request.cache_type_v)].into_iter();
+        let wide = caches.filter(|(_, kind)| matches!(kind, CacheType::F16 | CacheType::F32));
+        let flags: Vec<_> = wide.map(|(flag, _)| (flag, "q8_0".into())).collect();
+        (!flags.is_empty()).then(|| Change { flags, costs: vec!["a slightly less exact KV cache".into()] })
+    }
+
+    /// Whether a changed request fits. The counts of layers and of experts are not part of the prices.
+    fn fits(&self, request: &Request, table: &Table) -> bool {
+        fits(table, request, &self.judge.budgets(request), self.wanted_context())
+    }
+
+    /// With the layers left to the planner, it has already spilled what it can.
+    fn more_experts_on_host(&self, request: &Request, table: &Table) -> Option<Change> {
+        request.layers?;
+        let mut changed = request.clone();
+        let count = (request.cpu_moe.saturating_add(1)..=table.moe_layers() as u32).find(|&count| {
+            changed.cpu_moe = count;
+            self.fits(&changed, table)
+        })?;
+        Some(Change::new("-ncmoe", count, format!("the experts of {count} layers on the host")))
+    }
+
+    fn fewer_layers(&self) -> Option<Change> {
+        let Trial { request, table, .. } = self.refused;
+        let (all, mut changed) = (table.stages().len() as u32 - 1, (*request).clone());
+        let count = (0..request.layers?.min(all)).rev().find(|&count| {
+            changed.layers = Some(count);
+            self.fits(&changed, table)
+        })?;
+        Some(Change::new("-ngl", count, format!("{count} of {all} layers on GPUs")))
+    }
+
+    fn free_layers(&self) -> Option<Change> {
+        self.refused.request.layers?;
+        let mut change = Change::new("-ngl", "auto", "the planner's choice of layers");
+        change.flags.extend((self.settings.fit == Some(false)).then(|| ("-fit", "on".into())));
+        Some(change)
+    }
+
+    /// Only experts on the host are streamed, so a stated number of layers may have to give some up as well.
+    fn stream(&self, streamed: Change) -> Option<Remedy> {
+        let (request, priced) = self.price(&streamed)?;
+        self.judged(&streamed, &request, priced.table())
+            .or_else(|| self.offer(&self.more_experts_on_host(&request, priced.table())?.and(streamed)))
+    }
 }

@@ -4,7 +4,8 @@ use plimsoll_placement::{Budget, Bytes, Choice, Device, HOST, HostMemory, Placem
 use plimsoll_placement::{SettingsError, Streaming, Table, longest_context, place};
 
 use crate::budget::{Account, accounts};
-use crate::{Hold, Plan, Refusal, remedies};
+use crate::remedies::Advisor;
+use crate::{Hold, Plan, Refusal};
 
 /// A priced model: a [`Table`], with whatever else its engine needs to load exactly that.
 pub trait Priced {
@@ -77,53 +78,73 @@ pub fn review<T: Priced, E: From<SettingsError>>(
     holds: &[Hold],
     tabulate: impl Fn(&Request) -> Result<T, E>,
 ) -> Result<Verdict<T>, E> {
-    let judge = Judge { machine, holds, tabulate };
-    let (request, priced) = judge.settle(settings)?;
-    let trial = judge.trial(&request, priced.table());
-    let mut plan = Plan::new(&trial);
+    let judge = Judge { machine, holds, tabulate: &tabulate };
+    let mut request = settings.resolve(machine)?;
+    let mut priced = tabulate(&request)?;
+    let mut placement = judge.trial(&request, priced.table()).placement;
+    if placement.over.is_some() && request.streaming == Streaming::Auto && priced.table().moe_layers() > 0 {
+        let mut streamed = request.clone();
+        streamed.streaming = Streaming::On;
+        let repriced = tabulate(&streamed)?;
+        let trial = judge.trial(&streamed, repriced.table());
+        if trial.refusal().is_none() {
+            placement = trial.placement;
+            (request, priced) = (streamed, repriced);
+        }
+    }
+
+    let trial =
+        Trial { request: &request, table: priced.table(), accounts: judge.accounts(&request), placement };
+    let mut plan = Plan::new(&trial, judge.max_context(settings, &trial));
     let Some(refusal) = &mut plan.refusal else {
         let placement = trial.placement;
         return Ok(Verdict::Admitted(Box::new(Admitted { request, priced, placement, plan })));
     };
-    refusal.remedies = remedies::find(&judge, settings, &trial);
+    refusal.remedies = Advisor { judge: &judge, settings, refused: &trial }.remedies();
     Ok(Verdict::Refused(Box::new(plan)))
 }
 
-pub(crate) struct Judge<'a, F> {
-    machine: &'a [Device],
+/// A machine as it stands, and a model that can be priced for it.
+pub(crate) struct Judge<'a, T, E> {
+    pub(crate) machine: &'a [Device],
     holds: &'a [Hold],
-    tabulate: F,
+    pub(crate) tabulate: &'a dyn Fn(&Request) -> Result<T, E>,
 }
 
-impl<T: Priced, E: From<SettingsError>, F: Fn(&Request) -> Result<T, E>> Judge<'_, F> {
-    /// The request and its prices, with streaming turned on if it may be and only that fits.
-    pub(crate) fn settle(&self, settings: &Settings) -> Result<(Request, T), E> {
-        let (request, priced) = self.price(settings)?;
-        let table = priced.table();
-        if request.streaming == Streaming::Auto
-            && table.moe_layers() > 0
-            && self.trial(&request, table).placement.over.is_some()
-        {
-            let mut streamed = request.clone();
-            streamed.streaming = Streaming::On;
-            let priced = (self.tabulate)(&streamed)?;
-            if self.trial(&streamed, priced.table()).refusal().is_none() {
-                return Ok((streamed, priced));
-            }
-        }
-        Ok((request, priced))
+impl<T: Priced, E> Judge<'_, T, E> {
+    fn accounts(&self, request: &Request) -> Vec<Account> {
+        accounts(request, self.machine, self.holds)
     }
 
-    /// The request and its prices, as the settings stand.
-    pub(crate) fn price(&self, settings: &Settings) -> Result<(Request, T), E> {
-        let request = settings.resolve(self.machine)?;
-        (self.tabulate)(&request).map(|priced| (request, priced))
+    pub(crate) fn budgets(&self, request: &Request) -> Vec<Budget> {
+        self.accounts(request).iter().map(|account| account.budget).collect()
     }
 
     pub(crate) fn trial<'a>(&self, request: &'a Request, table: &'a Table) -> Trial<'a> {
-        let accounts = accounts(request, self.machine, self.holds);
-        let budgets: Vec<Budget> = accounts.iter().map(|account| account.budget).collect();
-        Trial { request, table, placement: place(table, request, &budgets), accounts, budgets }
+        let placement = place(table, request, &self.budgets(request));
+        Trial { request, table, accounts: self.accounts(request), placement }
+    }
+
+    /// The longest context, up to the trained one, that would fit if it were stated.
+    fn max_context(&self, settings: &Settings, trial: &Trial<'_>) -> Option<u32> {
+        let trained = trial.table.trained_context;
+        let own = match (trial.refusal(), trial.placement.over) {
+            (None, _) => Some(trial.placement.context.min(trained)),
+            // No context lifts the limit on locked memory.
+            (Some(_), None) => return None,
+            (Some(_), Some(_)) => None,
+        };
+        // A short context also shortens the step, so a longer one may have other prices.
+        let mut longer = settings.clone();
+        (longer.context, longer.workload.most_context) = (None, None);
+        let mut request = longer.resolve(self.machine).ok()?;
+        request.streaming = trial.request.streaming;
+        let longest = |table: &Table| longest_context(table, &request, &self.budgets(&request), trained);
+        own.max(if request.ubatch == trial.request.ubatch {
+            longest(trial.table)
+        } else {
+            (self.tabulate)(&request).ok().and_then(|priced| longest(priced.table()))
+        })
     }
 }
 
@@ -132,7 +153,6 @@ pub(crate) struct Trial<'a> {
     pub(crate) request: &'a Request,
     pub(crate) table: &'a Table,
     pub(crate) accounts: Vec<Account>,
-    budgets: Vec<Budget>,
     pub(crate) placement: Placement,
 }
 
@@ -140,10 +160,6 @@ impl Trial<'_> {
     /// Each stage's choice.
     pub(crate) fn choices(&self) -> impl Iterator<Item = &Choice> {
         self.table.stages().iter().zip(&self.placement.choices).map(|(stage, &choice)| &stage.choices[choice])
-    }
-
-    pub(crate) fn longest_context(&self, most: u32) -> Option<u32> {
-        longest_context(self.table, self.request, &self.budgets, most)
     }
 
     /// Why this does not fit, with no remedies yet.
@@ -173,6 +189,9 @@ impl Trial<'_> {
                 device.available(),
                 account.reserve + account.margin
             );
+        }
+        if need != self.placement.usage[index].total() {
+            message += "; the need includes the GPUs that share this memory";
         }
         if !account.holders.is_empty() {
             message += &format!("; {} is held for {}", account.held, account.holders.join(", "));

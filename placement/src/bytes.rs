@@ -36,6 +36,7 @@ impl Bytes {
 
     /// `numerator / denominator` of this, rounded up.
     #[must_use]
+    #[inline]
     pub fn share(self, numerator: u64, denominator: u64) -> Self {
         let share = (u128::from(self.0) * u128::from(numerator)).div_ceil(denominator.max(1).into());
         Self(share.try_into().unwrap_or(u64::MAX))

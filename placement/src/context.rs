@@ -2,8 +2,8 @@
 
 use std::cmp::Reverse;
 
-use crate::ledger::Ledger;
-use crate::search::Choices;
+use crate::ledger::{Choices, Ledger};
+use crate::request::MOST_CONTEXT;
 use crate::{Budget, Bytes, HOST, Request, Streaming, Table};
 
 /// An unstated context whose KV is on the host stops here.
@@ -18,26 +18,28 @@ fn longest(low: u32, high: u32, passes: impl Fn(u32) -> bool) -> Option<u32> {
     if !passes(low) {
         return None;
     }
-    let at = |step: u32| step.saturating_mul(LEAST_CONTEXT).clamp(low, high.max(low));
-    let (mut good, mut bad) = (0, high.div_ceil(LEAST_CONTEXT) + 1);
+    if passes(high) {
+        return Some(high);
+    }
+    let (mut good, mut bad) = (low / LEAST_CONTEXT, high.div_ceil(LEAST_CONTEXT));
     while bad - good > 1 {
         let middle = good.midpoint(bad);
-        if passes(at(middle)) { good = middle } else { bad = middle }
+        if passes(middle * LEAST_CONTEXT) { good = middle } else { bad = middle }
     }
-    Some(at(good))
+    Some(low.max(good * LEAST_CONTEXT))
 }
 
 /// The longest context up to `most` with which the request fits, spilling as far as it allows.
 pub fn longest_context(table: &Table, request: &Request, budgets: &[Budget], most: u32) -> Option<u32> {
-    let ledger = Ledger::new(table, request, budgets);
-    longest(ledger.least_context().min(most), most, |context| ledger.fits(&ledger.best(context), context))
+    let (ledger, most) = (Ledger::new(table, request, budgets), most.clamp(1, MOST_CONTEXT));
+    longest(ledger.least_context().min(most), most, |context| ledger.can_fit(context))
 }
 
 impl Ledger<'_> {
     fn most_context(&self) -> u32 {
         let workload = self.request.workload;
         let most = self.table.trained_context.min(workload.most_context.unwrap_or(u32::MAX));
-        most.max(workload.least_context.unwrap_or(1)).max(1)
+        most.max(workload.least_context.unwrap_or(1)).clamp(1, MOST_CONTEXT)
     }
 
     fn least_context(&self) -> u32 {
@@ -54,51 +56,57 @@ impl Ledger<'_> {
         if let Some(stated) = self.request.context {
             return stated;
         }
-        let floor = self.floor();
-        let fits = |context: u32| self.fits(&self.best(context), context);
-        if !fits(floor) {
-            return longest(self.least_context(), floor, fits).unwrap_or(self.least_context());
+        let (least, floor) = (self.least_context(), self.floor());
+        if !self.can_fit(floor) {
+            return longest(least, floor, |context| self.can_fit(context)).unwrap_or(least);
+        }
+        if self.request.streaming == Streaming::On && self.table.moe_layers() > 0 {
+            // What is left over goes to expert slots.
+            return floor;
+        }
+        if self.request.layers.is_none()
+            && let Some(lanes) = self.fewest_lanes()
+        {
+            return self.lengthen(|context| self.whole(&lanes, context));
         }
         let at_floor = self.best(floor);
-        let lengthened = if self.request.streaming == Streaming::On && self.table.moe_layers() > 0 {
-            // What is left over goes to expert slots.
-            None
-        } else if self.request.layers.is_some() || at_floor.iter().all(|&choice| choice == 0) {
-            self.lengthen(|_| Some(at_floor.clone()))
-        } else {
-            self.gpu_sets().iter().find_map(|lanes| self.lengthen(|context| self.whole(lanes, context)))
-        };
-        lengthened.unwrap_or(floor)
+        let fixed = self.request.layers.is_some() || at_floor == self.all_on_host();
+        if fixed { self.lengthen(|_| Some(at_floor.clone())) } else { floor }
     }
 
-    /// The longest context from the floor up at which `place` gives a placement that fits with ease.
-    fn lengthen(&self, place: impl Fn(u32) -> Option<Choices>) -> Option<u32> {
-        let floor = self.floor();
-        longest(floor, self.most_context(), |context| {
+    /// The longest context at which `place` gives a placement that fits with ease, or else the floor.
+    fn lengthen(&self, place: impl Fn(u32) -> Option<Choices>) -> u32 {
+        let at_ease = |context: u32| {
             place(context).is_some_and(|choices| {
                 let usage = self.usages(&choices, context);
-                let pooled = |device: usize| device == HOST || self.request.devices[device].is_unified();
-                let grows_on_host =
-                    usage.iter().enumerate().any(|(device, usage)| pooled(device) && usage.kv != Bytes::ZERO);
-                let at_ease = (usage[HOST].kv == Bytes::ZERO || context <= HOST_CONTEXT)
-                    && (!grows_on_host || self.need(&usage, HOST) <= self.budgets[HOST].ease);
-                self.over(&usage).is_none() && (at_ease || context == floor)
+                let has_kv = |device: usize| usage[device].kv != Bytes::ZERO;
+                let pooled =
+                    self.request.gpus().any(|gpu| self.request.devices[gpu].is_unified() && has_kv(gpu));
+                self.over(&usage).is_none()
+                    && (!has_kv(HOST) || context <= HOST_CONTEXT)
+                    && (!(has_kv(HOST) || pooled) || self.need(&usage, HOST) <= self.budgets[HOST].ease)
             })
-        })
+        };
+        longest(self.floor(), self.most_context(), at_ease).unwrap_or(self.floor())
     }
 
-    /// Sets of GPUs to try for the whole model: the fewest first, and of those the fastest before the largest.
-    fn gpu_sets(&self) -> Vec<Vec<usize>> {
-        let count = self.request.gpus().len();
-        let room = |lane: usize| self.budgets[lane + 1].limit.unwrap_or(Bytes(u64::MAX));
-        let (mut fastest, mut largest): (Vec<usize>, Vec<usize>) =
-            ((0..count).collect(), (0..count).collect());
-        fastest.sort_by_key(|&lane| Reverse((self.request.devices[lane + 1].bandwidth(), room(lane))));
-        largest.sort_by_key(|&lane| Reverse(room(lane)));
-        let mut sets: Vec<Vec<usize>> =
-            (1..=count).flat_map(|size| [fastest[..size].to_vec(), largest[..size].to_vec()]).collect();
-        sets.iter_mut().for_each(|set| set.sort_unstable());
-        sets.dedup();
-        sets
+    /// The fewest GPUs that hold the whole model at the floor, and of those the fastest.
+    fn fewest_lanes(&self) -> Option<Vec<usize>> {
+        let gpus = &self.request.devices[self.request.gpus()];
+        let room = |lane: usize| self.budgets[self.request.gpus()][lane].limit.unwrap_or(Bytes(u64::MAX));
+        let mut by_speed = self.lanes();
+        by_speed.sort_by_key(|&lane| Reverse((gpus[lane].bandwidth(), room(lane))));
+        // The `count` largest of the `among` fastest, if they hold it.
+        let holding = |count: usize, among: usize| {
+            let mut lanes = by_speed[..among].to_vec();
+            lanes.sort_by_key(|&lane| Reverse(room(lane)));
+            lanes.truncate(count);
+            lanes.sort_unstable();
+            self.whole(&lanes, self.floor()).map(|_| lanes)
+        };
+        let all = by_speed.len();
+        holding(all, all)?;
+        let count = (1..=all).find(|&count| holding(count, all).is_some())?;
+        (count..=all).find_map(|among| holding(count, among))
     }
 }

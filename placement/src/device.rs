@@ -148,10 +148,8 @@ impl Device {
     pub fn answers_to(&self, name: &str) -> bool {
         let name = name.trim().to_lowercase().replace("rocm", "hip");
         let uuid = self.uuid.as_deref().is_some_and(|uuid| bare_uuid(uuid) == bare_uuid(&name));
-        uuid || [Some(&self.id), self.pci.as_ref()]
-            .into_iter()
-            .flatten()
-            .any(|own| own.eq_ignore_ascii_case(&name))
+        let pci = self.pci.as_deref().is_some_and(|pci| bare_address(pci) == bare_address(&name));
+        !name.is_empty() && (uuid || pci || self.id.eq_ignore_ascii_case(&name))
     }
 
     /// Whether `other` is the same card, seen through another backend.
@@ -164,4 +162,9 @@ impl Device {
 /// NVIDIA's tools write `GPU-` before a UUID, and Vulkan's leave out the dashes.
 fn bare_uuid(uuid: &str) -> String {
     uuid.to_lowercase().trim_start_matches("gpu-").replace('-', "")
+}
+
+/// Tools write a PCI domain of zero with four digits, with eight, or not at all.
+fn bare_address(address: &str) -> String {
+    address.trim_start_matches(['0', ':']).to_lowercase()
 }

@@ -1,8 +1,18 @@
 //! Prices a stage from the sizes of its tensors alone, for a model that no backend has lowered.
 
 use std::convert::Infallible;
+use std::ops::Range;
 
 use crate::{Bytes, CacheCost, Charge, HOST, Home, Request, Role, Stage, Streaming, divide};
+
+/// The grain to which tensor parallelism divides a size.
+const UNITS: usize = 1 << 16;
+
+/// The part of `bytes` that falls in `units`. The pieces of all the units add up to it.
+fn piece(bytes: Bytes, units: &Range<usize>) -> Bytes {
+    let up_to = |units: usize| bytes.share(units as u64, UNITS as u64);
+    up_to(units.end) - up_to(units.start)
+}
 
 /// One tensor of an [`Outline`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,43 +64,40 @@ impl Outline {
 
     /// Prices every placing. Under tensor parallelism, a block's tensors and caches are divided by the shares.
     pub fn price(&self, request: &Request) -> Stage {
-        const UNITS: usize = 1 << 16;
-        let experts: Vec<&Part> = self.parts.iter().filter(|part| part.slot_class.is_some()).collect();
-        let pins: Vec<Option<usize>> = self.parts.iter().map(|part| request.pinned(&part.name)).collect();
-        let ranges = divide(UNITS, &request.split());
-        // Lanes with their pieces of `bytes`, which add up to it.
-        let pieces = |bytes: Bytes, divided: bool| -> Vec<(Option<usize>, Bytes)> {
-            let up_to = |units: usize| bytes.share(units as u64, UNITS as u64);
-            let lanes = ranges.iter().enumerate().filter(|(_, range)| !range.is_empty());
-            let lanes = lanes.map(|(lane, range)| (Some(lane), up_to(range.end) - up_to(range.start)));
-            if divided { lanes.collect() } else { vec![(None, bytes)] }
+        let mut experts = Vec::new();
+        let mut ranked = |part: &Part| {
+            part.slot_class?;
+            experts.push(part.name.clone());
+            Some(experts.len() - 1)
         };
+        let parts: Vec<_> =
+            self.parts.iter().map(|part| (part, request.pinned(&part.name), ranked(part))).collect();
+        let whole = [(None, 0..UNITS)];
+        let lanes = divide(UNITS, &request.split()).into_iter().enumerate();
+        let lanes: Vec<_> =
+            lanes.filter(|(_, units)| !units.is_empty()).map(|(lane, units)| (Some(lane), units)).collect();
 
-        let names = experts.iter().map(|part| part.name.clone()).collect();
-        let Ok(stage) = Stage::new(request, self.role, names, |choice| {
+        let Ok(stage) = Stage::new(request, self.role, experts, |choice| {
             let (placing, charges) = (choice.placing, &mut choice.charges);
             let divided = placing.home == Home::Divided && self.role == Role::Block;
-            for (part, &pinned) in self.parts.iter().zip(&pins) {
-                let rank = experts.iter().position(|expert| expert.name == part.name);
+            let lanes = if divided { &lanes[..] } else { &whole };
+            for &(part, pinned, rank) in &parts {
                 let on_host = request.tensor_device(placing, None, pinned, rank) == HOST;
-                let divided = divided && !on_host && part.shared.is_none();
-                for ((lane, bytes), (_, touched)) in
-                    pieces(part.bytes, divided).into_iter().zip(pieces(part.touched, divided))
-                {
-                    let charge = &mut charges[request.tensor_device(placing, lane, pinned, rank)];
-                    charge.touched += touched;
-                    match (part.shared, part.slot_class) {
-                        (Some(id), _) => charge.shared.push((id, bytes)),
-                        (_, Some(class)) if on_host && request.streaming == Streaming::On => {
-                            charge.streamed.push(class)
-                        }
-                        _ => charge.weights += bytes,
+                let streamed = part.slot_class.filter(|_| on_host && request.streaming == Streaming::On);
+                for (lane, units) in if on_host || part.shared.is_some() { &whole } else { lanes } {
+                    let charge = &mut charges[request.tensor_device(placing, *lane, pinned, rank)];
+                    charge.touched += piece(part.touched, units);
+                    match (part.shared, streamed) {
+                        (Some(id), _) => charge.shared.push((id, part.bytes)),
+                        (_, Some(class)) => charge.streamed.push(class),
+                        _ => charge.weights += piece(part.bytes, units),
                     }
                 }
             }
             for cache in &self.caches {
-                for (lane, unit) in pieces(cache.unit, divided) {
-                    charges[request.cache_device(placing, lane)].caches.push(CacheCost { unit, ..*cache });
+                for (lane, units) in lanes {
+                    let piece = CacheCost { unit: piece(cache.unit, units), ..*cache };
+                    charges[request.cache_device(placing, *lane)].caches.push(piece);
                 }
             }
             let home = request.home_device(placing, None);

@@ -71,9 +71,10 @@ impl Settings {
                     merge_twins(offered.iter().copied().filter(|gpu| gpu.answers_to(&name))).first().copied()
                 }
             };
-            let hosts = machine.iter().filter(|device| device.is_host());
-            let gpu = found
-                .ok_or_else(|| no_device(&name, "on this machine", hosts.chain(offered.iter().copied())))?;
+            let gpu = found.ok_or_else(|| {
+                let choices = offered.iter().map(|gpu| gpu.id.clone()).chain(["none".into()]).collect();
+                SettingsError::Device { name, among: "among this machine's GPUs", choices }
+            })?;
             if !named.iter().any(|other| other.id == gpu.id || other.is_twin_of(gpu)) {
                 named.push(gpu);
             }
@@ -101,19 +102,19 @@ impl Settings {
         if let Some(split) = split {
             check_split(split, typed.len())?;
         }
-        let main = self.main_gpu.unwrap_or(0) as usize;
+        let mut order: Vec<usize> =
+            machine.iter().filter_map(|device| typed.iter().position(|gpu| gpu.id == device.id)).collect();
+        // Only a stated main GPU counts in the order typed, which otherwise must not matter.
+        let main = self.main_gpu.map_or(order.first().copied().unwrap_or(0), |main| main as usize);
         if main >= typed.len().max(1) {
             return Err(no_device(&main.to_string(), "for --main-gpu", typed));
         }
-        let single = self.single_gpu == Some(true);
-        let order: Vec<usize> = machine
-            .iter()
-            .filter_map(|device| typed.iter().position(|gpu| gpu.id == device.id))
-            .filter(|&index| !single || index == main)
-            .collect();
+        if self.single_gpu == Some(true) {
+            order.retain(|&index| index == main);
+        }
         Ok(Pick {
             gpus: order.iter().map(|&index| typed[index]).collect(),
-            shares: split.filter(|_| !single).map(|split| order.iter().map(|&index| split[index]).collect()),
+            shares: split.map(|split| order.iter().map(|&index| split[index]).collect()),
             main: order.iter().position(|&index| index == main).unwrap_or(0),
         })
     }

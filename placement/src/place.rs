@@ -1,6 +1,6 @@
 //! The planner's entry point, and its answer.
 
-use crate::ledger::Ledger;
+use crate::ledger::{Ledger, TICKS};
 use crate::{Bytes, Request, Table, Usage};
 
 /// What a plan may use on one device.
@@ -18,9 +18,9 @@ impl Budget {
         Self { limit: Some(limit), ease: limit }
     }
 
-    /// Whether `need` fits. A need equal to the limit does.
+    /// Whether `need` fits. A need equal to the limit does, unless it is a sum that overflowed.
     pub fn holds(&self, need: Bytes) -> bool {
-        self.limit.is_none_or(|limit| need <= limit)
+        self.limit.is_none_or(|limit| need <= limit && need.0 != u64::MAX)
     }
 }
 
@@ -48,22 +48,37 @@ pub struct Placement {
 
 /// Chooses the context, unless it is stated, and then the fastest placement that fits.
 ///
+/// A stated number of layers is shared out as it is. Otherwise the placements that are considered are these:
+/// - The host takes the first layers, and each GPU in turn a run of the rest. A stated split fixes the runs, and
+///   under tensor parallelism all GPUs share one.
+/// - Dense tensors have first claim on the GPUs: while any layer is on the host, all experts are too.
+/// - With no layer on the host, each run sends any number of its first expert tensors there.
+/// - While experts are streamed, a GPU that shares the host's memory keeps none.
+///
+/// They do not depend on the budgets, so more memory never gives a slower plan. The search takes it that spilling
+/// a tensor never saves time or host memory.
+///
 /// # Panics
-/// Unless `table` was priced for `request`, and there is a budget for each of its devices.
+/// Unless `table` has its input and was priced for `request`, and there is a budget for each device.
 pub fn place(table: &Table, request: &Request, budgets: &[Budget]) -> Placement {
     let ledger = Ledger::new(table, request, budgets);
     let context = ledger.context();
     let choices = ledger.best(context);
     let mut usage = ledger.usages(&choices, context);
-    let (slots, misses) = ledger.fill_slots(&choices, context, &mut usage);
+    let (slots, misses) = ledger.fill_slots(&choices, &mut usage);
     Placement {
         context,
         floor: ledger.floor(),
         need: (0..usage.len()).map(|device| ledger.need(&usage, device)).collect(),
-        generate_tps: 1e12 / ledger.time(&choices).saturating_add(misses).max(1) as f64,
+        generate_tps: TICKS as f64 / ledger.time(&choices).saturating_add(misses).max(1) as f64,
         over: ledger.over(&usage),
         choices,
         usage,
         slots,
     }
+}
+
+/// Whether [`place`] would find a placement that fits if `context` were stated. It panics as that does.
+pub fn fits(table: &Table, request: &Request, budgets: &[Budget], context: u32) -> bool {
+    Ledger::new(table, request, budgets).can_fit(context)
 }

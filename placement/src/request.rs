@@ -10,7 +10,7 @@ use crate::{Settings, SettingsError, Streaming, Workload};
 
 type Result<T> = std::result::Result<T, SettingsError>;
 
-const MOST_CONTEXT: u32 = 1 << 26;
+pub(crate) const MOST_CONTEXT: u32 = 1 << 26;
 const MOST_GPUS: usize = 64;
 
 /// Tensors whose names match go to one device.
@@ -128,18 +128,18 @@ impl Settings {
             .find(|device| device.is_host())
             .ok_or_else(|| no_device("CPU", "on this machine", machine))?;
         let mut devices = vec![host.clone()];
-        let (mut shares, mut main) = (None, HOST);
+        let (mut shares, mut main) = (None, 0);
         // With nothing to offload the GPUs may not have been looked for, so only a named one can be missed.
         if self.offloads() {
             let pick = self.pick(machine, split.filter(|_| manual))?;
             within("the number of GPUs", Some(pick.gpus.len() as u32), 0, 0..=MOST_GPUS as u32)?;
-            main = (pick.main + 1).min(pick.gpus.len());
-            shares = pick.shares.map(|shares| normalized(&shares));
+            main = pick.main;
+            shares = pick.shares.filter(|shares| shares.len() > 1).map(|shares| normalized(&shares));
             devices.extend(pick.gpus.into_iter().cloned());
         } else {
             self.named_gpus(machine)?;
         }
-        if devices.len() == 1 && layers.is_some_and(|layers| layers > 0) && self.needs_gpus() {
+        if devices.len() == 1 && manual && stated_layers.is_some_and(|layers| layers > 0) {
             notes.push("there is no GPU, so every layer is on the host".into());
         }
         let tensor_parallel = self.tensor_parallel == Some(true) && devices.len() > 2 && layers != Some(0);
@@ -171,7 +171,7 @@ impl Settings {
             cpu_moe: cpu_moe.unwrap_or(0),
             shares,
             tensor_parallel,
-            main,
+            main: if tensor_parallel { main + 1 } else { usize::from(devices.len() > 1) },
             cache_type_k: self.cache_type_k.unwrap_or(CacheType::F16),
             cache_type_v: self.cache_type_v.unwrap_or(CacheType::F16),
             kv_offload: self.kv_offload.unwrap_or(true),
@@ -232,7 +232,7 @@ pub fn divide(units: usize, shares: &[f64]) -> Vec<Range<usize>> {
 impl Request {
     /// The indices of the GPUs.
     pub fn gpus(&self) -> Range<usize> {
-        HOST + 1..self.devices.len()
+        1..self.devices.len()
     }
 
     /// Each GPU's share: as stated, or in proportion to its stated budget or else its free memory.

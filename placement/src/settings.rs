@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Bytes, SettingsError};
 
@@ -119,6 +119,7 @@ pub struct Settings {
     /// The GPUs that may be used.
     pub gpu_ids: Option<Vec<GpuId>>,
     /// `REGEX=DEVICE` entries. The first that matches a tensor's name decides.
+    #[serde(deserialize_with = "one_or_many")]
     pub override_tensor: Vec<String>,
     /// How keys are stored.
     pub cache_type_k: Option<CacheType>,
@@ -145,12 +146,30 @@ pub struct Settings {
     /// Whether experts on the host are read from the file as they are needed.
     pub stream_experts: Option<Streaming>,
     /// Exactly what a plan may use on a device; 0 means unknown, and is not checked.
+    #[serde(deserialize_with = "null_as_empty")]
     pub budgets: BTreeMap<String, Bytes>,
     /// The one GPU backend to use, `cpu` for none, or `auto`.
     pub backend: Option<String>,
     /// What the command needs. It is not something that users set.
     #[serde(skip)]
     pub workload: Workload,
+}
+
+fn null_as_empty<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Bytes>, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
+}
+
+fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected a string or a list of strings")]
+    enum Entries {
+        One(String),
+        Many(Option<Vec<String>>),
+    }
+    Ok(match Entries::deserialize(from)? {
+        Entries::One(entry) => vec![entry],
+        Entries::Many(entries) => entries.unwrap_or_default(),
+    })
 }
 
 impl Settings {
@@ -160,9 +179,13 @@ impl Settings {
         macro_rules! fill {
             ($($field:ident),*) => { $(self.$field = self.$field.or(weaker.$field);)* };
         }
-        fill!(gpu_memory_mode, context, gpu_layers, n_cpu_moe, tensor_split, tensor_parallel, single_gpu);
+        fill!(gpu_memory_mode, context, gpu_layers, n_cpu_moe, tensor_split);
         fill!(main_gpu, gpu_ids, cache_type_k, cache_type_v, kv_offload, batch, ubatch, parallel, threads);
         fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend);
+        // These two are one setting, the split mode.
+        if self.tensor_parallel.or(self.single_gpu).is_none() {
+            fill!(tensor_parallel, single_gpu);
+        }
         if self.override_tensor.is_empty() {
             self.override_tensor = weaker.override_tensor;
         }

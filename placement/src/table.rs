@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use crate::{Bytes, HOST, Request};
 
+/// The ids that a shared tensor may have.
+pub(crate) const SHARED_IDS: usize = 64;
+
 /// What a stage is in its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -87,6 +90,7 @@ pub struct Charge {
     /// The weights that are this stage's alone.
     pub weights: Bytes,
     /// Weights that stages share, which a device holds once: an id below 64, and the size on this device.
+    /// One with a higher id is charged to each stage.
     pub shared: Vec<(u8, Bytes)>,
     /// The caches.
     pub caches: Vec<CacheCost>,
@@ -96,6 +100,13 @@ pub struct Charge {
     pub touched: Bytes,
     /// On the host, each streamed tensor's class in [`Table::slot_classes`]. They are not in `weights`.
     pub streamed: Vec<usize>,
+}
+
+impl Charge {
+    /// The caches together at `context`.
+    pub(crate) fn kv(&self, context: u32) -> Bytes {
+        self.caches.iter().map(|cache| cache.at(context)).sum()
+    }
 }
 
 /// What one placing of one stage costs.
@@ -173,6 +184,8 @@ pub struct Table {
     /// The classes of streamed experts.
     pub slot_classes: Vec<SlotClass>,
     stages: Vec<Stage>,
+    /// For each device, the size of each shared tensor.
+    shared: Vec<[Bytes; SHARED_IDS]>,
 }
 
 impl Table {
@@ -181,8 +194,15 @@ impl Table {
 
     /// An estimate with no stages yet.
     pub fn new(architecture: &str, trained_context: u32) -> Self {
-        let (architecture, slot_classes, stages) = (architecture.into(), Vec::new(), Vec::new());
-        Self { architecture, exact: false, trained_context, unstaged: Bytes::ZERO, slot_classes, stages }
+        Self {
+            architecture: architecture.into(),
+            exact: false,
+            trained_context,
+            unstaged: Bytes::ZERO,
+            slot_classes: Vec::new(),
+            stages: Vec::new(),
+            shared: Vec::new(),
+        }
     }
 
     /// Appends a stage: the input, then the blocks, then the output.
@@ -191,7 +211,21 @@ impl Table {
     /// If the first stage is not the input, or a later one is.
     pub fn push(&mut self, stage: Stage) {
         assert_eq!(stage.role == Role::Input, self.stages.is_empty(), "the input comes first, and once");
+        for choice in &stage.choices {
+            self.shared.resize(choice.charges.len(), [Bytes::ZERO; SHARED_IDS]);
+            for (sizes, charge) in self.shared.iter_mut().zip(&choice.charges) {
+                for &(id, bytes) in &charge.shared {
+                    if let Some(size) = sizes.get_mut(usize::from(id)) {
+                        *size = bytes.max(*size);
+                    }
+                }
+            }
+        }
         self.stages.push(stage);
+    }
+
+    pub(crate) fn shared_size(&self, device: usize, id: usize) -> Bytes {
+        self.shared[device][id]
     }
 
     /// The stages, in order.

@@ -1,0 +1,177 @@
+//! What any run of stages costs on one GPU, or divided among all of them, at one context.
+
+use std::ops::{Add, Range};
+
+use crate::ledger::{Ledger, Load};
+use crate::spans::{Spans, accumulate};
+use crate::{Bytes, HOST, Streaming};
+
+/// Which experts go to the host.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spill {
+    /// Only those that the request sends there.
+    Stated,
+    /// As few more as make each GPU fit.
+    Needed,
+    /// All of them.
+    All,
+}
+
+/// What some stages cost beside their GPU's own memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    pub(crate) host: Load,
+    pub(crate) time: u64,
+}
+
+impl Add for Cost {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { host: self.host + other.host, time: self.time.saturating_add(other.time) }
+    }
+}
+
+impl Ledger<'_> {
+    pub(crate) fn cost(&self, stage: usize, choice: usize, context: u32) -> Cost {
+        Cost { host: self.load(stage, choice, HOST, context), time: self.stage_time(stage, choice) }
+    }
+}
+
+/// Consecutive stages on one lane.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Run {
+    pub(crate) start: usize,
+    pub(crate) end: usize,
+    /// How far spilling has got, as an index into the lane's steps. Stages before that step's have spilled all
+    /// their expert tensors, and those after it the fewest.
+    pub(crate) step: usize,
+}
+
+/// Every choice on one lane, in the order of spilling: each stage in turn, from its fewest tensors to all.
+struct Steps {
+    /// A stage and its choice.
+    all: Vec<(usize, usize)>,
+    /// For each stage, its part of `all`.
+    of_stage: Vec<Range<usize>>,
+}
+
+/// One quantity for each step, ready to be summed over a run.
+struct Track<T> {
+    each: Vec<T>,
+    kept: Spans<T>,
+    spilled: Spans<T>,
+}
+
+impl<T: Copy + Default + Add<Output = T>> Track<T> {
+    fn new(steps: &Steps, of: impl Fn(usize, usize) -> T) -> Self {
+        let each: Vec<T> = steps.all.iter().map(|&(stage, choice)| of(stage, choice)).collect();
+        let kept = Spans::new(steps.of_stage.iter().map(|own| each[own.start]).collect());
+        let spilled = Spans::new(steps.of_stage.iter().map(|own| each[own.end - 1]).collect());
+        Self { each, kept, spilled }
+    }
+
+    fn sum(&self, steps: &Steps, run: Run) -> T {
+        if run.start == run.end {
+            return T::default();
+        }
+        let stage = steps.all[run.step].0;
+        self.spilled.sum(run.start..stage) + self.each[run.step] + self.kept.sum(stage + 1..run.end)
+    }
+}
+
+/// The memory of one of a lane's GPUs.
+struct Memory {
+    device: usize,
+    unified: bool,
+    own: Track<Load>,
+    /// What overrides put here from the stages before each index, and from those at or after it.
+    pinned_before: Vec<Load>,
+    pinned_after: Vec<Load>,
+}
+
+/// One GPU, or all of them under tensor parallelism.
+pub(crate) struct Lane<'a> {
+    ledger: &'a Ledger<'a>,
+    steps: Steps,
+    costs: Track<Cost>,
+    gpus: Vec<Memory>,
+}
+
+impl<'a> Lane<'a> {
+    /// The lane of the GPU in place `lane`, which is 0 under tensor parallelism.
+    pub(crate) fn new(ledger: &'a Ledger<'a>, lane: usize, context: u32) -> Self {
+        let (request, stages) = (ledger.request, ledger.table.stages());
+        let devices = if request.tensor_parallel { request.gpus() } else { lane + 1..lane + 2 };
+        let unified = |device: usize| request.devices[device].is_unified();
+        // Experts in memory that is the host's would only take the place of slots.
+        let keeps_none = request.streaming == Streaming::On && devices.clone().any(unified);
+
+        // The input is in no run. Its one step keeps the indices those of the stages.
+        let mut steps = Steps { all: vec![(0, 0)], of_stage: Vec::new() };
+        steps.of_stage.push(0..1);
+        for (index, stage) in stages.iter().enumerate().skip(1) {
+            let least = if keeps_none { stage.experts.len() } else { ledger.least_spilled[index] };
+            let start = steps.all.len();
+            steps.all.extend(stage.on_gpu(lane).skip(least).map(|choice| (index, choice)));
+            steps.of_stage.push(start..steps.all.len());
+        }
+
+        let memory = |device: usize| {
+            let pinned = stages.iter().enumerate().map(|(index, stage)| {
+                let own = stage.on_gpu(lane);
+                let elsewhere = (0..stage.choices.len()).filter(|choice| !own.contains(choice));
+                elsewhere
+                    .map(|choice| ledger.load(index, choice, device, context))
+                    .fold(Load::default(), Load::or)
+            });
+            let mut pinned_after: Vec<Load> = pinned.chain([Load::default()]).collect();
+            let mut pinned_before = pinned_after.clone();
+            pinned_before.rotate_right(1);
+            accumulate(pinned_before.iter_mut());
+            accumulate(pinned_after.iter_mut().rev());
+            let own = Track::new(&steps, |stage, choice| ledger.load(stage, choice, device, context));
+            Memory { device, unified: unified(device), own, pinned_before, pinned_after }
+        };
+        let gpus = devices.map(memory).collect();
+        let costs = Track::new(&steps, |stage, choice| ledger.cost(stage, choice, context));
+        Self { ledger, steps, costs, gpus }
+    }
+
+    fn need(&self, gpu: &Memory, run: Run) -> Bytes {
+        let load = gpu.pinned_before[run.start] + gpu.own.sum(&self.steps, run) + gpu.pinned_after[run.end];
+        self.ledger.total(gpu.device, load)
+    }
+
+    /// `stages` with the least spilling that fits, from step `least` on.
+    pub(crate) fn fit(&self, stages: Range<usize>, spill: Spill, least: usize) -> Option<Run> {
+        let (first, last) = if stages.is_empty() {
+            (0, 0)
+        } else {
+            (self.steps.of_stage[stages.start].start, self.steps.of_stage[stages.end - 1].end - 1)
+        };
+        let steps = match spill {
+            Spill::Stated => first..=first,
+            Spill::Needed => first.max(least)..=last,
+            Spill::All => last..=last,
+        };
+        steps.map(|step| Run { start: stages.start, end: stages.end, step }).find(|&run| {
+            self.gpus.iter().all(|gpu| self.ledger.budgets[gpu.device].holds(self.need(gpu, run)))
+        })
+    }
+
+    /// The cost of `run`, with what GPUs that share the host's memory take of it.
+    pub(crate) fn cost(&self, run: Run) -> Cost {
+        let mut cost = self.costs.sum(&self.steps, run);
+        cost.host.bytes += self.gpus.iter().filter(|gpu| gpu.unified).map(|gpu| self.need(gpu, run)).sum();
+        cost
+    }
+
+    /// Records the choices of `run`.
+    pub(crate) fn choose(&self, run: Run, choices: &mut [usize]) {
+        for own in &self.steps.of_stage[run.start..run.end] {
+            let (stage, choice) = self.steps.all[run.step.clamp(own.start, own.end - 1)];
+            choices[stage] = choice;
+        }
+    }
+}
