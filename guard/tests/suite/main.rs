@@ -1,0 +1,35 @@
+//! The guard's tests, in one binary so that they link once.
+
+mod budgets;
+mod llama_cpp;
+#[allow(dead_code, reason = "the planner's tests use the rest")]
+#[path = "../../../placement/tests/suite/models.rs"]
+mod models;
+mod plans;
+mod properties;
+#[path = "../../../placement/tests/suite/random.rs"]
+mod random;
+mod refusals;
+
+use models::{Model, settings};
+use plimsoll_guard::{Hold, Plan, Verdict, review};
+use plimsoll_placement::{Device, Settings, SettingsError, Table};
+
+fn verdict(model: &Model, machine: &[Device], holds: &[Hold], settings: &Settings) -> Verdict<Table> {
+    review(settings, machine, holds, |request| Ok::<_, SettingsError>(model.table(request))).unwrap()
+}
+
+/// The plan with no holds, and with no margin unless `line` states one.
+fn plan(model: &Model, machine: &[Device], line: &str) -> Plan {
+    verdict(model, machine, &[], &settings(&format!("-fitt 0 {line}"))).plan().clone()
+}
+
+/// 500 MiB of weights in five layers, and 4 MiB of cache for each 1024 tokens.
+fn dense() -> Model {
+    Model::dense(4, 100).with_cache(1, 131_072)
+}
+
+/// Five layers of 10 MiB, of which three also have three tensors of experts of 16 MiB.
+fn moe() -> Model {
+    Model::dense(4, 10).with_experts(1, 16)
+}

@@ -1,0 +1,108 @@
+//! What holds for any model, machine and settings.
+
+use plimsoll_guard::{Hold, Plan, Verdict};
+use plimsoll_placement::{Bytes, Settings, Streaming};
+
+use crate::models::{apply, settings};
+use crate::random::Case;
+use crate::verdict;
+
+fn case_settings(case: &Case) -> Settings {
+    settings(&format!("-fitt 1 {}", case.line))
+}
+
+fn judge(case: &Case, holds: &[Hold], settings: &Settings) -> Plan {
+    verdict(&case.model, &case.machine, holds, settings).plan().clone()
+}
+
+fn assert_within_budgets(case: &Case, plan: &Plan) {
+    let mut pool = Bytes::ZERO;
+    for (device, planned) in case.machine.iter().zip(&plan.devices) {
+        assert!(planned.total <= planned.budget, "{}", case.line);
+        assert!(planned.budget <= planned.free - planned.reserve - planned.margin - planned.held);
+        pool += if device.is_host() || device.is_unified() { planned.total } else { Bytes::ZERO };
+    }
+    assert!(pool <= plan.devices[0].budget, "{}", case.line);
+}
+
+#[test]
+fn an_admitted_plan_is_within_its_budgets_and_every_remedy_gives_one() {
+    let (mut admitted, mut remedies) = (0, 0);
+    for seed in 0..500 {
+        let case = Case::new(seed, 6);
+        let holds = [Hold::new(["CPU", "CUDA0", "unknown"][seed as usize % 3], Bytes::mib(seed % 20), "job")];
+        let plan = judge(&case, &holds, &case_settings(&case));
+        assert_eq!(plan.fits, plan.refusal.is_none());
+        let Some(refusal) = &plan.refusal else {
+            assert_within_budgets(&case, &plan);
+            admitted += 1;
+            continue;
+        };
+        assert!(refusal.need > refusal.budget, "seed {seed}");
+        for remedy in &refusal.remedies {
+            let mut changed = case_settings(&case);
+            apply(&mut changed, remedy.args.iter().map(String::as_str));
+            let remedied = judge(&case, &holds, &changed);
+            assert!(remedied.fits, "seed {seed}: {:?}", remedy.args);
+            assert_within_budgets(&case, &remedied);
+            remedies += 1;
+        }
+    }
+    assert!(admitted >= 60 && remedies >= 60, "{admitted} admitted, {remedies} remedies");
+}
+
+#[test]
+fn a_budget_of_the_refused_need_fits_and_one_byte_less_does_not() {
+    for seed in 500..580 {
+        let case = Case::new(seed, 5);
+        let mut stated = case_settings(&case);
+        stated.stream_experts.get_or_insert(Streaming::Off);
+        // A blank split follows the budgets, and would move as they are changed.
+        let request = stated.resolve(&case.machine).unwrap();
+        if request.layers.is_some() || request.tensor_parallel {
+            stated.tensor_split = Some(request.split());
+        }
+        stated.budgets.insert("CPU".into(), Bytes(1));
+        let with = |stated: &Settings, device: &str, budget: Bytes| {
+            let mut changed = stated.clone();
+            changed.budgets.insert(device.into(), budget);
+            changed
+        };
+        // Each device that is short is given its need in turn, the host last.
+        let mut short = Vec::new();
+        while let Some(refusal) = judge(&case, &[], &stated).refusal {
+            assert!(!short.iter().any(|(device, _)| *device == refusal.device), "seed {seed}");
+            stated = with(&stated, &refusal.device, refusal.need);
+            short.push((refusal.device, refusal.need));
+        }
+        assert!(!short.is_empty());
+        for (device, need) in short {
+            assert!(!judge(&case, &[], &with(&stated, &device, need - Bytes(1))).fits, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn the_longest_context_fits_when_it_is_stated() {
+    for seed in 600..680 {
+        let case = Case::new(seed, 5);
+        let mut stated = case_settings(&case);
+        if let Some(context) = judge(&case, &[], &stated).max_context {
+            stated.context = Some(context);
+            assert!(context <= case.model.trained && judge(&case, &[], &stated).fits, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn absurd_numbers_give_a_verdict() {
+    for seed in 0..150 {
+        let case = Case::absurd(seed);
+        let holds = [Hold::new("0", Bytes(if seed % 4 == 0 { u64::MAX } else { 0 }), "job")];
+        let verdict = verdict(&case.model, &case.machine, &holds, &case_settings(&case));
+        assert!(serde_json::to_string(verdict.plan()).is_ok());
+        if let Verdict::Admitted(admitted) = verdict {
+            assert_within_budgets(&case, admitted.plan());
+        }
+    }
+}

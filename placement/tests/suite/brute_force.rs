@@ -1,0 +1,133 @@
+//! The search against a list of every placement that `place` says it considers.
+
+use plimsoll_placement::{Budget, Home, Placing, Request, Streaming, Table, divide, fits};
+
+use crate::models::settings;
+use crate::random::Case;
+use crate::{Placed, oracle};
+
+/// Every way to give `layers` to the GPUs in turn, as the length of each run.
+fn cuts(layers: usize, gpus: usize) -> Vec<Vec<usize>> {
+    if gpus == 0 {
+        return if layers == 0 { vec![vec![]] } else { vec![] };
+    }
+    let with = |own| cuts(layers - own, gpus - 1).into_iter().map(move |rest| [vec![own], rest].concat());
+    (0..=layers).flat_map(with).collect()
+}
+
+/// The choices of `stages` at `home`, for each number of their first expert tensors that may be spilled.
+fn spills(table: &Table, request: &Request, stages: &[usize], home: Home, all: bool) -> Vec<Vec<usize>> {
+    let experts = |stage: usize| table.stages()[stage].experts.len();
+    let stated =
+        |stage| ((0..stage).filter(|&earlier| experts(earlier) > 0).count() as u32) < request.cpu_moe;
+    let most: usize = stages.iter().map(|&stage| experts(stage)).sum();
+    let spill = |mut left: usize| {
+        let choose = |&stage: &usize| {
+            let own = left.min(experts(stage));
+            left -= own;
+            let placing = Placing { home, spilled: if stated(stage) { experts(stage) } else { own } };
+            table.stages()[stage].choices.iter().position(|choice| choice.placing == placing).unwrap()
+        };
+        stages.iter().map(choose).collect()
+    };
+    (if all { most } else { 0 }..=most).map(spill).collect()
+}
+
+fn placements(table: &Table, request: &Request) -> Vec<Vec<usize>> {
+    let (stages, mut all) = (table.stages().len(), Vec::new());
+    for first in 1..=stages {
+        let lengths = match &request.shares {
+            _ if request.tensor_parallel => vec![vec![stages - first]],
+            Some(shares) => vec![divide(stages - first, shares).iter().map(|run| run.len()).collect()],
+            None => cuts(stages - first, request.gpus().len()),
+        };
+        for lengths in lengths {
+            let mut partial = vec![vec![0; first]];
+            for (gpu, length) in (1..).zip(lengths) {
+                let home = if request.tensor_parallel { Home::Divided } else { Home::Device(gpu) };
+                let mut used = request.gpus().filter(|&other| request.tensor_parallel || other == gpu);
+                let streams =
+                    request.streaming == Streaming::On && used.any(|g| request.devices[g].is_unified());
+                let run: Vec<usize> = (partial[0].len()..).take(length).collect();
+                let ways = spills(table, request, &run, home, first > 1 || streams);
+                partial = partial
+                    .iter()
+                    .flat_map(|so_far| ways.iter().map(|way| [&so_far[..], way].concat()))
+                    .collect();
+            }
+            all.extend(partial);
+        }
+    }
+    all
+}
+
+/// The femtoseconds that misses take: a token uses a quarter of what is not in memory, read at 2 GB/s.
+fn misses(table: &Table, choices: &[usize], room: u64) -> f64 {
+    let classes = table.slot_classes.iter().zip(oracle::streamed(table, choices));
+    let lacking: u64 = classes.map(|(class, tensors)| tensors.saturating_sub(1) * 8 * class.slot.0).sum();
+    lacking.saturating_sub(room) as f64 / 4.0 / 2e9 * 1e15
+}
+
+/// Returns whether anything fits.
+fn compare(case: &Case, seed: u64) -> bool {
+    let mut settings = settings(&case.line);
+    settings.gpu_layers = None;
+    let context = *settings.context.get_or_insert(2048);
+    let request = settings.resolve(&case.machine).unwrap();
+    let Placed { request, table, placement } =
+        Placed::within(&case.model, request, |d| Budget::exactly(d.free));
+    let free: Vec<u64> = request.devices.iter().map(|device| device.free.0).collect();
+
+    let (mut least_time, mut least_need) = (None::<f64>, None::<u64>);
+    for choices in placements(&table, &request) {
+        let needs =
+            oracle::needs(&table, &request, &choices, &oracle::fewest_slots(&table, &choices), context);
+        if request.gpus().any(|gpu| needs[gpu] > free[gpu]) {
+            continue;
+        }
+        least_need = Some(least_need.unwrap_or(u64::MAX).min(needs[0]));
+        if let Some(room) = free[0].checked_sub(needs[0]) {
+            let time = oracle::time(&table, &request, &choices) as f64 + misses(&table, &choices, room);
+            least_time = Some(least_time.unwrap_or(f64::MAX).min(time));
+        }
+    }
+
+    let about = format!("seed {seed}: {}", case.line);
+    let budgets: Vec<Budget> = request.devices.iter().map(|device| Budget::exactly(device.free)).collect();
+    assert_eq!(fits(&table, &request, &budgets, context), least_time.is_some(), "{about}");
+    match (least_time, least_need) {
+        (Some(time), _) => {
+            assert_eq!(placement.over, None, "{about}");
+            // Misses are rounded to whole bytes, of which one takes 500,000 femtoseconds.
+            let rounding = if request.streaming == Streaming::On { 2e6 } else { 0.5 };
+            assert!((1e15 / placement.generate_tps - time).abs() < rounding, "{about}");
+        }
+        (None, Some(need)) => assert_eq!((placement.over, placement.need[0].0), (Some(0), need), "{about}"),
+        (None, None) => assert!(placement.over.is_some_and(|device| device > 0), "{about}"),
+    }
+    least_time.is_some()
+}
+
+#[test]
+fn the_search_finds_the_fastest_placement_or_else_the_least_need() {
+    let fitting = (0..500).filter(|&seed| compare(&Case::new(seed, 3), seed)).count();
+    assert!((150..400).contains(&fitting), "{fitting} cases fit: both verdicts must be common");
+}
+
+#[test]
+fn the_search_is_exact_where_the_host_cannot_hold_the_fastest_placement() {
+    let mut traded = 0;
+    for seed in 1000..1400 {
+        let mut case = Case::new(seed, 4);
+        case.line = format!("-c 2048 {}", if seed % 3 == 0 { "--stream-experts on" } else { "" });
+        case.machine[0].free.0 = 1 << 40;
+        let fastest = Placed::new(&case.model, &case.machine, &case.line).placement;
+        case.machine[0].free.0 = fastest.need[0].0 - 1;
+        if case.machine.len() > 2
+            && Placed::new(&case.model, &case.machine, &case.line).placement.over.is_none()
+        {
+            traded += usize::from(compare(&case, seed));
+        }
+    }
+    assert!(traded >= 20, "only {traded} cases had a trade to make");
+}

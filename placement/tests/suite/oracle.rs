@@ -1,0 +1,68 @@
+//! What a list of choices comes to, worked out from the table's public fields alone.
+
+use std::collections::BTreeMap;
+
+use plimsoll_placement::{Choice, Home, Request, Table, Units};
+
+pub fn chosen<'a>(table: &'a Table, choices: &'a [usize]) -> impl Iterator<Item = &'a Choice> {
+    table.stages().iter().zip(choices).map(|(stage, &choice)| &stage.choices[choice])
+}
+
+/// The streamed tensors of each class.
+pub fn streamed(table: &Table, choices: &[usize]) -> Vec<u64> {
+    let mut tensors = vec![0; table.slot_classes.len()];
+    chosen(table, choices)
+        .flat_map(|choice| &choice.charges[0].streamed)
+        .for_each(|&class| tensors[class] += 1);
+    tensors
+}
+
+pub fn fewest_slots(table: &Table, choices: &[usize]) -> Vec<u32> {
+    let classes = table.slot_classes.iter().zip(streamed(table, choices));
+    classes.map(|(class, tensors)| if tensors > 0 { class.least } else { 0 }).collect()
+}
+
+/// Weights, KV and scratch on one device.
+pub fn usage(table: &Table, choices: &[usize], slots: &[u32], context: u32, device: usize) -> [u64; 3] {
+    let (mut weights, mut kv, mut scratch, mut shared) = (0, 0, 0, BTreeMap::new());
+    for choice in chosen(table, choices) {
+        let charge = &choice.charges[device];
+        weights += charge.weights.0;
+        scratch = scratch.max(charge.scratch.0);
+        shared.extend(charge.shared.iter().map(|(id, size)| (id, size.0)));
+        for cache in &charge.caches {
+            let units = match cache.units {
+                Units::Fixed(count) => count,
+                Units::Pages { tokens, most: None } => context.div_ceil(tokens),
+                Units::Pages { tokens, most: Some(most) } => context.div_ceil(tokens).min(most),
+            };
+            kv += (cache.unit.0 * u64::from(units)).next_multiple_of(cache.granule);
+        }
+    }
+    if device == 0 {
+        weights +=
+            table.slot_classes.iter().zip(slots).map(|(class, &n)| class.slot.0 * u64::from(n)).sum::<u64>();
+    }
+    [weights + shared.values().sum::<u64>(), kv, scratch]
+}
+
+/// What counts against each device's budget.
+pub fn needs(table: &Table, request: &Request, choices: &[usize], slots: &[u32], context: u32) -> Vec<u64> {
+    let total = |device| usage(table, choices, slots, context, device).iter().sum();
+    let mut needs: Vec<u64> = (0..request.devices.len()).map(total).collect();
+    for gpu in request.gpus().filter(|&gpu| request.devices[gpu].is_unified()) {
+        needs[0] += needs[gpu];
+    }
+    needs
+}
+
+/// The femtoseconds for a token, at three quarters of each bandwidth and with no expert missing.
+pub fn time(table: &Table, request: &Request, choices: &[usize]) -> u64 {
+    let pace = |device: usize| (1e15 / (0.75 * request.devices[device].bandwidth().0 as f64)).ceil() as u64;
+    let stage = |choice: &Choice| {
+        let gpus = request.gpus().map(|gpu| choice.charges[gpu].touched.0 * pace(gpu).min(pace(0) - 1));
+        let gpus = if choice.placing.home == Home::Divided { gpus.max().unwrap() } else { gpus.sum() };
+        gpus + choice.charges[0].touched.0 * pace(0)
+    };
+    chosen(table, choices).map(stage).sum()
+}

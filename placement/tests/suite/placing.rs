@@ -1,0 +1,187 @@
+//! Where layers and experts go at a given context.
+
+use plimsoll_placement::{Budget, Bytes, DeviceKind, HOST, divide};
+
+use crate::Placed;
+use crate::models::{Model, machine, settings};
+
+/// Four blocks with 10 MiB of dense tensors, the last three also with three tensors of 16 MiB, and an output.
+fn moe() -> Model {
+    Model::dense(4, 10).with_experts(1, 16)
+}
+
+#[test]
+fn a_need_equal_to_the_budget_fits_and_one_byte_more_does_not() {
+    let model = Model::dense(3, 10).with_cache(1, 8192).with_scratch(7);
+    let over = |budget: Bytes| {
+        let request = settings("-c 2048").resolve(&machine(0, &[])).unwrap();
+        Placed::within(&model, request, |_| Budget::exactly(budget)).placement.over
+    };
+    assert_eq!((over(Bytes::mib(53)), over(Bytes::mib(53) - Bytes(1))), (None, Some(HOST)));
+}
+
+#[test]
+fn an_unknown_budget_holds_anything_and_no_budget_holds_an_overflow() {
+    assert!(Budget { limit: None, ease: Bytes::ZERO }.holds(Bytes(u64::MAX)));
+    assert!(!Budget::exactly(Bytes(u64::MAX)).holds(Bytes(u64::MAX) + Bytes(1)));
+    assert!(Budget::exactly(Bytes::ZERO).holds(Bytes::ZERO));
+}
+
+#[test]
+fn the_last_layers_go_to_the_gpu_and_the_rest_stay_on_the_host() {
+    let placed = Placed::new(&Model::dense(5, 10), &machine(99, &[39]), "");
+    assert_eq!((placed.homes(), placed.totals()), ("hhh000".into(), vec![30, 30]));
+}
+
+#[test]
+fn experts_spill_one_tensor_at_a_time_before_any_dense_tensor() {
+    let place = |free| {
+        let placed = Placed::new(&moe(), &machine(999, &[free]), "");
+        format!("{} {} {:?}", placed.homes(), placed.spilled(), placed.totals())
+    };
+    assert_eq!(place(194), "00000 00000 [0, 194]");
+    assert_eq!(place(193), "00000 01000 [16, 178]");
+    assert_eq!(place(130), "00000 03100 [64, 130]");
+    assert_eq!(place(50), "00000 03330 [144, 50]");
+    assert_eq!(place(49), "h0000 03330 [154, 40]");
+}
+
+#[test]
+fn the_fastest_gpu_is_filled_first_and_no_more_gpus_are_used_than_help() {
+    let mut machine = machine(99, &[40, 40, 40]);
+    assert_eq!(Placed::new(&Model::dense(3, 10), &machine, "").totals().iter().max(), Some(&40));
+    machine[2].bandwidth = Some(Bytes::gib(900));
+    assert_eq!(Placed::new(&Model::dense(3, 10), &machine, "").homes(), "1111");
+    let totals = Placed::new(&Model::dense(5, 10), &machine, "").totals();
+    assert_eq!((totals[0], totals[2], totals[1].max(totals[3])), (0, 40, 20));
+}
+
+#[test]
+fn a_gpu_that_is_slower_than_the_host_is_still_used_before_anything_spills() {
+    let mut machine = machine(999, &[100, 100]);
+    machine[1..].iter_mut().for_each(|gpu| gpu.bandwidth = Some(Bytes::gib(1)));
+    assert_eq!(Placed::new(&Model::dense(2, 10).with_experts(0, 16), &machine, "").totals()[HOST], 0);
+}
+
+#[test]
+fn speed_is_predicted_from_the_bytes_touched_and_each_bandwidth() {
+    let tps = |gpus: &[u64], line| Placed::new(&moe(), &machine(999, gpus), line).placement.generate_tps;
+    let expect = |found: f64, host_mib: f64, gpu_mib: f64| {
+        let seconds = (host_mib / 30e9 + gpu_mib / 300e9) * 1_048_576.0;
+        assert!((found * seconds - 1.0).abs() < 3e-4, "{found} against {}", 1.0 / seconds);
+    };
+    expect(tps(&[], ""), 86.0, 0.0);
+    expect(tps(&[999], ""), 0.0, 86.0);
+    expect(tps(&[999], "-cmoe"), 36.0, 50.0);
+    // Divided blocks take half the time; the output is not divided.
+    expect(tps(&[999, 999], "-sm tensor"), 0.0, 48.0);
+}
+
+#[test]
+fn a_stated_layer_count_is_placed_as_asked_even_if_it_does_not_fit() {
+    let place = |line| {
+        let placed = Placed::new(&Model::dense(4, 10), &machine(99, &[35]), line);
+        (placed.homes(), placed.placement.over)
+    };
+    assert_eq!(place("-ngl 1"), ("hhhh0".into(), None));
+    assert_eq!(place("-ngl 4"), ("h0000".into(), Some(1)));
+    assert_eq!(place("-ngl 99"), ("00000".into(), Some(1)));
+    assert_eq!(place("-fit off"), ("00000".into(), Some(1)));
+}
+
+#[test]
+fn the_count_of_moe_layers_skips_dense_ones_and_clamps() {
+    let spilled = |model: &Model, line| Placed::new(model, &machine(999, &[999]), line).spilled();
+    assert_eq!(spilled(&moe(), "-ncmoe 2"), "03300");
+    assert_eq!(spilled(&moe(), "-ncmoe 2 -ngl 99"), "03300");
+    assert_eq!(spilled(&moe(), "-ncmoe 2 -ngl 3"), "00300");
+    assert_eq!(spilled(&moe(), "-ncmoe 77"), "03330");
+    let dense = |line| Placed::new(&Model::dense(4, 10), &machine(999, &[999]), line).placement;
+    assert_eq!(dense("-ncmoe 2"), dense(""));
+}
+
+#[test]
+fn a_split_is_priced_as_its_layers_are_rounded() {
+    // 0.49 of 64 is 31.36 layers, which would fit in 3150 MiB; the 32 that it rounds to do not.
+    let place = |line| Placed::new(&Model::dense(63, 100), &machine(999, &[3150, 3300]), line);
+    let stated = place("-ngl 99 -ts 0.49,0.51");
+    assert_eq!((stated.totals(), stated.placement.over), (vec![0, 3200, 3200], Some(1)));
+    let fitted = place("-ts 0.49,0.51");
+    assert_eq!((fitted.totals(), fitted.placement.over), (vec![100, 3100, 3200], None));
+}
+
+#[test]
+fn shares_that_should_be_whole_are_not_rounded_up() {
+    assert_eq!(divide(10, &[0.1, 0.2, 0.7]), [0..1, 1..3, 3..10]);
+    assert_eq!(divide(3, &[0.0, 0.5, 0.5, 0.0]), [0..0, 0..2, 2..3, 3..3]);
+    assert_eq!(divide(0, &[0.5, 0.5]), [0..0, 0..0]);
+}
+
+#[test]
+fn a_blank_split_follows_free_memory_or_stated_budgets() {
+    let homes = |line| Placed::new(&Model::dense(7, 1), &machine(99, &[300, 100]), line).homes();
+    assert_eq!(homes("-ngl 99"), "00000011");
+    assert_eq!(homes("-ngl 99 --budget CUDA0=0"), "00000011");
+    assert_eq!(homes("-ngl 99 --budget CUDA1=900M"), "00111111");
+}
+
+#[test]
+fn tensor_parallelism_shares_each_tensor_and_works_with_fit() {
+    let model = Model::dense(4, 40).with_cache(4, 8192);
+    let whole = Placed::new(&model, &machine(999, &[999, 999]), "-sm tensor -ts 3,1 -mg 1 -c 1024");
+    assert_eq!((whole.homes(), whole.totals()), ("*****".into(), vec![0, 132, 84]));
+    let fitted = Placed::new(&model, &machine(999, &[99, 999]), "-sm tensor -ts 3,1 -mg 1 -c 1024");
+    assert_eq!((fitted.homes(), fitted.totals()), ("h****".into(), vec![44, 99, 73]));
+    let spilled = Placed::new(&moe(), &machine(999, &[999, 75]), "-sm tensor -ts 1,1");
+    assert_eq!((spilled.spilled(), spilled.totals()), ("03000".into(), vec![48, 78, 68]));
+}
+
+#[test]
+fn pins_are_kept_and_the_rest_is_fitted_around_them() {
+    let place = |line| Placed::new(&Model::dense(4, 10), &machine(99, &[30]), line);
+    let to_host = place(r"-ot blk\.3\.=CPU");
+    assert_eq!((to_host.homes(), to_host.totals()), ("h0000".into(), vec![20, 30]));
+    let to_gpu = place(r"-ot blk\.0\.=CUDA0");
+    assert_eq!((to_gpu.homes(), to_gpu.totals()), ("hhh00".into(), vec![20, 30]));
+    let too_many = place("-ot blk=CUDA0").placement;
+    assert_eq!((too_many.over, too_many.need[1]), (Some(1), Bytes::mib(40)));
+}
+
+#[test]
+fn the_host_and_a_unified_gpu_draw_on_one_pool() {
+    let place = |host| {
+        let mut machine = machine(host, &[30]);
+        machine[1].kind = DeviceKind::Integrated;
+        Placed::new(&Model::dense(4, 10), &machine, "").placement
+    };
+    assert_eq!((place(50).over, place(50).need), (None, vec![Bytes::mib(50), Bytes::mib(30)]));
+    assert_eq!(place(49).over, Some(HOST));
+}
+
+#[test]
+fn gpus_with_nothing_free_leave_the_model_on_the_host() {
+    for line in ["", "-sm tensor", "-ts 1,1"] {
+        let placed = Placed::new(&moe(), &machine(999, &[0, 0]), line);
+        assert_eq!((placed.totals(), placed.placement.over), (vec![194, 0, 0], None));
+    }
+    let stated = Placed::new(&Model::dense(3, 10), &machine(999, &[0, 0]), "-ngl 99");
+    assert_eq!((stated.homes(), stated.placement.over), ("0011".into(), Some(1)));
+}
+
+#[test]
+fn streamed_experts_get_the_slots_that_the_host_can_spare() {
+    let place = |limit: Option<u64>, ease: u64| {
+        let request = settings("--stream-experts on").resolve(&machine(0, &[])).unwrap();
+        let budget = Budget { limit: limit.map(Bytes::mib), ease: Bytes::mib(ease) };
+        Placed::within(&moe(), request, |_| budget).placement
+    };
+    assert_eq!((place(Some(65), 65).over, place(Some(66), 0).over), (Some(HOST), None));
+    assert_eq!(place(Some(66), 0).slots, [8]);
+    assert_eq!(place(Some(999), 91).slots, [20]);
+    assert_eq!(place(Some(91), 999).slots, [20]);
+    assert_eq!(place(None, 91).slots, [20]);
+    assert_eq!((place(None, 999).slots, place(None, 999).need), (vec![72], vec![Bytes::mib(194)]));
+    // With half of the 144 MiB in slots, half of the 36 MiB that a token touches are read at 2 GB/s.
+    let seconds = 1.0 / place(None, 122).generate_tps - 1.0 / place(None, 999).generate_tps;
+    assert!((seconds - 18.0 * 1_048_576.0 / 2e9).abs() < 1e-9);
+}
