@@ -1,11 +1,12 @@
 //! Cuts a stage's graph where its ops change device, lowers the pieces, and lays out each device's scratch.
 //!
-//! A device's scratch buffer starts with two places for the value that stages hand on, which they use in turn.
-//! Then come this stage's values that pass between pieces, and last the pieces' own working memory.
+//! A device's scratch buffer starts with two places for the value that stages hand on, which they use in turn,
+//! and one for what the input gives to every block. Then come this stage's values that pass between pieces, and
+//! last the pieces' own working memory.
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::{Graph, Op, Segment, ValueId};
+use plimsoll_backend_api::graph::{Op, Segment, ValueId};
 use plimsoll_backend_api::host::{Lowered, Plugin};
 use plimsoll_backend_api::{ALIGNMENT, ErrorKind, Limits};
 use plimsoll_model::Stage;
@@ -46,8 +47,7 @@ pub(crate) struct Cut {
 pub(crate) struct Cutter<'a> {
     pub(crate) targets: &'a [Target],
     pub(crate) limits: Limits,
-    /// The size of each of the two places for the value that stages hand on.
-    pub(crate) carried: u64,
+    pub(crate) handover: Handover,
     /// Whether the host's experts are streamed, which it can do only between pieces.
     pub(crate) streaming: bool,
 }
@@ -73,7 +73,7 @@ impl Cutter<'_> {
         let mut cut = Cut {
             pieces: Vec::new(),
             transfers: HashMap::new(),
-            working: vec![2 * self.carried; self.targets.len()],
+            working: vec![2 * self.handover.carried + self.handover.side; self.targets.len()],
             scratch: vec![Bytes::ZERO; self.targets.len()],
             cpu_ops,
         };
@@ -84,7 +84,7 @@ impl Cutter<'_> {
                 .inputs
                 .iter()
                 .chain(&segment.outputs)
-                .filter(|&&value| !is_carried(stage.role, graph, value))
+                .filter(|&&value| Handed::of(stage, value).is_none())
             {
                 cut.transfers.entry((device, value)).or_insert_with(|| {
                     let offset = cut.working[device];
@@ -133,7 +133,41 @@ impl Cutter<'_> {
     }
 }
 
-/// Whether `value` comes from the stage before, or goes to the next. The logits do neither.
-pub(crate) fn is_carried(role: Role, graph: &Graph, value: ValueId) -> bool {
-    graph.op(value).is_input() || (role != Role::Output && graph.outputs().contains(&value))
+/// The sizes of the places for values that pass between stages.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Handover {
+    pub(crate) carried: u64,
+    pub(crate) side: u64,
+}
+
+/// How a value passes between stages.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Handed {
+    FromLast,
+    ToNext,
+    ToEveryBlock,
+}
+
+impl Handed {
+    /// `None` for a value that stays in its stage, as the logits do.
+    pub(crate) fn of(stage: &Stage, value: ValueId) -> Option<Self> {
+        let output =
+            stage.graph.outputs().iter().position(|&id| id == value).filter(|_| stage.role != Role::Output);
+        match (stage.graph.inputs().position(|id| id == value), output) {
+            (None, None) => None,
+            (Some(0), _) => Some(Self::FromLast),
+            (_, Some(0)) => Some(Self::ToNext),
+            _ => Some(Self::ToEveryBlock),
+        }
+    }
+
+    /// The value's offset in a scratch buffer, for stage `index`.
+    pub(crate) fn offset(self, sizes: Handover, index: usize) -> u64 {
+        let place = match self {
+            Self::ToNext => index % 2,
+            Self::FromLast => (index + 1) % 2,
+            Self::ToEveryBlock => 2,
+        };
+        sizes.carried * place as u64
+    }
 }

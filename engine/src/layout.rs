@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use plimsoll_backend_api::graph::{Op, Weight};
+use plimsoll_backend_api::graph::{Op, Shape, Weight};
 use plimsoll_backend_api::host::Plugins;
 use plimsoll_backend_api::{ALIGNMENT, Encoding, Limits, PAGE_TOKENS};
 use plimsoll_gguf::Gguf;
@@ -17,7 +17,7 @@ use plimsoll_placement::{
 };
 use plimsoll_placement::{SlotClass, Streaming, Table, Units};
 
-use crate::cut::{Cut, Cutter, Piece, Target};
+use crate::cut::{Cut, Cutter, Handover, Piece, Target};
 use crate::{Error, Result, probe};
 
 /// Where one weight of a piece lives.
@@ -58,7 +58,7 @@ pub(crate) struct Layout {
     /// The same model in shards, under tensor parallelism.
     sharded: Option<Model>,
     pub(crate) targets: Vec<Target>,
-    pub(crate) carried: u64,
+    pub(crate) handover: Handover,
     /// For each stage, one for each of the table's choices.
     pub(crate) placed: Vec<Vec<Placed>>,
     /// For each pool, its number of pages.
@@ -92,7 +92,8 @@ impl Layout {
             sequences: request.parallel,
             threads: request.threads,
         };
-        let carried = model.carried.bytes(&limits).next_multiple_of(ALIGNMENT);
+        let size = |shape: Shape| shape.bytes(&limits).next_multiple_of(ALIGNMENT);
+        let handover = Handover { carried: size(model.carried), side: model.side.map_or(0, size) };
         let pools: Vec<Units> = model.pools.iter().map(|pool| pool_pages(pool.window, &limits)).collect();
         let (staged, shared) = census(&model);
         let mut pricer = Pricer {
@@ -100,7 +101,7 @@ impl Layout {
             cutter: Cutter {
                 targets: &targets,
                 limits,
-                carried,
+                handover,
                 streaming: request.streaming == Streaming::On,
             },
             pools: &pools,
@@ -143,7 +144,7 @@ impl Layout {
             .filter(|tensor| !staged.contains(tensor.name()))
             .map(|tensor| Bytes(tensor.bytes()))
             .sum();
-        Ok(Self { table, model, sharded, targets, carried, placed, pools })
+        Ok(Self { table, model, sharded, targets, handover, placed, pools })
     }
 
     /// The graph that a placing of stage `index` was cut from.
@@ -208,6 +209,8 @@ fn locate(
         let tensors: Vec<&str> =
             op.weights().iter().map(|id| stage.sources[id.index()].tensor.name()).collect();
         devices.push(match *op {
+            // Each stage is priced without knowing where the others go, so what they share has one place.
+            _ if op.caches().iter().any(|id| stage.shared_caches[id.index()].is_some()) => HOST,
             _ if !op.caches().is_empty() => request.cache_device(placing, lane),
             Op::Gate { up: Some(x), .. } | Op::Mix { x, .. } => devices[x.index()],
             _ => {
@@ -239,8 +242,11 @@ struct Pricer<'a> {
 
 impl<'a> Pricer<'a> {
     fn cut(&mut self, stage: &'a Stage, devices: Vec<usize>) -> Result<Arc<Cut>> {
-        let index =
-            self.cuts.iter().position(|(other, _)| other.graph == stage.graph).unwrap_or(self.cuts.len());
+        let index = self
+            .cuts
+            .iter()
+            .position(|(other, _)| other.role == stage.role && other.graph == stage.graph)
+            .unwrap_or(self.cuts.len());
         if index == self.cuts.len() {
             self.cuts.push((stage, HashMap::new()));
         }
@@ -295,7 +301,16 @@ impl<'a> Pricer<'a> {
                 cache.pool.map_or(Units::Fixed(self.request.parallel), |pool| self.pools[pool as usize]);
             buffers.caches.push(CacheCost { unit: Bytes(unit), units, granule: lowered.granule() });
         }
-        charge.caches.extend(&buffers.caches);
+        // A cache that this piece only reads is charged to the stage that fills it.
+        let borrowed: Vec<_> = segment
+            .graph
+            .ops()
+            .iter()
+            .filter(|op| matches!(op, Op::Attention { k: None, .. }))
+            .flat_map(Op::caches)
+            .collect();
+        let own = |(index, _): &(usize, &CacheCost)| borrowed.iter().all(|id| id.index() != *index);
+        charge.caches.extend(buffers.caches.iter().enumerate().filter(own).map(|(_, cache)| cache));
         buffers
     }
 

@@ -9,7 +9,7 @@ use plimsoll_guard::Priced;
 use plimsoll_model::{Source, Stage};
 use plimsoll_placement::{Bytes, HOST, HostMemory};
 
-use crate::cut::{Piece, Target, is_carried};
+use crate::cut::{Handed, Piece, Target};
 use crate::host::{Admission, hold_name};
 use crate::layout::{Buffers, Layout, Placed, Residence};
 use crate::pages::Pages;
@@ -33,6 +33,10 @@ struct Loader<'a> {
     scratch: Vec<Option<BufferId>>,
     /// By device and id, the tensors that stages share.
     shared: HashMap<(usize, u8), BufferId>,
+    /// By id, the caches that stages share.
+    shared_caches: HashMap<u32, BufferId>,
+    /// Every place where what the input gives to every block is, the one where it was made first.
+    side: Vec<Location>,
     pending: Vec<Pending<'a>>,
     /// The host's buffers of weights.
     host_weights: Vec<BufferId>,
@@ -58,6 +62,8 @@ pub(crate) fn load(admission: Admission<'_>, progress: &mut dyn FnMut(u64, u64))
         uploader: Uploader::new(file, request.host_memory != HostMemory::Resident)?,
         scratch: Vec::new(),
         shared: HashMap::new(),
+        shared_caches: HashMap::new(),
+        side: Vec::new(),
         pending: Vec::new(),
         host_weights: Vec::new(),
         unfilled: Bytes::ZERO,
@@ -138,15 +144,13 @@ impl<'a> Loader<'a> {
         let graph = &stage.graph;
         // Every place where each value is, the one where it was made first.
         let mut copies: HashMap<ValueId, Vec<Location>> =
-            graph.inputs().map(|id| (id, Vec::from_iter(input))).collect();
+            graph.inputs().zip([Vec::from_iter(input), self.side.clone()]).collect();
         for (piece, buffers) in cut.pieces.iter().zip(&placed.buffers) {
             let device = piece.device;
             let scratch = self.scratch[device].expect("every piece is charged scratch");
-            let address = |value: ValueId| match is_carried(stage.role, graph, value) {
-                true => scratch
-                    .at(self.layout.carried * ((index + usize::from(graph.op(value).is_input())) % 2) as u64),
-                false => scratch.at(cut.transfers[&(device, value)]),
-            };
+            let handed = |value: ValueId| Some(Handed::of(stage, value)?.offset(self.layout.handover, index));
+            let address =
+                |value: ValueId| scratch.at(handed(value).unwrap_or_else(|| cut.transfers[&(device, value)]));
             let mut bindings = Bindings::new(scratch.at(cut.working[device]));
             bindings.inputs = piece.segment.inputs.iter().copied().map(address).collect();
             bindings.outputs = piece.segment.outputs.iter().copied().map(address).collect();
@@ -171,15 +175,24 @@ impl<'a> Loader<'a> {
             );
 
             self.bind_weights(stage, piece, buffers, &mut bindings)?;
-            for cache in &buffers.caches {
-                bindings
-                    .caches
-                    .extend(self.alloc(device, cache.at(self.context))?.map(|buffer| buffer.at(0)));
+            for (cache, id) in buffers.caches.iter().zip(&piece.segment.caches) {
+                let shared = stage.shared_caches[id.index()];
+                let buffer = match shared.and_then(|id| self.shared_caches.get(&id)) {
+                    Some(&filled) => Some(filled),
+                    None => self.alloc(device, cache.at(self.context))?,
+                };
+                self.shared_caches.extend(shared.zip(buffer));
+                bindings.caches.extend(buffer.map(|buffer| buffer.at(0)));
                 bindings.cache_units.push(cache.units.at(self.context));
             }
             let program =
                 self.schedule.devices[device].call(|device| device.bind(&piece.lowered, &bindings))?;
             self.schedule.push(Action::Run { device, programs: vec![program] });
+        }
+        if let Some((_, places)) =
+            copies.iter().find(|(value, _)| Handed::of(stage, **value) == Some(Handed::ToEveryBlock))
+        {
+            self.side.clone_from(places);
         }
         Ok(graph.outputs().first().map(|output| copies[output][0]))
     }

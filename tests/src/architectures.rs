@@ -40,6 +40,11 @@ impl Header<'_> {
         self.spec.extras && self.is(names)
     }
 
+    /// The width of a block's own embedding. Only the dense Gemma 4 with extras has it, and shares KV too.
+    fn layer_input(&self) -> u32 {
+        if self.has_extras("gemma4") && self.spec.experts == 0 { 32 } else { 0 }
+    }
+
     fn head(&self) -> u32 {
         self.spec.width / self.spec.heads
     }
@@ -137,8 +142,9 @@ impl Header<'_> {
 
     /// Odd blocks see everything, with half as many KV heads of twice the size.
     fn gemma4_keys(&mut self) {
-        let (spec, head) = (self.spec, self.head());
-        self.key("attention.sliding_window", 12u32).key("embedding_length_per_layer_input", 0u32);
+        let (spec, head, own) = (self.spec, self.head(), self.layer_input());
+        self.key("attention.sliding_window", 12u32).key("embedding_length_per_layer_input", own);
+        self.key("attention.shared_kv_layers", if own > 0 { spec.blocks.saturating_sub(2) } else { 0 });
         self.key(
             "attention.sliding_window_pattern",
             Vec::from_iter((0..spec.blocks).map(|block| block % 2 == 0)),
@@ -206,6 +212,11 @@ impl Header<'_> {
         }
         ["attn_q_norm", "attn_k_norm"].into_iter().for_each(|stem| self.weight(stem, &[head], false));
         self.weight("layer_output_scale", &[1], false);
+        if let own @ 1.. = self.layer_input() {
+            self.weight("inp_gate", &[width, own], false);
+            self.weight("proj", &[own, width], false);
+            self.weight("post_norm", &[width], false);
+        }
         self.network("", &[width, hidden], None, false);
         let norms = [
             "attn_norm",
@@ -234,6 +245,11 @@ impl Header<'_> {
         }
         if self.has_extras("llama") || self.is("gemma4") {
             self.weight("rope_freqs", &[if self.is("gemma4") { 2 * pairs } else { pairs }], false);
+        }
+        if let own @ 1.. = self.layer_input() {
+            self.weight("per_layer_token_embd", &[own * self.spec.blocks, vocabulary], false);
+            self.weight("per_layer_model_proj", &[width, own * self.spec.blocks], false);
+            self.weight("per_layer_proj_norm", &[own], false);
         }
         if self.has_extras("phi3") {
             ["rope_factors_long", "rope_factors_short"]

@@ -61,7 +61,7 @@ impl Interpreter {
     fn remember(&mut self, op: &Op, step: &Step<'_>, values: &[Vec<f32>]) -> Result<()> {
         let stores = match *op {
             Op::Attention { k, keys, v, values, .. } => {
-                [Some((vec![k], keys)), v.map(|v| vec![v]).zip(values)]
+                [k.map(|k| (vec![k], keys)), v.map(|v| vec![v]).zip(values)]
             }
             Op::ShortConv { x, state, .. } => [Some((vec![x], state)), None],
             Op::DeltaRule { qkv, decay, strength, state, .. } => {

@@ -60,12 +60,12 @@ ops! {
     /// Stores the step's keys and values, then lets each token attend to itself and its sequence's past.
     ///
     /// Consecutive query heads share a KV head. A latent cache has neither `v` nor `values`: the start of each
-    /// key serves as its value.
+    /// key serves as its value. A layer that reads another's caches has neither `k` nor `v`, and stores nothing.
     6 Attention {
         /// The queries.
         1 q: ValueId,
         /// The new keys.
-        2 k: ValueId,
+        2 k: Option<ValueId>,
         /// The new values.
         3 v: Option<ValueId>,
         /// The keys so far.

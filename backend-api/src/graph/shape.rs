@@ -135,22 +135,26 @@ impl Operands<'_> {
                 graph[x]
             }
             Op::Attention { q, k, v, keys, values, value_size, window, sinks, .. } => {
-                let (q, k, stored) = (self.per_token(q)?, self.per_token(k)?, graph[keys]);
+                let (q, stored) = (self.per_token(q)?, graph[keys]);
+                let fills = |new: Option<ValueId>, cache: Cache| {
+                    new.is_none_or(|new| {
+                        graph[new] == Shape::floats(RowCount::Tokens, cache.heads * cache.width)
+                    })
+                };
+                ensure!(stored.pool.is_some() && fills(k, stored), "the keys misfit their cache");
                 ensure!(
-                    stored.pool.is_some() && k == stored.heads * stored.width,
-                    "the keys misfit their cache"
+                    q.is_multiple_of(stored.heads * stored.width),
+                    "the query heads do not share the KV heads evenly"
                 );
-                ensure!(q.is_multiple_of(k), "the query heads are not a multiple of the KV heads");
                 ensure!(window != Some(0), "the window is empty");
                 self.optional_vector(sinks, q / stored.width)?;
-                let fits = match (v, values) {
-                    (None, None) => value_size <= stored.width,
-                    (Some(v), Some(values)) if values != keys => {
-                        let values = graph[values];
-                        (values.pool, values.heads, values.width) == (stored.pool, stored.heads, value_size)
-                            && self.per_token(v)? == values.heads * values.width
+                let fits = match values.map(|id| graph[id]) {
+                    None => v.is_none() && value_size <= stored.width,
+                    Some(cache) => {
+                        let alike =
+                            (cache.pool, cache.heads, cache.width) == (stored.pool, stored.heads, value_size);
+                        alike && values != Some(keys) && v.is_some() == k.is_some() && fills(v, cache)
                     }
-                    _ => false,
                 };
                 ensure!(fits, "the values misfit their cache");
                 Shape::floats(RowCount::Tokens, (q / stored.width).saturating_mul(value_size))

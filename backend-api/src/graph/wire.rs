@@ -273,7 +273,7 @@ mod tests {
         let (v, values, window) = (None, None, Some(9));
         let z = graph.push(Op::Attention {
             q: x,
-            k: y,
+            k: Some(y),
             v,
             keys,
             values,

@@ -39,8 +39,8 @@ pub(crate) struct AttentionShape {
 
 impl AttentionShape {
     pub(crate) fn of(graph: &Graph, value: ValueId) -> Self {
-        let Op::Attention { q, k, keys, value_size, .. } = *graph.op(value) else { unreachable!() };
-        let group = (graph[q].width / graph[k].width) as usize;
+        let Op::Attention { q, keys, value_size, .. } = *graph.op(value) else { unreachable!() };
+        let group = (graph[q].width / graph[keys].width / graph[keys].heads) as usize;
         let (kv_heads, key_size) = (graph[keys].heads as usize, graph[keys].width as usize);
         Self {
             kv_heads,
@@ -105,7 +105,9 @@ impl Frame<'_> {
         workspace: Slot,
     ) {
         let (program, graph) = (self.program, &self.program.plan.graph);
-        let Op::Attention { keys, values, scale, window, sinks, .. } = *graph.op(value) else { unreachable!() };
+        let Op::Attention { keys, values, scale, window, sinks, .. } = *graph.op(value) else {
+            unreachable!()
+        };
         let key_pages = Pages::new(program.caches[keys.index()], &graph[keys], true);
         let attention = Attention {
             frame: self,
@@ -125,7 +127,7 @@ impl Frame<'_> {
 }
 
 impl Attention<'_> {
-    /// Writes the step's keys and, unless the cache is latent, its values.
+    /// Writes the step's keys and values, as far as the op has them.
     fn store(&self, pool: &mut Pool, operands: &[Slot]) {
         let (Frame { program, step, kernels }, heads) = (*self.frame, self.shape.kv_heads);
         let store = |task: usize, _| {
@@ -301,7 +303,8 @@ impl Attention<'_> {
         // SAFETY: the tasks that made the partials have ended, and each is borrowed once at a time.
         let parts = partials.map(|start| unsafe { self.partial(start, block) });
         for row in 0..block.span.len as usize * group {
-            let sink = self.sinks.map(|sinks| Running { max: sinks[block.head * group + row % group], total: 1.0 });
+            let sink =
+                self.sinks.map(|sinks| Running { max: sinks[block.head * group + row % group], total: 1.0 });
             let softmaxes = parts.clone().map(|(_, running)| running[row]).chain(sink);
             let max = softmaxes.clone().map(|running| running.max).fold(f32::MIN, f32::max);
             let share = |running: Running| if running.max == max { 1.0 } else { (running.max - max).exp() };

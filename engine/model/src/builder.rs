@@ -57,7 +57,10 @@ pub(crate) struct Builder<'a> {
     pub(crate) options: &'a Options,
     /// The block's number; `None` in the input and the output.
     pub(crate) layer: Option<u32>,
+    /// What the input stage gave to every block.
+    pub(crate) side: Option<ValueId>,
     graph: Graph,
+    shared_caches: Vec<Option<u32>>,
     sources: Vec<Source>,
     lanes: Vec<Option<usize>>,
     lane: Option<usize>,
@@ -75,14 +78,16 @@ impl<'a> Builder<'a> {
             params,
             options,
             layer,
+            side: None,
             graph: Graph::new(),
+            shared_caches: Vec::new(),
             sources: Vec::new(),
             lanes: Vec::new(),
             lane: None,
         }
     }
 
-    pub(crate) fn finish(mut self, role: Role, result: ValueId) -> Result<Stage> {
+    pub(crate) fn finish(mut self, role: Role, results: impl IntoIterator<Item = ValueId>) -> Result<Stage> {
         // Some quantizers put a factor beside a weight. Leaving it out would give wrong text, and no error.
         let factors = self
             .sources
@@ -93,8 +98,14 @@ impl<'a> Builder<'a> {
         if let Some(name) = factors.into_iter().find(unused) {
             return Err(Error::Feature(format!("the separate factor {name:?}")));
         }
-        self.graph.output(result)?;
-        Ok(Stage { role, graph: self.graph, sources: self.sources, lanes: self.lanes })
+        results.into_iter().try_for_each(|result| self.graph.output(result))?;
+        Ok(Stage {
+            role,
+            graph: self.graph,
+            sources: self.sources,
+            lanes: self.lanes,
+            shared_caches: self.shared_caches,
+        })
     }
 
     pub(crate) fn shape(&self, value: ValueId) -> Shape {
@@ -241,17 +252,14 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn state(&mut self, rows: u32, width: u32) -> Result<CacheId> {
+        self.shared_caches.push(None);
         Ok(self.graph.cache(Cache::state(rows, width))?)
     }
 
-    pub(crate) fn paged_cache(
-        &mut self,
-        pool: u32,
-        encoding: Encoding,
-        heads: u32,
-        width: u32,
-    ) -> Result<CacheId> {
-        self.graph.cache(Cache::paged(pool, encoding, heads, width)).map_err(Error::CacheType)
+    /// `shared` is the cache's id, if other blocks use it too.
+    pub(crate) fn paged_cache(&mut self, cache: Cache, shared: Option<u32>) -> Result<CacheId> {
+        self.shared_caches.push(shared);
+        self.graph.cache(cache).map_err(Error::CacheType)
     }
 
     /// Has `part` build the work for some of `0..units` on each lane, and sums what they give.

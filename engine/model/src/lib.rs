@@ -65,7 +65,8 @@ pub struct Source {
     pub routed: bool,
 }
 
-/// The input, a block or the output. It takes the one value that the stage before it gives.
+/// The input, a block or the output. Its first input is the first output of the stage before it. A second one is
+/// the input stage's second output.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stage {
@@ -77,6 +78,8 @@ pub struct Stage {
     pub sources: Vec<Source>,
     /// For each op, the lane that it belongs to if it works on shards.
     pub lanes: Vec<Option<usize>>,
+    /// For each of the graph's caches, an id if several stages use it. The first of them fills it.
+    pub shared_caches: Vec<Option<u32>>,
 }
 
 /// Caches that share page tables.
@@ -99,6 +102,8 @@ pub struct Model {
     pub vocabulary: u32,
     /// The largest value that passes from one stage to the next.
     pub carried: Shape,
+    /// What the input stage gives to every block, if anything.
+    pub side: Option<Shape>,
     /// The pools that its caches name.
     pub pools: Vec<Pool>,
     /// The input, the blocks and the output.
@@ -120,18 +125,22 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     let mut input = Builder::new(file, &params, options, None);
     let embedded = blocks::embed(&mut input)?;
     let mut shape = input.shape(embedded);
-    let mut stages = vec![input.finish(Role::Input, embedded)?];
+    let side = blocks::layer_inputs(&mut input, embedded)?;
+    let side_shape = side.map(|side| input.shape(side));
+    let mut stages = vec![input.finish(Role::Input, [embedded].into_iter().chain(side))?];
     for layer in (0..params.blocks).map(Some).chain([None]) {
         let (role, body): (Role, Block) =
             if layer.is_some() { (Role::Block, block) } else { (Role::Output, blocks::logits) };
         let mut builder = Builder::new(file, &params, options, layer);
         let x = builder.input(shape)?;
+        builder.side =
+            side_shape.filter(|_| layer.is_some()).map(|shape| builder.input(shape)).transpose()?;
         let result = body(&mut builder, x)?;
         shape = builder.shape(result);
-        stages.push(builder.finish(role, result)?);
+        stages.push(builder.finish(role, [result])?);
     }
     let (trained_context, vocabulary) = (params.trained_context, params.vocabulary);
     let windowed = params.window.map(|window| Pool { window: Some(window.positions) });
     let pools = [Pool { window: None }].into_iter().chain(windowed).collect();
-    Ok(Model { architecture, trained_context, vocabulary, carried, pools, stages })
+    Ok(Model { architecture, trained_context, vocabulary, carried, side: side_shape, pools, stages })
 }

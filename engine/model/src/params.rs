@@ -41,6 +41,10 @@ pub(crate) struct Params<'a> {
     pub(crate) gated_attention: bool,
     /// Whether values are normed, and are the unnormed keys in a layer that has no matrix for them.
     pub(crate) normed_values: bool,
+    /// The blocks from this one on keep no KV, and read that of the last earlier block of their kind.
+    pub(crate) first_borrower: u32,
+    /// The width of each block's own embedding of a token; 0 if there is none.
+    pub(crate) layer_input: u32,
     /// How the queries grow with their position: a rate and a period.
     pub(crate) temperature: Option<(f32, u32)>,
     pub(crate) activation: Activation,
@@ -85,6 +89,8 @@ impl<'a> Params<'a> {
             window: None,
             gated_attention: false,
             normed_values: false,
+            first_borrower: u32::MAX,
+            layer_input: 0,
             temperature: None,
             activation: Activation::Silu,
             experts,

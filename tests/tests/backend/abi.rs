@@ -40,7 +40,7 @@ fn attention() -> Case {
     let keys = case.graph.cache(Cache::paged(0, Encoding::F16, 1, 8)).unwrap();
     case.output(Op::Attention {
         q: x,
-        k: x,
+        k: Some(x),
         v: None,
         keys,
         values: None,

@@ -87,7 +87,7 @@ fn a_cache_needs_an_encoder() {
     let keys = case.graph.cache(Cache::paged(0, Encoding::IQ4_NL, 1, 32)).unwrap();
     case.output(Op::Attention {
         q,
-        k,
+        k: Some(k),
         v: None,
         keys,
         values: None,

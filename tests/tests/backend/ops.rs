@@ -150,7 +150,9 @@ fn attention(
             &Vec::from_iter((0..heads).map(|head| head as f32 - 1.0)),
         )
     });
-    case.output(Op::Attention { q, k, v, keys, values, value_size, scale: 0.9, window, sinks });
+    case.output(Op::Attention { q, k: Some(k), v, keys, values, value_size, scale: 0.9, window, sinks });
+    // As a later layer that shares the caches.
+    case.output(Op::Attention { q, k: None, v: None, keys, values, value_size, scale: -0.4, window, sinks });
     case.check(LONG, EXACT);
 }
 

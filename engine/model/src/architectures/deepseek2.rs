@@ -3,7 +3,7 @@
 //! Each head's matrices for keys and values are applied to its query and to its result, so they are never applied
 //! to the past. Tensor parallelism does not divide this attention.
 
-use plimsoll_backend_api::graph::{MAX_DIMENSION, Op, ValueId};
+use plimsoll_backend_api::graph::{Cache, MAX_DIMENSION, Op, ValueId};
 
 use crate::blocks::{feed_forward, mix_tokens, norm_groups, rotate};
 use crate::builder::Builder;
@@ -69,10 +69,10 @@ fn latent_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let k = norm_groups(b, k, "attn_kv_a_norm", latent)?;
     let k_turned = b.project(x, to_kv.rows(&(latent..latent + turned), 1), None)?;
     let k_turned = rotate(b, k_turned, turned, rope, None)?;
-    let k = b.op(Op::Join { a: k, b: k_turned, groups: 1 })?;
+    let k = Some(b.op(Op::Join { a: k, b: k_turned, groups: 1 })?);
 
     let (keys, (v, values, window, sinks)) =
-        (b.paged_cache(0, b.options.keys, 1, latent + turned)?, Default::default());
+        (b.paged_cache(Cache::paged(0, b.options.keys, 1, latent + turned), None)?, Default::default());
     let mixed = b.op(Op::Attention { q, k, v, keys, values, value_size: latent, scale, window, sinks })?;
     let mixed = b.project(mixed, b.matrix("attn_v_b", latent, value_size, heads)?.for_heads(), each)?;
     b.project(mixed, b.matrix("attn_output", heads * value_size, width, 0)?, None)

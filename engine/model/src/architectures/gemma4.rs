@@ -1,25 +1,21 @@
 //! Gemma 4: Gemma 3 with two head sizes, normed values, a factor on each block, and perhaps experts beside the
-//! dense network.
+//! dense network. The small models also give each block its own embedding, and their later blocks keep no KV.
 
 use plimsoll_backend_api::graph::{Activation, Op, ValueId};
 
 use super::gemma3::{attend, normed_network};
-use crate::blocks::{experts, norm, residual};
+use crate::Result;
+use crate::blocks::{experts, narrow_if_last, norm, residual};
 use crate::builder::Builder;
 use crate::params::{MOST_HEADS, Params};
 use crate::rope::Rope;
-use crate::{Error, Result};
 
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     let keys = params.keys;
-    for (key, what) in [
-        ("embedding_length_per_layer_input", "per-layer embeddings"),
-        ("attention.shared_kv_layers", "shared KV layers"),
-    ] {
-        if keys.get(key, Some(0), 0..=u32::MAX)? > 0 {
-            return Err(Error::Feature(format!("Gemma 4 with {what}")));
-        }
-    }
+    // A windowed block and a full one must come before those that borrow.
+    params.first_borrower = params.blocks
+        - keys.get("attention.shared_kv_layers", Some(0), 0..=params.blocks.saturating_sub(2))?;
+    params.layer_input = keys.get("embedding_length_per_layer_input", Some(0), 0..=MOST_HEADS)?;
     params.activation = Activation::Gelu;
     params.embedding_scale = (params.width as f32).sqrt();
     params.attention_scale = 1.0;
@@ -41,8 +37,21 @@ pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
         normed_network(b, x, "post_ffw_norm")?
     };
     let x = residual(b, x, change)?;
+    let x = b.side.map_or(Ok(x), |all| add_layer_input(b, x, all))?;
     let factor = b.optional_vector(&b.name("layer_output_scale", "weight"), 1, 0..1)?;
     factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor }))
+}
+
+fn add_layer_input(b: &mut Builder<'_>, x: ValueId, all: ValueId) -> Result<ValueId> {
+    let (width, len) = (b.params.width, b.params.layer_input);
+    let own =
+        b.op(Op::Slice { x: all, group: b.shape(all).width, start: b.layer.unwrap_or(0) * len, len })?;
+    let up = Some(narrow_if_last(b, own)?);
+    let gate = b.project(x, b.matrix("inp_gate", width, len, 0)?, None)?;
+    let gated = b.op(Op::Gate { gate, up, activation: Activation::Gelu })?;
+    let change = b.project(gated, b.matrix("proj", len, width, 0)?, None)?;
+    let change = norm(b, change, "post_norm")?;
+    residual(b, x, change)
 }
 
 /// The router has a norm of its own, and sees the block's input and not the experts'.

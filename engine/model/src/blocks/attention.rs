@@ -1,73 +1,151 @@
 //! Grouped-query attention. Tensor parallelism divides its KV heads.
 
-use plimsoll_backend_api::graph::{Activation, Op, ValueId};
+use std::ops::Range;
+
+use plimsoll_backend_api::graph::{Activation, Cache, Op, ValueId};
 
 use super::norm_groups;
-use crate::builder::Builder;
+use crate::builder::{Builder, Matrix};
 use crate::params::{MOST_HEADS, Params};
 use crate::rope::{Rope, original_context};
 use crate::{Error, Result};
 
-pub(crate) fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    let Params { width, attention_scale: scale, gated_attention, normed_values, epsilon, .. } = *b.params;
-    let windowed = b.params.window.as_ref().filter(|window| window.layers[b.layer.unwrap_or(0) as usize]);
-    let own_size = windowed.and_then(|window| window.head_size);
-    let (key_size, value_size) =
-        (own_size.unwrap_or(b.params.key_size), own_size.unwrap_or(b.params.value_size));
-    let heads = b.count("attention.head_count", None, 1..=MOST_HEADS)?;
-    let kv_heads = b.count("attention.head_count_kv", Some(heads), 1..=heads)?;
-    if !heads.is_multiple_of(kv_heads) {
-        return Err(Error::Feature(format!("sharing {kv_heads} KV heads among {heads} heads")));
-    }
-    let (group, query_size) = (heads / kv_heads, key_size + if gated_attention { value_size } else { 0 });
-    let [q, k, v] =
-        [("attn_q", heads * query_size), ("attn_k", kv_heads * key_size), ("attn_v", kv_heads * value_size)];
-    let ([to_q, to_k], to_v) = if normed_values && !b.has(&b.name("attn_v", "weight")) {
-        (b.matrices("attn_qkv", [q, k], width, 0)?, None)
-    } else {
-        b.matrices("attn_qkv", [q, k, v], width, 0).map(|[q, k, v]| ([q, k], Some(v)))?
-    };
-    let output = b.matrix("attn_output", heads * value_size, width, 0)?;
-    let window = windowed.map(|window| window.positions);
-    let rope = windowed.map(|window| &window.rope).or(b.params.rope.as_ref());
-    // Long rope has a second set of factors, for a context past the original one.
-    let long = b.options.context.unwrap_or(b.params.trained_context) > original_context(b.params.keys)?;
-    let names =
-        ["rope_freqs.weight", if long { "rope_factors_long.weight" } else { "rope_factors_short.weight" }];
-    let factors = names.into_iter().find(|name| window.is_none() && b.has(name));
-    let prepare = |b: &mut Builder<'_>, x: ValueId, norm: &str| {
-        let x = if b.has(&b.name(norm, "weight")) { norm_groups(b, x, norm, key_size)? } else { x };
-        rotate(b, x, key_size, rope, factors)
-    };
+/// One block's attention, before it is divided.
+struct Layer<'a> {
+    heads: u32,
+    kv_heads: u32,
+    key_size: u32,
+    value_size: u32,
+    window: Option<u32>,
+    rope: Option<&'a Rope>,
+    /// The name of rope's divisors.
+    factors: Option<&'static str>,
+    /// Whether its caches are also other blocks'.
+    shared: bool,
+    to_q: Matrix,
+    /// Absent in a block that reads another's caches.
+    to_k: Option<Matrix>,
+    /// Also absent where the values are the keys.
+    to_v: Option<Matrix>,
+    output: Matrix,
+}
 
-    b.divided(kv_heads, output.column_step(group * value_size), |b, own| {
-        let queries = b.project(x, to_q.rows(own, group * query_size), None)?;
-        let k = b.project(x, to_k.rows(own, key_size), None)?;
-        let v = to_v.as_ref().map_or(Ok(k), |to_v| b.project(x, to_v.rows(own, value_size), None))?;
-        let v = Some(if normed_values {
-            b.op(Op::RmsNorm { x: v, group: value_size, gains: None, epsilon })?
-        } else {
-            v
+pub(crate) fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let layer = Layer::read(b)?;
+    if layer.shared {
+        return layer.build(b, x, &(0..layer.kv_heads));
+    }
+    let step = layer.output.column_step(layer.heads / layer.kv_heads * layer.value_size);
+    b.divided(layer.kv_heads, step, |b, own| layer.build(b, x, own))
+}
+
+impl<'a> Layer<'a> {
+    fn read(b: &Builder<'a>) -> Result<Self> {
+        let (params, block) = (b.params, b.layer.unwrap_or(0));
+        let windowed = |block: u32| params.window.as_ref().filter(|window| window.layers[block as usize]);
+        let window = windowed(block);
+        let own_size = window.and_then(|window| window.head_size);
+        let (key_size, value_size) =
+            (own_size.unwrap_or(params.key_size), own_size.unwrap_or(params.value_size));
+        let heads = b.count("attention.head_count", None, 1..=MOST_HEADS)?;
+        let kv_heads = b.count("attention.head_count_kv", Some(heads), 1..=heads)?;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(Error::Feature(format!("sharing {kv_heads} KV heads among {heads} heads")));
+        }
+
+        let alike = |other: &u32| windowed(*other).is_some() == window.is_some();
+        let borrowed = (params.first_borrower..params.blocks).any(|other| alike(&other));
+        let lender = (0..params.first_borrower.min(params.blocks)).rfind(alike);
+        let lenders_heads = lender.map(|lender| {
+            params.keys.of_layer("attention.head_count_kv", lender, Some(heads), 0..=MOST_HEADS)
         });
+        let borrows = block >= params.first_borrower;
+        if borrows && lenders_heads.transpose()? != Some(kv_heads) {
+            return Err(Error::Feature(format!(
+                "block {block}, which has no earlier one of its kind to share KV with,"
+            )));
+        }
+
+        let query_size = key_size + if params.gated_attention { value_size } else { 0 };
+        let [q, k, v] = [
+            ("attn_q", heads * query_size),
+            ("attn_k", kv_heads * key_size),
+            ("attn_v", kv_heads * value_size),
+        ];
+        let (to_q, to_k, to_v) = if borrows {
+            (b.matrix(q.0, params.width, q.1, 0)?, None, None)
+        } else if params.normed_values && !b.has(&b.name(v.0, "weight")) {
+            b.matrices("attn_qkv", [q, k], params.width, 0).map(|[q, k]| (q, Some(k), None))?
+        } else {
+            b.matrices("attn_qkv", [q, k, v], params.width, 0).map(|[q, k, v]| (q, Some(k), Some(v)))?
+        };
+        // Long rope has a second set of factors, for a context past the original one.
+        let long = b.options.context.unwrap_or(params.trained_context) > original_context(params.keys)?;
+        let names = [
+            "rope_freqs.weight",
+            if long { "rope_factors_long.weight" } else { "rope_factors_short.weight" },
+        ];
+        Ok(Self {
+            heads,
+            kv_heads,
+            key_size,
+            value_size,
+            window: window.map(|window| window.positions),
+            rope: window.map(|window| &window.rope).or(params.rope.as_ref()),
+            factors: names.into_iter().find(|name| window.is_none() && b.has(name)),
+            shared: borrows || (borrowed && lender == Some(block)),
+            to_q,
+            to_k,
+            to_v,
+            output: b.matrix("attn_output", heads * value_size, params.width, 0)?,
+        })
+    }
+
+    /// The work of the KV heads `own`, and of the query heads that share them.
+    fn build(&self, b: &mut Builder<'_>, x: ValueId, own: &Range<u32>) -> Result<ValueId> {
+        let Params { attention_scale: scale, gated_attention, normed_values, epsilon, .. } = *b.params;
+        let Self { key_size, value_size, window, .. } = *self;
+        let (group, query_size) = (self.heads / self.kv_heads, self.to_q.height() / self.heads);
+        let queries = b.project(x, self.to_q.rows(own, group * query_size), None)?;
+        let mut project = |matrix: &Option<Matrix>, size: u32| {
+            matrix.as_ref().map(|matrix| b.project(x, matrix.rows(own, size), None)).transpose()
+        };
+        let (k, v) = (project(&self.to_k, key_size)?, project(&self.to_v, value_size)?);
+        let norm = |x: ValueId| Op::RmsNorm { x, group: value_size, gains: None, epsilon };
+        let v = v.or(k).map(|v| if normed_values { b.op(norm(v)) } else { Ok(v) }).transpose()?;
         let slice = |start: u32, len: u32| Op::Slice { x: queries, group: query_size, start, len };
         let q = if gated_attention { b.op(slice(0, key_size))? } else { queries };
-        let (mut q, k) = (prepare(b, q, "attn_q_norm")?, prepare(b, k, "attn_k_norm")?);
+        let mut q = self.prepare(b, q, "attn_q_norm")?;
+        let k = k.map(|k| self.prepare(b, k, "attn_k_norm")).transpose()?;
         if let Some((growth, period)) = b.params.temperature {
             q = b.op(Op::Temperature { x: q, growth, period })?;
         }
 
-        let (pool, count) = (window.is_some().into(), own.len() as u32);
-        let keys = b.paged_cache(pool, b.options.keys, count, key_size)?;
-        let values = Some(b.paged_cache(pool, b.options.values, count, value_size)?);
-        let sinks =
-            b.optional_vector(&b.name("attn_sinks", "weight"), heads, own.start * group..own.end * group)?;
+        let (pool, count) = (u32::from(window.is_some()), own.len() as u32);
+        let keys = b.paged_cache(
+            Cache::paged(pool, b.options.keys, count, key_size),
+            self.shared.then_some(2 * pool),
+        )?;
+        let values = Cache::paged(pool, b.options.values, count, value_size);
+        let values = Some(b.paged_cache(values, self.shared.then_some(2 * pool + 1))?);
+        let sinks = b.optional_vector(
+            &b.name("attn_sinks", "weight"),
+            self.heads,
+            own.start * group..own.end * group,
+        )?;
         let mut mixed = b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks })?;
         if gated_attention {
             let gate = b.op(slice(key_size, value_size))?;
             mixed = b.op(Op::Gate { gate, up: Some(mixed), activation: Activation::Sigmoid })?;
         }
-        b.project(mixed, output.columns(own, group * value_size), None)
-    })
+        b.project(mixed, self.output.columns(own, group * value_size), None)
+    }
+
+    /// Norms each head of the queries or the keys if the file has gains for it, and turns it.
+    fn prepare(&self, b: &mut Builder<'_>, x: ValueId, norm: &str) -> Result<ValueId> {
+        let x = if b.has(&b.name(norm, "weight")) { norm_groups(b, x, norm, self.key_size)? } else { x };
+        rotate(b, x, self.key_size, self.rope, self.factors)
+    }
 }
 
 /// Turns each head by its token's position, unless there is no `rope`. `factors` names the tensor of divisors.

@@ -4,6 +4,8 @@ mod attention;
 mod feed_forward;
 mod recurrent;
 
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use plimsoll_backend_api::graph::{Op, ValueId};
 
 pub(crate) use attention::{attention, rotate};
@@ -12,6 +14,7 @@ pub(crate) use feed_forward::{dense, experts};
 pub(crate) use recurrent::{delta_rule, gated_convolution};
 
 use crate::builder::Builder;
+use crate::params::Params;
 use crate::{Block, Result};
 
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
@@ -20,6 +23,23 @@ const OUTPUT: &str = "output.weight";
 pub(crate) fn embed(b: &mut Builder<'_>) -> Result<ValueId> {
     let table = b.table(EMBEDDING, &[b.params.width, b.params.vocabulary], !b.has(OUTPUT))?;
     b.op(Op::Embed { table, scale: b.params.embedding_scale })
+}
+
+/// Each block's own embedding of a token, side by side: a row of a table, plus a projection of the main embedding.
+pub(crate) fn layer_inputs(b: &mut Builder<'_>, embedded: ValueId) -> Result<Option<ValueId>> {
+    let Params { width, vocabulary, blocks, layer_input, .. } = *b.params;
+    if layer_input == 0 {
+        return Ok(None);
+    }
+    let table = b.table("per_layer_token_embd.weight", &[layer_input * blocks, vocabulary], false)?;
+    let rows = b.op(Op::Embed { table, scale: (layer_input as f32).sqrt() * FRAC_1_SQRT_2 })?;
+    let projected = b.multiply(
+        embedded,
+        b.matrix("per_layer_model_proj", width, layer_input * blocks, 0)?,
+        1.0 / (width as f32).sqrt(),
+    )?;
+    let projected = norm_groups(b, projected, "per_layer_proj_norm", layer_input)?;
+    b.op(Op::Add { a: rows, b: projected, scale: FRAC_1_SQRT_2 }).map(Some)
 }
 
 pub(crate) fn logits(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
@@ -48,12 +68,15 @@ pub(crate) fn residual(b: &mut Builder<'_>, x: ValueId, change: ValueId) -> Resu
 }
 
 /// The first half of a block: `x + mix(norm(x))`, where `mix` is what lets tokens see each other.
-///
-/// After the last block's, no token needs another, so only the rows whose logits are wanted go on.
 pub(crate) fn mix_tokens(b: &mut Builder<'_>, x: ValueId, mix: Block) -> Result<ValueId> {
     let normed = norm(b, x, "attn_norm")?;
     let change = mix(b, normed)?;
     let x = residual(b, x, change)?;
+    narrow_if_last(b, x)
+}
+
+/// After the last block has mixed its tokens none needs another, so only the rows whose logits are wanted go on.
+pub(crate) fn narrow_if_last(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     if b.layer == Some(b.params.blocks - 1) { b.op(Op::Pick { x }) } else { Ok(x) }
 }
 
