@@ -131,8 +131,6 @@ pub(crate) struct Step<'a> {
     spans: RSlice<'a, Span>,
     outputs: RSlice<'a, u32>,
     pages: RSlice<'a, u32>,
-    sequences: u32,
-    table_len: u32,
 }
 
 #[repr(C)]
@@ -164,8 +162,8 @@ convert! {
     |x: crate::DeviceInfo| -> DeviceInfo { id, name, kind, profile, uuid, pci, total, free, reserve, bandwidth }
     <'a> |x: &Rows<'a>| -> crate::Rows<'a> { slot, first, count, stride, bytes }
     <'a> |x: &crate::Rows<'a>| -> Rows<'a> { slot, first, count, stride, bytes }
-    <'a> |x: &Step<'a>| -> crate::Step<'a> { tokens, spans, outputs, pages, sequences, table_len }
-    <'a> |x: &crate::Step<'a>| -> Step<'a> { tokens, spans, outputs, pages, sequences, table_len }
+    <'a> |x: &Step<'a>| -> crate::Step<'a> { tokens, spans, outputs, pages }
+    <'a> |x: &crate::Step<'a>| -> Step<'a> { tokens, spans, outputs, pages }
     <'a> |x: &Bindings<'a>| -> crate::Bindings<Address> { scratch }
         + as_slice { inputs, outputs, weights, slot_tables, slot_counts, caches, cache_units }
     <'a> |x: &'a crate::Bindings<Address>| -> Bindings<'a> { scratch }

@@ -51,7 +51,7 @@ impl Limits {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]
 pub struct Span {
-    /// The sequence: its row in the page tables and in recurrent state. It has at most one span in a step.
+    /// The sequence: its unit of recurrent state. It has at most one span in a step.
     pub sequence: u32,
     /// The position of the first token. At 0, recurrent state starts afresh.
     pub position: u32,
@@ -60,6 +60,11 @@ pub struct Span {
 }
 
 impl Span {
+    /// The entries in this span's page table.
+    pub fn table_len(&self) -> usize {
+        (self.position as usize + self.len as usize).div_ceil(PAGE_TOKENS as usize)
+    }
+
     /// The positions that these tokens attend to, taken together.
     pub fn visible(&self, window: Option<u32>) -> Range<u32> {
         window.map_or(0, |window| (self.position + 1).saturating_sub(window))..self.position + self.len
@@ -75,12 +80,9 @@ pub struct Step<'a> {
     pub spans: &'a [Span],
     /// The indices in `tokens` of the rows that [`Op::Pick`] keeps.
     pub outputs: &'a [u32],
-    /// Page numbers, indexed by pool, then by sequence, then by position over [`PAGE_TOKENS`].
+    /// Page tables: pool after pool, and in each, span after span. A span's table has an entry for each page of
+    /// positions from 0 to its end.
     pub pages: &'a [u32],
-    /// The sequences in each pool of `pages`.
-    pub sequences: u32,
-    /// The entries for each sequence in `pages`.
-    pub table_len: u32,
 }
 
 impl<'a> Step<'a> {
@@ -94,8 +96,12 @@ impl<'a> Step<'a> {
 
     /// One sequence's page table in one pool; empty if the step has none.
     pub fn table(&self, pool: u32, sequence: u32) -> &'a [u32] {
-        let index = pool as usize * self.sequences as usize + sequence as usize;
-        self.pages.chunks(self.table_len.max(1) as usize).nth(index).unwrap_or_default()
+        let earlier = self.spans.iter().take_while(|span| span.sequence != sequence);
+        let len = self.spans.get(earlier.clone().count()).map_or(0, Span::table_len);
+        let each_pool: usize = self.spans.iter().map(Span::table_len).sum();
+        let start =
+            each_pool.saturating_mul(pool as usize).saturating_add(earlier.map(Span::table_len).sum());
+        self.pages.get(start..start.saturating_add(len)).unwrap_or_default()
     }
 
     /// Each span, with the index of its first token.
@@ -113,7 +119,7 @@ impl<'a> Step<'a> {
         ensure!(covered == tokens as u64, "the spans cover {covered} tokens of {tokens}");
         for (index, span) in self.spans.iter().enumerate() {
             ensure!(span.len > 0 && span.position.checked_add(span.len).is_some(), "{span:?} is impossible");
-            ensure!(span.sequence < limits.sequences.min(self.sequences), "{span:?} has no such sequence");
+            ensure!(span.sequence < limits.sequences, "{span:?} has no such sequence");
             let repeated = self.spans[..index].iter().any(|other| other.sequence == span.sequence);
             ensure!(!repeated, "sequence {} has two spans", span.sequence);
         }

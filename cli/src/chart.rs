@@ -1,7 +1,7 @@
 //! A plan for people to read.
 
 use plimsoll_guard::{Basis, DevicePlan, Layers, Plan};
-use plimsoll_placement::Bytes;
+use plimsoll_placement::{Bytes, LEAST_CONTEXT};
 
 use crate::output::{shell_words, table};
 
@@ -65,7 +65,7 @@ pub(crate) fn remedies(plan: &Plan) -> Vec<String> {
     let rows: Vec<Vec<String>> =
         remedies.map(|remedy| vec![String::new(), shell_words(&remedy.args), remedy.cost.clone()]).collect();
     let heading = if rows.is_empty() {
-        "no setting makes it fit: it takes a smaller quant or more memory"
+        "no remedy was found: try a smaller quant, more free memory, or fewer pins"
     } else {
         "any one of these fits:"
     };
@@ -78,7 +78,7 @@ fn context(plan: &Plan) -> String {
             format!("all {} trained would fit", plan.trained_context)
         }
         Some(longest) => format!("up to {longest} of the trained {} would fit", plan.trained_context),
-        None => "none would fit".into(),
+        None => format!("not even {LEAST_CONTEXT} would fit"),
     };
     format!(
         "{} tokens, keys in {} and values in {}; {longest}",
@@ -103,12 +103,12 @@ fn layers(run: &Layers, blocks: u32) -> String {
 /// A device's heading, its bar, and the key to the bar.
 fn bar(device: &DevicePlan) -> [String; 3] {
     let DevicePlan { id, name, total, budget, .. } = device;
-    let aside = device.reserve + device.margin;
     let parts = [
         ('█', "weights", device.weights),
         ('▓', "KV", device.kv),
         ('▒', "scratch", device.scratch),
-        ('░', "reserve", aside),
+        ('░', "reserve", device.reserve),
+        ('-', "margin", device.margin),
         ('x', "held", device.held),
         ('·', "free", *budget - *total),
     ];

@@ -51,7 +51,9 @@ impl From<Error> for Failure {
             Error::Settings(_) | Error::NoBackend { .. } | Error::ContextFull { .. } | Error::Input(_) => {
                 Status::Usage
             }
-            Error::NoTemplate | Error::Model(plimsoll_model::Error::CacheType(_)) => Status::Usage,
+            Error::LeftOut { .. } | Error::NoTemplate | Error::Model(plimsoll_model::Error::CacheType(_)) => {
+                Status::Usage
+            }
             Error::Text(plimsoll_text::Error::Refused(_)) => Status::Usage,
             Error::Estimate(error) if error.is_bad_setting() => Status::Usage,
             Error::Model(_)

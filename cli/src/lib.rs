@@ -1,5 +1,5 @@
 #![doc = include_str!("../README.md")]
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod chart;
@@ -8,10 +8,10 @@ mod failure;
 mod input;
 mod model;
 mod output;
+mod signals;
 mod spelling;
 
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{CommandFactory, Parser};
 
@@ -22,8 +22,7 @@ type Result<T = ()> = std::result::Result<T, Failure>;
 
 /// Runs the command that this process was started with.
 pub fn main() -> ExitCode {
-    // With a handler, passing the limit on file sizes is an error that can be reported, and not the end.
-    let _ = signal_hook::flag::register(signal_hook::consts::SIGXFSZ, Arc::default());
+    signals::handle();
     let arguments = spelling::rewrite(&Cli::command(), std::env::args_os());
     match Cli::parse_from(arguments).run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -5,15 +5,28 @@ use std::ffi::OsString;
 use clap::Command;
 use plimsoll_placement::FLAGS;
 
+/// Those that are not placement flags. Most have no flag here, and are spelled out so that the error names them.
+const OTHER_WORDS: [(&str, &str); 8] = [
+    ("-hf", "hf-repo"),
+    ("-sys", "system"),
+    ("-fa", "flash-attn"),
+    ("-tb", "threads-batch"),
+    ("-cnv", "conversation"),
+    ("-md", "model-draft"),
+    ("-devd", "device-draft"),
+    ("-ngld", "gpu-layers-draft"),
+];
+
 /// The arguments with those words as their long flags. Options' values, and all after `--`, stay as they are.
 pub(crate) fn rewrite(root: &Command, arguments: impl Iterator<Item = OsString>) -> Vec<OsString> {
     let mut arguments: Vec<OsString> = arguments.collect();
-    let Some(command) = arguments.get(1).and_then(|name| root.find_subcommand(name)) else {
+    let first = arguments.iter().skip(1).position(|word| word != "--json").map_or(0, |index| index + 1);
+    let Some(command) = arguments.get(first).and_then(|name| root.find_subcommand(name)) else {
         return arguments;
     };
-    let words = FLAGS.iter().map(|flag| (flag.short, flag.long[0])).chain([("-hf", "hf-repo")]);
+    let words = FLAGS.iter().map(|flag| (flag.short, flag.long[0])).chain(OTHER_WORDS);
     let mut is_value = false;
-    for argument in &mut arguments[2..] {
+    for argument in &mut arguments[first + 1..] {
         let Some(text) = argument.to_str().filter(|_| !std::mem::take(&mut is_value)) else {
             is_value = false;
             continue;
@@ -56,6 +69,14 @@ mod tests {
         assert_eq!(
             rewritten("plimsoll run m -ngl 99 -cmoe -ts=3,1 -n 4 -hf a/b"),
             "plimsoll run m --gpu-layers 99 --cpu-moe --tensor-split=3,1 -n 4 --hf-repo a/b"
+        );
+    }
+
+    #[test]
+    fn json_may_come_before_the_command() {
+        assert_eq!(
+            rewritten("plimsoll --json plan m -ngl 0 -fa on"),
+            "plimsoll --json plan m --gpu-layers 0 --flash-attn on"
         );
     }
 

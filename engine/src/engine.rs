@@ -135,16 +135,8 @@ impl Engine {
         }
 
         self.outputs = 0;
-        self.pages.extend(&spans)?;
-        let (sequences, table_len) = (self.pages.sequences(), self.pages.table_len() as u32);
-        let step = Step {
-            tokens: &tokens,
-            spans: &spans,
-            outputs: &outputs,
-            pages: &self.pages.tables,
-            sequences,
-            table_len,
-        };
+        let pages = self.pages.extend(&spans)?;
+        let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
         if let Err(error) = self.schedule.run(&step) {
             spans.iter().try_for_each(|span| self.truncate(span.sequence, span.position).map(drop))?;
             return Err(error);

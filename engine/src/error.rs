@@ -12,6 +12,14 @@ pub enum Error {
     /// The settings are wrong, or name what is not here.
     #[error(transparent)]
     Settings(#[from] SettingsError),
+    /// The settings do not suit the GPUs that are left after some failed.
+    #[error("{error} ({cause})")]
+    LeftOut {
+        /// What is wrong now.
+        error: SettingsError,
+        /// What failed.
+        cause: String,
+    },
     /// A backend that is needed has no plugin, or cannot start.
     #[error("the {name} backend cannot be used: {reason}")]
     NoBackend {

@@ -75,7 +75,7 @@ impl Host {
     /// Every device, with its free memory as of now. This touches every driver.
     pub fn survey(&self) -> Survey {
         let mut survey = probe::survey(&self.plugins);
-        self.add_bandwidths(&mut survey.devices);
+        self.add_bandwidths(&mut survey.devices, &Settings::default());
         survey
     }
 
@@ -91,10 +91,10 @@ impl Host {
         self.home.as_ref().map(|home| Ledger::new(home.holds()))
     }
 
-    /// Keeps a measured read bandwidth for later plans, if there is a home.
-    pub fn store_bandwidth(&self, device: &Device, bytes_per_second: Bytes) -> Result<()> {
+    /// Keeps a measured read bandwidth for later plans with as many threads, if there is a home.
+    pub fn store_bandwidth(&self, device: &Device, threads: u32, bytes_per_second: Bytes) -> Result<()> {
         let Some(path) = self.home.as_ref().map(Home::bandwidths) else { return Ok(()) };
-        Bandwidths::store(&path, device, bytes_per_second)
+        Bandwidths::store(&path, device, threads, bytes_per_second)
             .map_err(|error| Error::Io { file: path.display().to_string(), error })
     }
 
@@ -158,13 +158,16 @@ impl Host {
 
     fn probe(&self, settings: &Settings) -> Result<Probed> {
         let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024))?;
-        self.add_bandwidths(&mut probed.devices);
+        self.add_bandwidths(&mut probed.devices, settings);
         Ok(probed)
     }
 
-    fn add_bandwidths(&self, devices: &mut [Device]) {
+    fn add_bandwidths(&self, devices: &mut [Device], settings: &Settings) {
+        let threads = threads(settings);
         let stored = self.home.as_ref().map(|home| Bandwidths::read(&home.bandwidths())).unwrap_or_default();
-        devices.iter_mut().for_each(|device| device.bandwidth = stored.of(device).or(device.bandwidth));
+        devices
+            .iter_mut()
+            .for_each(|device| device.bandwidth = stored.of(device, threads).or(device.bandwidth));
     }
 
     fn judge(

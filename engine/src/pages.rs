@@ -10,6 +10,8 @@ struct Pool {
     window: Option<u32>,
     /// The lowest pages are taken first, so that a short context touches little of the pool.
     free: Vec<u32>,
+    /// For each sequence, a page for each run of its positions. Together they are about as long as the context.
+    tables: Vec<Vec<u32>>,
 }
 
 pub(crate) struct Pages {
@@ -17,8 +19,6 @@ pub(crate) struct Pages {
     context: u32,
     /// The tokens that each sequence holds.
     lengths: Vec<u32>,
-    /// As a step takes it: by pool, then by sequence, then by page of positions.
-    pub(crate) tables: Vec<u32>,
 }
 
 /// The entries of a page table that cover `positions`.
@@ -29,83 +29,74 @@ fn entries(positions: Range<u32>) -> Range<usize> {
 impl Pages {
     /// `pools` gives each one's window and its number of pages.
     pub(crate) fn new(pools: impl Iterator<Item = (Option<u32>, u32)>, context: u32, sequences: u32) -> Self {
-        let pools: Vec<Pool> =
-            pools.map(|(window, pages)| Pool { window, free: (0..pages).rev().collect() }).collect();
-        let tables = vec![NO_PAGE; pools.len() * sequences as usize * entries(0..context).end];
-        Self { pools, context, lengths: vec![0; sequences as usize], tables }
-    }
-
-    pub(crate) fn sequences(&self) -> u32 {
-        self.lengths.len() as u32
-    }
-
-    pub(crate) fn table_len(&self) -> usize {
-        entries(0..self.context).end
+        let tables = vec![Vec::new(); sequences as usize];
+        let pools = pools.map(|(window, pages)| Pool {
+            window,
+            free: (0..pages).rev().collect(),
+            tables: tables.clone(),
+        });
+        Self { pools: pools.collect(), context, lengths: vec![0; sequences as usize] }
     }
 
     pub(crate) fn len(&self, sequence: u32) -> Option<u32> {
         self.lengths.get(sequence as usize).copied()
     }
 
-    /// Where one sequence's table for one pool is in `tables`.
-    fn table(&self, pool: usize, sequence: u32) -> Range<usize> {
-        let start = (pool * self.lengths.len() + sequence as usize) * self.table_len();
-        start..start + self.table_len()
-    }
-
-    fn release(&mut self, pool: usize, sequence: u32, entries: Range<usize>) {
-        let table = self.table(pool, sequence);
-        let pages = self.tables[table][entries].iter_mut().rev().map(|page| std::mem::replace(page, NO_PAGE));
-        self.pools[pool].free.extend(pages.filter(|&page| page != NO_PAGE));
-    }
-
-    /// Gives each span, which starts at its sequence's end, the pages that it needs; or changes no length.
-    pub(crate) fn extend(&mut self, spans: &[Span]) -> Result<()> {
-        let end = |span: &Span| span.position as usize + span.len as usize;
-        let full = |needed: usize| Error::ContextFull { needed, context: self.context };
-        if let Some(span) = spans.iter().find(|span| end(span) > self.context as usize) {
-            return Err(full(end(span)));
+    /// Gives each span, which starts at its sequence's end, the pages that it needs, and returns the step's page
+    /// tables. If there is no room, no length changes.
+    pub(crate) fn extend(&mut self, spans: &[Span]) -> Result<Vec<u32>> {
+        let context = self.context;
+        let mut ends = spans.iter().map(|span| span.position as usize + span.len as usize);
+        if let Some(needed) = ends.find(|&end| end > context as usize) {
+            return Err(Error::ContextFull { needed, context });
         }
-        let all =
-            self.lengths.iter().chain(spans.iter().map(|span| &span.len)).map(|&len| len as usize).sum();
-        let no_room = full(all);
-        let new = |span: &Span| entries(0..span.position).end..entries(0..span.position + span.len).end;
-        for pool in 0..self.pools.len() {
+        for Pool { window, free, tables } in &mut self.pools {
+            let mut wanted = 0;
             for span in spans {
-                self.release(pool, span.sequence, 0..entries(span.visible(self.pools[pool].window)).start);
+                let table = &mut tables[span.sequence as usize];
+                wanted += span.table_len() - table.len();
+                let passed = table.iter_mut().take(entries(span.visible(*window)).start).rev();
+                free.extend(
+                    passed.map(|page| std::mem::replace(page, NO_PAGE)).take_while(|&page| page != NO_PAGE),
+                );
             }
-            if self.pools[pool].free.len() < spans.iter().map(|span| new(span).len()).sum() {
-                return Err(no_room);
+            if free.len() < wanted {
+                let needed = self
+                    .lengths
+                    .iter()
+                    .chain(spans.iter().map(|span| &span.len))
+                    .map(|&len| len as usize)
+                    .sum();
+                return Err(Error::ContextFull { needed, context });
             }
         }
-        for span in spans {
-            for pool in 0..self.pools.len() {
-                let table = self.table(pool, span.sequence);
-                self.tables[table][new(span)].fill_with(|| self.pools[pool].free.pop().unwrap_or(NO_PAGE));
+        spans.iter().for_each(|span| self.lengths[span.sequence as usize] += span.len);
+        let mut all = Vec::new();
+        for Pool { free, tables, .. } in &mut self.pools {
+            for span in spans {
+                let table = &mut tables[span.sequence as usize];
+                table.resize_with(span.table_len(), || free.pop().unwrap_or(NO_PAGE));
+                all.extend_from_slice(table);
             }
-            self.lengths[span.sequence as usize] += span.len;
         }
-        Ok(())
+        Ok(all)
     }
 
     /// Shortens a sequence to at most `len` tokens, and returns its length. That is 0 if a window has already
     /// dropped positions that the next token would need.
     pub(crate) fn truncate(&mut self, sequence: u32, len: u32) -> u32 {
-        let len = len.min(self.lengths[sequence as usize]);
-        let whole = (0..self.pools.len()).all(|pool| {
-            let first = Span { sequence, position: len, len: 1 }.visible(self.pools[pool].window).start;
-            first == len || !self.tables[self.table(pool, sequence)][entries(first..len)].contains(&NO_PAGE)
+        let (index, len) = (sequence as usize, len.min(self.lengths[sequence as usize]));
+        let whole = self.pools.iter().all(|pool| {
+            let first = Span { sequence, position: len, len: 1 }.visible(pool.window).start;
+            !pool.tables[index][entries(first..len)].contains(&NO_PAGE)
         });
-        let len = if whole { len } else { 0 };
-        for pool in 0..self.pools.len() {
-            self.release(
-                pool,
-                sequence,
-                entries(0..len).end..entries(0..self.lengths[sequence as usize]).end,
-            );
+        self.lengths[index] = if whole { len } else { 0 };
+        for Pool { free, tables, .. } in &mut self.pools {
+            let dropped = tables[index].split_off(entries(0..self.lengths[index]).end);
+            free.extend(dropped.into_iter().rev().filter(|&page| page != NO_PAGE));
+            tables[index].shrink_to_fit();
         }
-        self.lengths[sequence as usize] = len;
-        len
+        self.lengths[index]
     }
 }
 
@@ -123,8 +114,7 @@ mod tests {
     #[test]
     fn sequences_share_the_pool_and_one_may_use_it_all() {
         let mut pages = Pages::new([(None, 4)].into_iter(), 128, 2);
-        pages.extend(&[span(&pages, 0, 33), span(&pages, 1, 64)]).unwrap();
-        assert_eq!(pages.tables, [0, 1, NO_PAGE, NO_PAGE, 2, 3, NO_PAGE, NO_PAGE]);
+        assert_eq!(pages.extend(&[span(&pages, 0, 33), span(&pages, 1, 64)]).unwrap(), [0, 1, 2, 3]);
         assert!(matches!(
             pages.extend(&[span(&pages, 0, 1), span(&pages, 1, 1)]),
             Err(Error::ContextFull { .. })
@@ -148,15 +138,12 @@ mod tests {
             let mut pages = Pages::new([(window, planned)].into_iter(), 1 << 15, 3);
             for _ in 0..200 {
                 let span = span(&pages, rng.u32(0..3), rng.u32(1..=limits.tokens));
-                pages.extend(&[span]).unwrap();
-                assert!(
-                    !pages.tables[pages.table(0, span.sequence)][entries(span.visible(window))]
-                        .contains(&NO_PAGE)
-                );
+                assert!(!pages.extend(&[span]).unwrap()[entries(span.visible(window))].contains(&NO_PAGE));
             }
-            let mut held: Vec<u32> = pages
+            let mut held: Vec<u32> = pages.pools[0]
                 .tables
                 .iter()
+                .flatten()
                 .chain(&pages.pools[0].free)
                 .copied()
                 .filter(|&page| page != NO_PAGE)

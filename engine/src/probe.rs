@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use plimsoll_backend_api::host::{self, Plugin, Plugins};
 use plimsoll_backend_api::{self as api, DeviceInfo, ErrorKind};
-use plimsoll_placement::{Bytes, Device, DeviceKind, Settings};
+use plimsoll_placement::{Bytes, Device, DeviceKind, Request, Settings};
 
 use crate::{Error, Result};
 
@@ -31,6 +31,16 @@ pub(crate) struct Probed {
     /// The GPUs that were opened, by id. Whichever of them the guard admits are the ones that load.
     pub(crate) opened: HashMap<String, host::Device>,
     pub(crate) notes: Vec<String>,
+}
+
+impl Probed {
+    /// Settings may be wrong only because a GPU has dropped out, so an error says which have.
+    fn resolve(&self, settings: &Settings) -> Result<Request> {
+        settings.resolve(&self.devices).map_err(|error| match self.notes.join("; ") {
+            cause if cause.is_empty() => error.into(),
+            cause => Error::LeftOut { error, cause },
+        })
+    }
 }
 
 fn devices_of(plugin: &Plugin) -> api::Result<Vec<Device>> {
@@ -112,15 +122,13 @@ pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32) -> Res
             Err(error) => probed.notes.push(format!("the {} backend is left out: {error}", plugin.name())),
         }
     }
-    let named = backend.is_some() || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
+    let named = backend.is_some()
+        || settings.main_gpu.is_some()
+        || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
 
     // A GPU that drops out may uncover its twin on another backend, so the pick is made again.
-    while let Some(gpu) = settings
-        .resolve(&probed.devices)?
-        .devices
-        .into_iter()
-        .skip(1)
-        .find(|gpu| !probed.opened.contains_key(&gpu.id))
+    while let Some(gpu) =
+        probed.resolve(settings)?.devices.into_iter().skip(1).find(|gpu| !probed.opened.contains_key(&gpu.id))
     {
         let open =
             plugin(plugins, &gpu.backend)?.open(&gpu.id, gpu.profile.as_deref().unwrap_or_default(), threads);

@@ -105,8 +105,18 @@ impl Rig {
 
     /// Runs one step.
     pub fn submit(&mut self, tokens: &[u32], spans: &[Span], outputs: &[u32]) -> Result<()> {
-        let (sequences, table_len, pages) = (self.limits.sequences, self.table_len, &self.pages);
-        self.device.submit(&[self.program], &Step { tokens, spans, outputs, pages, sequences, table_len })
+        let (sequences, table_len) = (self.limits.sequences as usize, self.table_len as usize);
+        let mut pages = Vec::new();
+        for (pool, span) in self
+            .pages
+            .chunks(sequences * table_len)
+            .flat_map(|pool| spans.iter().map(move |span| (pool, span)))
+        {
+            pages.extend(
+                pool.iter().skip(span.sequence as usize * table_len).take(span.table_len().min(table_len)),
+            );
+        }
+        self.device.submit(&[self.program], &Step { tokens, spans, outputs, pages: &pages })
     }
 
     /// Runs `step` with this rig's own pages, and returns the graph's outputs.

@@ -1,6 +1,7 @@
 //! `plimsoll bench`: tokens per second, alone or in turns with a peer.
 
 use std::hint::black_box;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Barrier;
 use std::time::Instant;
@@ -16,8 +17,8 @@ use super::{load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
 use crate::{Result, Status, output};
 
-/// Larger than a processor's caches.
-const BANDWIDTH_BYTES: Bytes = Bytes::mib(512);
+/// The size of the buffer whose reading is timed. A smaller one would measure the processor's caches.
+const BANDWIDTH_BYTES: RangeInclusive<Bytes> = Bytes::mib(128)..=Bytes::mib(1024);
 
 #[derive(Args)]
 pub(super) struct Bench {
@@ -158,16 +159,18 @@ fn round(engine: &mut Engine, work: Work, tokens: &[u32]) -> Result<Speeds> {
     Ok(Speeds { prompt_tps: timed(work.prompt, work.prompt)?, generate_tps: timed(work.generate, 1)? })
 }
 
-/// Measures how fast the plan's threads read memory, and keeps it for the planner. It is skipped where the
-/// host's budget has no room for the buffer.
+/// Measures how fast the plan's threads read memory, and keeps it for the planner. The buffer is no larger
+/// than the plan that was just unloaded, so a small model skips this.
 fn measure_bandwidth(host: &Host, plan: &plimsoll_engine::Plan) -> Result<Option<Bytes>> {
     const PASSES: u32 = 4;
     const STREAMS: usize = 4;
-    if plan.devices[0].budget < BANDWIDTH_BYTES {
+    let (bytes, mut words) = (plan.devices[0].total.min(*BANDWIDTH_BYTES.end()), Vec::new());
+    if !BANDWIDTH_BYTES.contains(&bytes) || words.try_reserve_exact(bytes.0 as usize / 64).is_err() {
         return Ok(None);
     }
+    words.resize(bytes.0 as usize / 64, [1u64; 8]);
     let threads = plan.threads as usize;
-    let (words, barrier) = (vec![[1u64; 8]; BANDWIDTH_BYTES.0 as usize / 64], Barrier::new(threads));
+    let barrier = Barrier::new(threads);
     let read = |part: &[[u64; 8]]| {
         let stream = part.len() / STREAMS;
         let pass = |_| {
@@ -190,8 +193,10 @@ fn measure_bandwidth(host: &Host, plan: &plimsoll_engine::Plan) -> Result<Option
             .collect();
         workers.into_iter().filter_map(|worker| worker.join().ok().flatten()).max()
     });
-    let bandwidth = slowest.map(|time| Bytes((BANDWIDTH_BYTES.0 as f64 / time.as_secs_f64()) as u64));
-    if let Some(Err(error)) = bandwidth.map(|bandwidth| host.store_bandwidth(&host.cpu()?, bandwidth)) {
+    let bandwidth = slowest.map(|time| Bytes((bytes.0 as f64 / time.as_secs_f64()) as u64));
+    if let Some(Err(error)) =
+        bandwidth.map(|bandwidth| host.store_bandwidth(&host.cpu()?, plan.threads, bandwidth))
+    {
         output::log(format_args!("note: the bandwidth is not kept for later plans: {error}"));
     }
     Ok(bandwidth)

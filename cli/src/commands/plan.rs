@@ -65,7 +65,13 @@ impl Plan {
         match self.emit {
             _ if json => output::json(&plan)?,
             Some(Program::LlamaCpp) if plan.fits => {
-                output::lines([output::shell_words(&plan.llama_cpp_args)])?
+                plan.notes.iter().for_each(|note| output::log(format_args!("note: {note}")));
+                if !plan.expert_slots.is_empty() {
+                    output::log(
+                        "note: llama.cpp has no expert slots, so there it will page the file and not keep this budget",
+                    );
+                }
+                output::lines([output::shell_words(&plan.llama_cpp_args)])?;
             }
             Some(Program::LlamaCpp) => return Err(plimsoll_engine::Error::Refused(Box::new(plan)).into()),
             None => output::lines(chart::chart(&plan))?,

@@ -68,9 +68,9 @@ struct SamplingArgs {
     /// Take this from it for each time that it came
     #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
     frequency_penalty: f32,
-    /// How many tokens count as recent
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().penalty_window)]
-    repeat_last_n: usize,
+    /// How many tokens count as recent; -1 for all
+    #[arg(long, value_name = "N", default_value_t = Sampling::default().penalty_window as isize)]
+    repeat_last_n: isize,
     /// Make the choices repeatable; -1 for a new seed each time
     #[arg(short, long, value_name = "S", value_parser = parse_seed, default_value = "-1", hide_default_value = true)]
     seed: Seed,
@@ -88,7 +88,8 @@ impl SamplingArgs {
         let mut sampling = Sampling::default();
         (sampling.temperature, sampling.seed) = (self.temp, self.seed.0);
         (sampling.top_k, sampling.top_p, sampling.min_p) = (self.top_k, self.top_p, self.min_p);
-        (sampling.repeat_penalty, sampling.penalty_window) = (self.repeat_penalty, self.repeat_last_n);
+        (sampling.repeat_penalty, sampling.penalty_window) =
+            (self.repeat_penalty, usize::try_from(self.repeat_last_n).unwrap_or(usize::MAX));
         (sampling.presence_penalty, sampling.frequency_penalty) =
             (self.presence_penalty, self.frequency_penalty);
         sampling.check()?;

@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use plimsoll_convert::Output;
 use plimsoll_engine::{Host, Text};
 use serde_json::json;
-use tempfile::TempPath;
 
 use super::{check_runnable, load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
@@ -49,7 +49,6 @@ impl Score {
         }
         make_room(&mut settings, &header, "the input", tokens.len(), Some(0))?;
         settings.workload.outputs = Some(ROWS);
-        settings.ubatch = Some(settings.ubatch.unwrap_or(ROWS));
         let mut sink = self.logits.as_deref().map(Sink::create).transpose()?;
 
         let mut engine = load(&Host::discover(), &model, &header, &settings)?;
@@ -93,36 +92,35 @@ fn log_sum_exp(logits: &[f32]) -> f64 {
 /// Where logits go: a file that appears whole or not at all, or a pipe or a device as it is.
 struct Sink {
     path: PathBuf,
-    file: File,
-    partial: Option<TempPath>,
+    destination: Destination,
+}
+
+enum Destination {
+    Whole(Output),
+    Stream(File),
 }
 
 impl Sink {
     fn create(path: &Path) -> Result<Self> {
-        let open = || {
-            if path.metadata().is_ok_and(|found| !found.is_file()) {
-                return Ok(Self { path: path.into(), file: File::create(path)?, partial: None });
-            }
-            let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-            let folder = path.parent().unwrap_or(&path);
-            let (file, partial) = tempfile::Builder::new()
-                .suffix(".partial")
-                .make_in(folder, |path| File::create_new(path))?
-                .into_parts();
-            Ok(Self { path, file, partial: Some(partial) })
+        let destination = match path.metadata() {
+            Ok(found) if !found.is_file() => File::create(path).map(Destination::Stream),
+            _ => Output::create(path).map(Destination::Whole),
         };
-        open().map_err(|error| failure(path, &error))
+        Ok(Self { path: path.into(), destination: destination.map_err(|error| failure(path, &error))? })
     }
 
     fn write(&mut self, logits: &[f32]) -> Result {
         let words: Vec<[u8; 4]> = logits.iter().map(|logit| logit.to_le_bytes()).collect();
-        self.file.write_all(words.as_flattened()).map_err(|error| failure(&self.path, &error))
+        let written = match &mut self.destination {
+            Destination::Whole(file) => file.write_all(words.as_flattened()),
+            Destination::Stream(file) => file.write_all(words.as_flattened()),
+        };
+        written.map_err(|error| failure(&self.path, &error))
     }
 
     fn finish(self) -> Result {
-        self.partial
-            .map_or(Ok(()), |partial| partial.persist(&self.path))
-            .map_err(|failed| failure(&self.path, &failed.error))
+        let Destination::Whole(file) = self.destination else { return Ok(()) };
+        file.publish().map_err(|error| failure(&self.path, &error))
     }
 }
 

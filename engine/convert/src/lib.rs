@@ -19,10 +19,10 @@ use plimsoll_gguf::{Gguf, Metadata, Ranged, TensorSpec, Writer};
 pub use error::Error;
 pub use file_type::{FileType, UnknownFileType};
 pub use folder::is_input_file;
+pub use output::Output;
 
 use crate::architecture::Architecture;
 use crate::folder::Json;
-use crate::output::Output;
 use crate::recipe::Recipe;
 
 /// Goes up whenever the same source would convert to different bytes, so it belongs in a cache key.

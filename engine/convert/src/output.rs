@@ -2,7 +2,7 @@
 //!
 //! It is written under a hidden name beside its destination, and then renamed. The writer holds a
 //! lock on it, which the system drops however the process ends. So a partial file that is not
-//! locked is abandoned, and the next conversion into that folder deletes it.
+//! locked is abandoned, and the next one made in that folder deletes it.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -13,13 +13,14 @@ use tempfile::NamedTempFile;
 const PREFIX: &str = ".plimsoll-convert-";
 const SUFFIX: &str = ".partial";
 
-/// Dropping it before [`publish`](Self::publish) deletes what was written.
+/// A file that appears whole or not at all. Dropping it before [`publish`](Self::publish) deletes what was written.
 pub struct Output {
     partial: NamedTempFile,
     destination: PathBuf,
 }
 
 impl Output {
+    /// Starts a hidden file beside `path`, and deletes those that ended processes left there.
     pub fn create(path: &Path) -> io::Result<Self> {
         let destination = match path.metadata() {
             // A link is written through, as by any other program.

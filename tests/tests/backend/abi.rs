@@ -9,8 +9,7 @@ use plimsoll_tests::{encode, noise};
 use crate::{Case, cpu};
 
 const ONE: [Span; 1] = [Span { sequence: 0, position: 0, len: 1 }];
-const STEP: Step<'static> =
-    Step { tokens: &[0], spans: &ONE, outputs: &[], pages: &[], sequences: 3, table_len: 0 };
+const STEP: Step<'static> = Step { tokens: &[0], spans: &ONE, outputs: &[], pages: &[] };
 
 #[track_caller]
 fn assert_fails<T>(result: Result<T>, kind: ErrorKind, words: &str) {
@@ -63,7 +62,7 @@ fn a_step_that_would_leave_its_buffers_is_refused() {
     assert_fails(rig.submit(&[0], &[span(3, 0, 1)], &[]), ErrorKind::INVALID, "no such sequence");
     assert_fails(rig.submit(&[0; 2], &[span(1, 0, 1), span(1, 1, 1)], &[]), ErrorKind::INVALID, "two spans");
     assert_fails(rig.submit(&[0], &[span(0, 640, 1)], &[]), ErrorKind::INVALID, "lacks a page");
-    let foreign = Step { pages: &[60], table_len: 1, ..STEP };
+    let foreign = Step { pages: &[60], ..STEP };
     assert_fails(rig.device.submit(&[rig.program], &foreign), ErrorKind::INVALID, "lacks a page");
     rig.submit(&[12], &ONE, &[0]).unwrap();
 }
@@ -88,7 +87,7 @@ fn bindings_must_fit_be_aligned_and_not_overlap() {
 #[test]
 fn a_cache_can_be_replaced_while_the_weights_stay() {
     let mut rig = attention().rig("portable", 2, 1);
-    let step = Step { pages: &[0], table_len: 1, ..STEP };
+    let step = Step { pages: &[0], ..STEP };
     let mut results = [[0; 32]; 2];
     for result in &mut results {
         rig.device.free(rig.bindings.caches[0].buffer).unwrap();

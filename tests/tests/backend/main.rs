@@ -104,14 +104,7 @@ impl Case {
             }
             let tokens: Vec<u32> = (0..lens.iter().sum()).map(|_| self.rng.u32(..13)).collect();
             let outputs: Vec<u32> = (0..tokens.len() as u32).rev().filter(|row| row % 3 == 1).collect();
-            let step = Step {
-                tokens: &tokens,
-                spans: &spans,
-                outputs: &outputs,
-                pages: &[],
-                sequences: 3,
-                table_len: 0,
-            };
+            let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &[] };
             let sizes = self.graph.inputs().map(|id| self.graph[id].width as usize * tokens.len());
             let inputs: Vec<_> = sizes.map(|count| input(&mut self.rng, count)).collect();
             let expected = reference.run(&step, &inputs).unwrap();

@@ -113,7 +113,7 @@ case "$*" in
 esac"#;
     fs::write(sandbox.path("peer"), peer).unwrap();
     fs::set_permissions(sandbox.path("peer"), fs::Permissions::from_mode(0o755)).unwrap();
-    let result = sandbox.json("bench m.gguf -p 16 -n 4 -r 3 --peer ./peer --budget CPU=100M");
+    let result = sandbox.json("bench m.gguf -p 16 -n 4 -r 3 --peer ./peer");
     assert_eq!(result["peer"], json!({"prompt_tps": 100.0, "generate_tps": 10.0}));
     let mut rounds: Vec<f64> = result["rounds"]
         .as_array()
@@ -133,6 +133,8 @@ fn the_planner_uses_the_bandwidth_that_bench_measured() {
     let sandbox = Sandbox::new(&Spec::llama());
     let predicted = || sandbox.json("plan m.gguf")["predicted"]["generate_tps"].as_f64().unwrap();
     let before = predicted();
-    let measured = sandbox.json("bench m.gguf -p 0 -n 2 -d 3 -r 1")["read_bandwidth"].as_f64().unwrap();
+    let measured =
+        sandbox.json("bench m.gguf -p 0 -n 2 -d 3 -r 1 -c 140000")["read_bandwidth"].as_f64().unwrap();
     assert!((predicted() / before / (measured / 40e9) - 1.0).abs() < 1e-3);
+    assert_eq!(sandbox.json("plan m.gguf -t 3")["predicted"]["generate_tps"], before);
 }

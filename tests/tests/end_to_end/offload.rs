@@ -158,6 +158,8 @@ fn a_gpu_that_does_not_open_is_left_out_unless_it_was_named() {
         "{plan}"
     );
     sandbox.run("run m.gguf -p a -dev Sim0").fails(2, "Sim0 does not open");
+    sandbox.run("run m.gguf -p a -sm none -mg 0").fails(2, "Sim0 does not open");
+    sandbox.run("run m.gguf -p a -ts 1,1").fails(2, "Sim0 is left out");
     sandbox.run("run m.gguf -p a --backend Simulated").fails(2, "Sim0 does not open");
     let plan = sandbox.gpus("64M,open-fails").logits(2, "-ngl 99").1;
     assert!(plan["gpu_layers"] == 0 && plan["notes"].to_string().contains("Sim0 is left out"), "{plan}");
@@ -190,6 +192,7 @@ fn a_late_probe_is_tried_again() {
         plan["gpu_layers"] == 0 && plan["notes"].to_string().contains("the driver is not ready"),
         "{plan}"
     );
+    sandbox.run("run m.gguf -p a -dev Sim0").fails(2, "the driver is not ready");
 }
 
 #[test]

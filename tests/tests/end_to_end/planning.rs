@@ -78,7 +78,7 @@ fn a_model_far_too_large_is_refused_before_it_is_read() {
         .iter()
         .for_each(|(path, shard)| shard.write_sparse(path).unwrap());
     let refused = sandbox.run("run m-00004-of-00009.gguf -p a").fails(3, "CPU needs 5.5 TiB");
-    assert!(refused.stderr.contains("no setting makes it fit"), "{refused:?}");
+    assert!(refused.stderr.contains("no remedy was found"), "{refused:?}");
 }
 
 #[test]
