@@ -70,7 +70,7 @@ flags! {
     ["fit"] "-fit" "on|off" "FIT" "Whether layers on auto give way to fit [default: on]"
         |s, text| put(&mut s.fit, switch(text));
     ["fit-target"] "-fitt" "MIB" "FIT_TARGET" "What stays free on each GPU [default: 512]"
-        |s, text| put(&mut s.fit_margin, text.trim().parse().map(Bytes::mib).or_else(|_| text.parse()));
+        |s, text| put(&mut s.fit_margin, margin(text));
     ["fit-ctx"] "-fitc" "N" "FIT_CTX" "How far a context is shortened before anything spills [default: 8192]"
         |s, text| put(&mut s.fit_context, count(text));
     ["host-memory"] "" "auto|pinned|resident" "" "Map the file, also lock it, or read it into memory"
@@ -161,6 +161,11 @@ fn number<T: FromStr>(text: &str, expected: &str) -> Result<T> {
 
 fn count(text: &str) -> Result<u32> {
     number(text, "a whole number from 0 to 4294967295")
+}
+
+fn margin(text: &str) -> Result<Bytes> {
+    let size = text.trim().parse().map(Bytes::mib).or_else(|_| text.parse());
+    size.map_err(|_| SettingsError::value("", text, "one number of MiB for all GPUs, or a size such as 1G"))
 }
 
 fn switch(text: &str) -> Result<bool> {

@@ -107,7 +107,8 @@ impl Settings {
         // Only a stated main GPU counts in the order typed, which otherwise must not matter.
         let main = self.main_gpu.map_or(order.first().copied().unwrap_or(0), |main| main as usize);
         if main >= typed.len().max(1) {
-            return Err(no_device(&main.to_string(), "for --main-gpu", typed));
+            let expected = format!("a place among the {} GPUs that are picked, from 0", typed.len());
+            return Err(SettingsError::value("--main-gpu", main, expected));
         }
         if self.single_gpu == Some(true) {
             order.retain(|&index| index == main);

@@ -110,10 +110,7 @@ impl Settings {
             ),
         };
         let split = self.tensor_split.as_deref().filter(|split| !split.is_empty());
-        let directed = stated_layers.is_some()
-            || self.n_cpu_moe.is_some()
-            || split.is_some()
-            || !self.override_tensor.is_empty();
+        let directed = self.is_directed();
         let mode =
             self.gpu_memory_mode.unwrap_or(if directed { MemoryMode::Manual } else { MemoryMode::Auto });
         let manual = mode == MemoryMode::Manual;
@@ -142,7 +139,10 @@ impl Settings {
         if devices.len() == 1 && manual && stated_layers.is_some_and(|layers| layers > 0) {
             notes.push("there is no GPU, so every layer is on the host".into());
         }
-        let tensor_parallel = self.tensor_parallel == Some(true) && devices.len() > 2 && layers != Some(0);
+        let sharing = shares
+            .as_ref()
+            .map_or(devices.len() - 1, |shares| shares.iter().filter(|&&share| share != 0.0).count());
+        let tensor_parallel = self.tensor_parallel == Some(true) && sharing > 1 && layers != Some(0);
         if self.tensor_parallel == Some(true) && !tensor_parallel {
             notes.push("tensor parallelism is off: it needs two GPUs and some layers on them".into());
         }

@@ -173,13 +173,25 @@ fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Err
 }
 
 impl Settings {
+    /// Whether they state something that implies the manual mode.
+    pub(crate) fn is_directed(&self) -> bool {
+        self.gpu_layers.is_some_and(|layers| layers != -1)
+            || self.n_cpu_moe.is_some()
+            || self.tensor_split.as_ref().is_some_and(|split| !split.is_empty())
+            || !self.override_tensor.is_empty()
+    }
+
     /// These settings, with each one that is not stated taken from `weaker`.
     #[must_use]
     pub fn or(mut self, weaker: Self) -> Self {
         macro_rules! fill {
             ($($field:ident),*) => { $(self.$field = self.$field.or(weaker.$field);)* };
         }
-        fill!(gpu_memory_mode, context, gpu_layers, n_cpu_moe, tensor_split);
+        // A weaker `auto` must not set aside what is stated here.
+        if !self.is_directed() {
+            fill!(gpu_memory_mode);
+        }
+        fill!(context, gpu_layers, n_cpu_moe, tensor_split);
         fill!(main_gpu, gpu_ids, cache_type_k, cache_type_v, kv_offload, batch, ubatch, parallel, threads);
         fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend);
         // These two are one setting, the split mode.

@@ -72,11 +72,14 @@ fn picking_an_absent_gpu_is_an_error() {
         error(&machine(9, &[9]), "-dev CUDA1"),
         r#"there is no device "CUDA1" among this machine's GPUs; the choices are CUDA0, none"#
     );
-    for line in ["-dev 0", "-dev CUDA0", "-dev CUDA0 -ngl 0", "-dev none,CUDA0", "-mg 1"] {
+    for line in ["-dev 0", "-dev CUDA0", "-dev CUDA0 -ngl 0", "-dev none,CUDA0"] {
         assert!(error(&machine(9, &[]), line).starts_with("there is no device"), "{line}");
     }
     assert!(error(&twins(), "--backend cpu -dev CUDA0").starts_with("there is no device"));
-    assert!(error(&twins(), "-mg 2").contains("for --main-gpu"));
+    assert!(error(&machine(64, &[]), "-mg 1").contains("among the 0 GPUs"));
+    assert!(
+        error(&twins(), "-mg 2").contains("--main-gpu cannot be \"2\": expected a place among the 2 GPUs")
+    );
 }
 
 #[test]

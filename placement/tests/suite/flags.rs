@@ -130,3 +130,11 @@ fn a_bad_variable_is_an_error_unless_it_is_shadowed() {
         assert!(error.to_string().starts_with(&format!("{name} cannot be")));
     }
 }
+
+#[test]
+fn auto_from_the_environment_does_not_set_flags_aside() {
+    let mode =
+        |line| with_environment(settings(line), &[("PLIMSOLL_MEMORY_MODE", "auto")]).unwrap().gpu_memory_mode;
+    assert!(["-ngl 1", "-ncmoe 1", "-ts 1,1", "-ot a=CPU"].into_iter().all(|line| mode(line).is_none()));
+    assert!(["-c 8", "-ngl auto", "-ts ,"].into_iter().all(|line| mode(line).is_some()));
+}

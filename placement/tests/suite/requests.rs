@@ -145,3 +145,8 @@ fn a_budget_follows_its_device_which_must_exist() {
     assert_eq!(request("-ngl 0 --budget HIP0=5").budgets, [None]);
     assert!(error("--budget HIP0=5").starts_with(r#"there is no device "HIP0" for --budget"#));
 }
+
+#[test]
+fn tensor_parallelism_needs_two_gpus_with_a_share() {
+    assert!(request("-sm tensor -ts 1,1").tensor_parallel && !request("-sm tensor -ts 1,0").tensor_parallel);
+}
