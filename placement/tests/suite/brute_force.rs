@@ -1,8 +1,8 @@
 //! The search against a list of every placement that `place` says it considers.
 
-use plimsoll_placement::{Budget, Home, Placing, Request, Streaming, Table, divide, fits};
+use plimsoll_placement::{Budget, Bytes, Home, Placing, Request, Streaming, Table, divide, fits};
 
-use crate::models::settings;
+use crate::models::{Model, machine, settings};
 use crate::random::Case;
 use crate::{Placed, oracle};
 
@@ -130,4 +130,20 @@ fn the_search_is_exact_where_the_host_cannot_hold_the_fastest_placement() {
         }
     }
     assert!(traded >= 20, "only {traded} cases had a trade to make");
+}
+
+#[test]
+fn a_placement_that_streams_less_wins_where_misses_outweigh_a_faster_card() {
+    let model = Model::dense(2, 30).with_experts(0, 32);
+    let mut cards = machine(32, &[124, 140]);
+    cards[1].bandwidth = Some(Bytes::gib(4000));
+    cards[2].bandwidth = Some(Bytes::gib(40));
+    for host in (32..160).step_by(16) {
+        for slow in (40..140).step_by(10) {
+            (cards[0].free, cards[2].free) = (Bytes::mib(host), Bytes::mib(slow));
+            let case =
+                Case { model: model.clone(), machine: cards.clone(), line: "--stream-experts on".into() };
+            assert!(compare(&case, host));
+        }
+    }
 }
