@@ -74,6 +74,8 @@ pub(crate) fn with_progress<T>(
                 ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
             let bar =
                 ProgressBar::new(total).with_style(style).with_message(printable(label)).with_position(done);
+            // What was done before this began, as in a resumed download, is no part of the rate.
+            bar.reset_eta();
             if announced && bar.is_hidden() {
                 log(format_args!("{label} ({})", plimsoll_placement::Bytes(total)));
             }

@@ -185,3 +185,27 @@ fn streamed_experts_get_the_slots_that_the_host_can_spare() {
     let seconds = 1.0 / place(None, 122).generate_tps - 1.0 / place(None, 999).generate_tps;
     assert!((seconds - 18.0 * 1_048_576.0 / 2e9).abs() < 1e-9);
 }
+
+#[test]
+fn the_input_is_priced_on_the_host_alone() {
+    let placed = Placed::new(&Model::dense(2, 10), &machine(64, &[64, 64]), "");
+    let counts: Vec<usize> = placed.table.stages().iter().map(|stage| stage.choices.len()).collect();
+    assert_eq!(counts, [1, 3, 3, 3]);
+}
+
+#[test]
+fn a_placement_that_only_the_host_refuses_is_on_the_fastest_card() {
+    for (fast, homes) in [(1, "0000"), (2, "1111")] {
+        let mut cards = machine(0, &[500, 500]);
+        cards[fast].bandwidth = Some(Bytes::gib(4000));
+        let placed = Placed::new(&Model::dense(3, 10).tied(Bytes::mib(1)), &cards, "-c 256");
+        assert_eq!((placed.placement.over, placed.homes().as_str()), (Some(0), homes));
+    }
+}
+
+#[test]
+fn of_equally_fast_placements_the_one_on_the_fewest_cards_wins() {
+    for (cards, homes) in [([500, 15, 15], "0000"), ([15, 500, 15], "1111"), ([15, 15, 500], "2222")] {
+        assert_eq!(Placed::new(&Model::dense(3, 10), &machine(64, &cards), "-c 256").homes(), homes);
+    }
+}
