@@ -36,7 +36,9 @@ impl Product {
             |operand: ValueId| absorb(operand).filter(|product| !product.mixed && product.scale == 1.0);
         match *graph.op(value) {
             Op::MatMul { x, weight, scale, bias } => Some(Self { scale, bias, ..Self::new(x, None, weight) }),
-            Op::ExpertMatMul { x, choices, weight, bias } => Some(Self { bias, ..Self::new(x, Some(choices), weight) }),
+            Op::ExpertMatMul { x, choices, weight, bias } => {
+                Some(Self { bias, ..Self::new(x, Some(choices), weight) })
+            }
             Op::Gate { gate, up: Some(up), activation } if graph[gate] == graph[up] => {
                 let (gate, up) = (bare(gate)?, bare(up)?);
                 // Both must read the input in the same form: as floats, or quantized.
@@ -51,7 +53,11 @@ impl Product {
                     )
                 };
                 let absorbed = [gate.absorbed.as_slice(), &up.absorbed].concat();
-                (form(&gate) == form(&up)).then_some(Self { gate: Some((gate.weight, activation)), absorbed, ..up })
+                (form(&gate) == form(&up)).then_some(Self {
+                    gate: Some((gate.weight, activation)),
+                    absorbed,
+                    ..up
+                })
             }
             Op::Mix { x, choices } => {
                 bare(x).filter(|product| product.choices == Some(choices)).map(|x| Self { mixed: true, ..x })

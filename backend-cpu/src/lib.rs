@@ -48,10 +48,16 @@ impl Backend for CpuBackend {
 
     fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
         let matrix = match *op {
-            Op::DeltaRule { state, .. } if !(graph[state].width.isqrt() as usize).is_multiple_of(DELTA_STRIP) => {
-                return Err(Error::unsupported(format!("the delta rule needs heads in multiples of {DELTA_STRIP}")));
+            Op::DeltaRule { state, .. }
+                if !(graph[state].width.isqrt() as usize).is_multiple_of(DELTA_STRIP) =>
+            {
+                return Err(Error::unsupported(format!(
+                    "the delta rule needs heads in multiples of {DELTA_STRIP}"
+                )));
             }
-            Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } => Some(weight),
+            Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } => {
+                Some(weight)
+            }
             Op::Gate { activation: Silu | Gelu | Sigmoid | Identity | ClampedSilu, .. } => None,
             Op::Attention { .. } | Op::ShortConv { .. } | Op::DeltaRule { .. } => None,
             Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } => None,

@@ -69,7 +69,11 @@ pub(crate) enum Instruction {
         workspace: Slot,
     },
     /// An op that goes through each sequence's tokens in order, with its state.
-    Recur { value: ValueId, operands: Vec<Slot>, result: Slot },
+    Recur {
+        value: ValueId,
+        operands: Vec<Slot>,
+        result: Slot,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -36,7 +36,9 @@ pub(super) unsafe fn delta_step<S: Simd>(step: &DeltaStep<'_>, state: &mut [f32]
     let query_scale = 1.0 / (length(s, query).max(epsilon) * (key.len() as f32).sqrt());
     let strips = state.as_chunks_mut::<8>().0.as_chunks_mut::<VECTORS>().0.chunks_mut(key.len());
     let values = value.as_chunks::<8>().0.as_chunks::<VECTORS>().0;
-    for ((strip, values), out) in strips.zip(values).zip(out.as_chunks_mut::<8>().0.as_chunks_mut::<VECTORS>().0) {
+    for ((strip, values), out) in
+        strips.zip(values).zip(out.as_chunks_mut::<8>().0.as_chunks_mut::<VECTORS>().0)
+    {
         let mut change = [s.splat(0.0); VECTORS];
         for (row, &k) in strip.iter().zip(key) {
             for (change, row) in change.iter_mut().zip(row) {

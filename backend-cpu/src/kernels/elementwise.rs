@@ -16,7 +16,13 @@ fn padded(values: &[f32]) -> [f32; 8] {
 }
 
 #[inline(always)]
-pub(super) unsafe fn rms_norm<S: Simd>(x: &[f32], group: usize, gains: Option<&[f32]>, epsilon: f32, out: &mut [f32]) {
+pub(super) unsafe fn rms_norm<S: Simd>(
+    x: &[f32],
+    group: usize,
+    gains: Option<&[f32]>,
+    epsilon: f32,
+    out: &mut [f32],
+) {
     // SAFETY: the caller vouches for the instruction set.
     let s = unsafe { S::new() };
     for (x, out) in x.chunks(group).zip(out.chunks_mut(group)) {

@@ -77,7 +77,9 @@ impl Program {
                 Instruction::Attend { value, ref operands, result, workspace } => {
                     frame.attend(pool, value, operands, result, workspace);
                 }
-                Instruction::Recur { value, ref operands, result } => frame.recur(pool, value, operands, result),
+                Instruction::Recur { value, ref operands, result } => {
+                    frame.recur(pool, value, operands, result)
+                }
             }
         }
         Ok(())

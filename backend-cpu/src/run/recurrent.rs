@@ -34,11 +34,16 @@ impl Frame<'_> {
                     rows.clone().for_each(|row| out(row, columns.clone()).fill(0.0));
                     for tap in 0..=kept {
                         let mut weights = [0.0; CHANNELS];
-                        let all = self.floats(taps)[columns.start * (kept + 1) + tap..].iter().step_by(kept + 1);
+                        let all =
+                            self.floats(taps)[columns.start * (kept + 1) + tap..].iter().step_by(kept + 1);
                         weights.iter_mut().zip(all).for_each(|(to, from)| *to = *from);
                         for (age, row) in (tap..).zip(rows.clone()) {
                             let x = if age < kept { &past[age * len..][..len] } else { input(age) };
-                            out(row, columns.clone()).iter_mut().zip(x).zip(weights).for_each(|((sum, x), w)| *sum += x * w);
+                            out(row, columns.clone())
+                                .iter_mut()
+                                .zip(x)
+                                .zip(weights)
+                                .for_each(|((sum, x), w)| *sum += x * w);
                         }
                     }
                     for (index, age) in (rows.len()..).take(kept).enumerate() {
@@ -62,7 +67,8 @@ impl Frame<'_> {
                             query: part(head % key_heads),
                             key: part(key_heads + head % key_heads),
                             value: part(2 * key_heads + head),
-                            decay: (self.floats(rates)[head] * if x > 20.0 { x } else { x.exp().ln_1p() }).exp(),
+                            decay: (self.floats(rates)[head] * if x > 20.0 { x } else { x.exp().ln_1p() })
+                                .exp(),
                             strength: sigmoid(operand(2, strength, row)[head]),
                             epsilon,
                         };
@@ -75,7 +81,13 @@ impl Frame<'_> {
     }
 
     /// Calls `work` for each of `parts` parts of each span, with the span's rows and its sequence's state.
-    fn by_spans(&self, pool: &mut Pool, cache: CacheId, parts: usize, work: &(dyn Fn(usize, Range<usize>, State) + Sync)) {
+    fn by_spans(
+        &self,
+        pool: &mut Pool,
+        cache: CacheId,
+        parts: usize,
+        work: &(dyn Fn(usize, Range<usize>, State) + Sync),
+    ) {
         let shape = self.program.plan.graph[cache];
         let bytes = shape.heads as usize * shape.width as usize * 4;
         pool.run(self.step.spans.len() * parts, &|task, _| {

@@ -20,9 +20,12 @@ fn rank(scores: impl Iterator<Item = (usize, f32)>, best: &mut [Choice]) {
 impl Frame<'_> {
     pub(super) fn route(&self, op: &Op, logits: &[f32], choices: &mut [Choice]) {
         const NONE: Choice = Choice { expert: 0, weight: 0.0 };
-        let Op::Route { normalize, sigmoid: by_sigmoid, bias, gains, groups, groups_used, .. } = *op else { unreachable!() };
+        let Op::Route { normalize, sigmoid: by_sigmoid, bias, gains, groups, groups_used, .. } = *op else {
+            unreachable!()
+        };
         let max = logits.iter().copied().fold(f32::MIN, f32::max);
-        let weight = |expert: usize| if by_sigmoid { sigmoid(logits[expert]) } else { (logits[expert] - max).exp() };
+        let weight =
+            |expert: usize| if by_sigmoid { sigmoid(logits[expert]) } else { (logits[expert] - max).exp() };
         let score = |expert: usize| (expert, weight(expert) + bias.map_or(0.0, |id| self.floats(id)[expert]));
 
         if groups == groups_used && bias.is_none() {

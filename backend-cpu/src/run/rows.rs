@@ -53,7 +53,13 @@ impl Frame<'_> {
                 out.iter_mut().for_each(|x| *x *= scale);
             }
             Op::RmsNorm { group, gains, epsilon, .. } => {
-                kernels.rms_norm(operand(0, row, width), group as usize, gains.map(|id| self.floats(id)), epsilon, out);
+                kernels.rms_norm(
+                    operand(0, row, width),
+                    group as usize,
+                    gains.map(|id| self.floats(id)),
+                    epsilon,
+                    out,
+                );
             }
             Op::Scale { factor, .. } => {
                 out.fill(0.0);
@@ -62,7 +68,9 @@ impl Frame<'_> {
             Op::SoftCap { cap, .. } => kernels.soft_cap(operand(0, row, width), cap, out),
             Op::Join { a, b, groups } => {
                 let (first, second) = (operand(0, row, self.width(a)), operand(1, row, self.width(b)));
-                let parts = first.chunks(first.len() / groups as usize).zip(second.chunks(second.len() / groups as usize));
+                let parts = first
+                    .chunks(first.len() / groups as usize)
+                    .zip(second.chunks(second.len() / groups as usize));
                 for ((a, b), out) in parts.zip(out.chunks_mut(width / groups as usize)) {
                     out[..a.len()].copy_from_slice(a);
                     out[a.len()..].copy_from_slice(b);
@@ -71,11 +79,25 @@ impl Frame<'_> {
             Op::Rope { head_size, halves, factors, magnitude, .. } => {
                 let (position, factors) = (self.position(row).into(), factors.map(|id| self.floats(id)));
                 out.copy_from_slice(operand(0, row, width));
-                kernels.rope(out, &Rotation { head_size: head_size as usize, position, turns: table, factors, halves, magnitude });
+                kernels.rope(
+                    out,
+                    &Rotation {
+                        head_size: head_size as usize,
+                        position,
+                        turns: table,
+                        factors,
+                        halves,
+                        magnitude,
+                    },
+                );
             }
             Op::Temperature { growth, period, .. } => {
                 out.fill(0.0);
-                kernels.add_scaled(operand(0, row, width), 1.0 + growth * ((self.position(row) / period) as f32).ln_1p(), out);
+                kernels.add_scaled(
+                    operand(0, row, width),
+                    1.0 + growth * ((self.position(row) / period) as f32).ln_1p(),
+                    out,
+                );
             }
             Op::Gate { gate, up, activation } => {
                 match up {
@@ -83,12 +105,16 @@ impl Frame<'_> {
                     None => out.fill(1.0),
                 }
                 match *operand(0, row, self.width(gate)) {
-                    [gate] => out.chunks_mut(BLOCK).for_each(|out| kernels.gate(activation, &[gate; BLOCK][..out.len()], out)),
+                    [gate] => out
+                        .chunks_mut(BLOCK)
+                        .for_each(|out| kernels.gate(activation, &[gate; BLOCK][..out.len()], out)),
                     ref gates => kernels.gate(activation, gates, out),
                 }
             }
             Op::Slice { x, group, start, len } => {
-                for (from, to) in operand(0, row, self.width(x)).chunks(group as usize).zip(out.chunks_mut(len as usize)) {
+                for (from, to) in
+                    operand(0, row, self.width(x)).chunks(group as usize).zip(out.chunks_mut(len as usize))
+                {
                     to.copy_from_slice(&from[start as usize..][..len as usize]);
                 }
             }
@@ -116,7 +142,8 @@ impl Frame<'_> {
 
     /// The position of a token in its sequence.
     fn position(&self, row: usize) -> u32 {
-        let (start, span) = self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
+        let (start, span) =
+            self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
         span.position + (row - start) as u32
     }
 }
