@@ -33,6 +33,10 @@ impl Status {
 }
 
 impl Failure {
+    pub(crate) fn no_home() -> Self {
+        Status::Usage.because("there is no home folder; set PLIMSOLL_HOME")
+    }
+
     pub(crate) fn report(self) -> ExitCode {
         if !self.message.is_empty() {
             output::log(format_args!("error: {}", self.message));

@@ -44,7 +44,7 @@ impl Admission<'_> {
 }
 
 /// The name under which a device's memory is held. An id can mean another card to another process.
-pub(crate) fn hold_name(device: &Device) -> &str {
+pub fn hold_name(device: &Device) -> &str {
     device.uuid.as_deref().unwrap_or(&device.id)
 }
 
@@ -117,14 +117,8 @@ impl Host {
     ///
     /// Only the header is read, so `file` need not have its weights until [`Admission::load`].
     pub fn admit<'a>(&self, file: &'a Gguf, settings: &Settings) -> Result<Admission<'a>> {
-        let (mut locked, mut notes) = (None, Vec::new());
-        match self.ledger().map(|ledger| ledger.lock()).transpose() {
-            Ok(lock) => locked = lock,
-            Err(error) if error.is_unwritable() => {
-                notes.push(format!("other loads cannot see this one: {error}"))
-            }
-            Err(error) => return Err(error.into()),
-        }
+        let mut notes = Vec::new();
+        let locked = unless_unwritable(self.ledger().map(|ledger| ledger.lock()), &mut notes)?;
         // Holds are read first: memory that a load takes meanwhile is then counted twice, and not missed.
         let holds = locked.as_ref().map_or_else(|| self.holds(), |locked| Ok(locked.holds()?))?;
         let probed = self.probe(settings)?;
@@ -142,17 +136,12 @@ impl Host {
             .filter(|(_, share)| share.total != Bytes::ZERO);
         let own: Vec<Hold> =
             used.map(|(device, share)| Hold::new(hold_name(device), share.total, &label)).collect();
-        let lease = match locked.map(|locked| locked.record(&own)).transpose() {
-            Err(error) if error.is_unwritable() => {
-                plan.notes.push(format!("other loads cannot see this one: {error}"));
-                None
-            }
-            recorded => recorded?,
-        };
+        let lease = unless_unwritable(locked.map(|locked| locked.record(&own)), &mut plan.notes)?;
         Ok(Admission { file, admitted, plan, opened: probed.opened, lease })
     }
 
-    fn holds(&self) -> Result<Vec<Hold>> {
+    /// The holds that are live now.
+    pub fn holds(&self) -> Result<Vec<Hold>> {
         Ok(self.ledger().map(|ledger| ledger.holds()).transpose()?.unwrap_or_default())
     }
 
@@ -200,6 +189,20 @@ impl Host {
             }
             verdict => Ok(verdict?.plan().clone()),
         }
+    }
+}
+
+/// A ledger that cannot be written does not stop a load, but it is noted.
+fn unless_unwritable<T>(
+    outcome: Option<std::result::Result<T, plimsoll_holds::Error>>,
+    notes: &mut Vec<String>,
+) -> Result<Option<T>> {
+    match outcome.transpose() {
+        Err(error) if error.is_unwritable() => {
+            notes.push(format!("other loads cannot see this one: {error}"));
+            Ok(None)
+        }
+        other => Ok(other?),
     }
 }
 

@@ -22,7 +22,7 @@ pub use engine::{Allocated, Engine, Feed, Logits};
 pub use error::Error;
 pub use generate::{Completion, Generator, Stop};
 pub use home::Home;
-pub use host::{Admission, Host};
+pub use host::{Admission, Host, hold_name};
 pub use plimsoll_backend_api::host::Plugins;
 pub use plimsoll_gguf::Gguf;
 pub use plimsoll_guard::Plan;

@@ -10,7 +10,7 @@ pub(super) const HARDWARE_VERSION: u32 = 1;
 pub(super) fn run(json: bool) -> Result {
     let host = Host::discover();
     let (plugins, survey) = (host.plugins(), host.survey());
-    let holds = host.ledger().map(|ledger| ledger.holds()).transpose()?.unwrap_or_default();
+    let holds = host.holds()?;
     if json {
         let loaded = plugins.loaded.iter().map(|plugin| {
             let (path, note) =

@@ -4,10 +4,10 @@ use std::ffi::OsString;
 use std::process::Command;
 
 use clap::Args;
-use plimsoll_engine::Host;
+use plimsoll_engine::{Host, hold_name};
 use plimsoll_placement::Bytes;
 
-use crate::{Result, Status, output};
+use crate::{Failure, Result, output};
 
 #[derive(Args)]
 pub(super) struct Hold {
@@ -28,9 +28,7 @@ pub(super) struct Hold {
 impl Hold {
     pub(super) fn run(self) -> Result {
         let host = Host::discover();
-        let ledger = host
-            .ledger()
-            .ok_or_else(|| Status::Usage.because("there is no home folder; set PLIMSOLL_HOME"))?;
+        let ledger = host.ledger().ok_or_else(Failure::no_home)?;
         let devices = if self.device.trim().eq_ignore_ascii_case("cpu") {
             vec![host.cpu()?]
         } else {
@@ -38,7 +36,7 @@ impl Hold {
         };
         // The job may use a card for which plimsoll has no plugin, so an unknown name is not an error.
         let name = match devices.iter().find(|device| device.answers_to(&self.device)) {
-            Some(device) => device.uuid.clone().unwrap_or(device.id.clone()),
+            Some(device) => hold_name(device).into(),
             None => {
                 output::log(format_args!(
                     "note: no device here is {:?}, so the hold counts against every GPU",

@@ -12,7 +12,7 @@ use std::time::UNIX_EPOCH;
 use plimsoll_convert::{FileType, REVISION, convert, is_input_file};
 use plimsoll_engine::Home;
 
-use crate::{Result, Status, output};
+use crate::{Failure, Result, Status, output};
 
 pub(super) struct Converted {
     folder: PathBuf,
@@ -33,8 +33,7 @@ fn digest(bytes: &[u8]) -> String {
 impl Converted {
     /// `origin` says where the model is from, and `state` changes whenever its content does.
     pub(super) fn new(model: &str, origin: &[u8], state: impl Display, file_type: FileType) -> Result<Self> {
-        let home = Home::from_env()
-            .ok_or_else(|| Status::Usage.because("there is no home folder; set PLIMSOLL_HOME"))?;
+        let home = Home::from_env().ok_or_else(Failure::no_home)?;
         let model: String = model
             .chars()
             .take(80)
