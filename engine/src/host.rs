@@ -102,8 +102,9 @@ impl Host {
     ///
     /// A model that the engine cannot run gets an estimate.
     pub fn validate(&self, file: &Gguf, settings: &Settings) -> Result<Plan> {
-        let probed = self.probe(settings)?;
-        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &self.holds()?)?;
+        // In the same order as `admit`.
+        let (holds, probed) = (self.holds()?, self.probe(settings)?);
+        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &holds)?;
         plan.notes.extend(probed.notes);
         Ok(plan)
     }

@@ -215,3 +215,11 @@ fn full_cards_give_a_cpu_plan_and_free_never_passes_total() {
     sandbox.run("run m.gguf -p a -ngl 99").fails(3, "Sim0 needs");
     assert_eq!(sandbox.gpus("55G,total=32G").json("devices")["devices"][1]["free"], 32u64 << 30);
 }
+
+#[test]
+fn another_backends_visibility_variables_do_not_move_an_ordinal() {
+    let mut sandbox = Sandbox::new(&Spec::llama());
+    sandbox.gpus("64M; 32M").set("CUDA_VISIBLE_DEVICES", "1,0").set("HIP_VISIBLE_DEVICES", "");
+    let plan = sandbox.logits(2, "-dev 1").1;
+    assert!(plan["devices"][1]["id"] == "Sim1" && bytes(&plan, 1, "free") == 32 << 20, "{plan}");
+}
