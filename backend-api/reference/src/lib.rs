@@ -144,7 +144,9 @@ impl Interpreter {
                 ops::choices(&experts, &shares, normalize, gains.map(weight))
             }
             Op::Heads { count } => (0..count).flat_map(|head| [f32::from_bits(head), 1.0]).collect(),
-            Op::Scale { x, factor } => of(x).iter().map(|x| x * weight(factor)[0]).collect(),
+            Op::Scale { x, factor, choices, bias } => {
+                ops::scale(of(x), weight(factor), bias.map(weight), choices.map(of))
+            }
             Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
             Op::Join { a, b, groups } => {
                 let cut = |id: ValueId| of(id).chunks(self.width(id) / groups as usize);

@@ -180,3 +180,15 @@ pub(crate) fn delta_rule(past: &[Vec<f32>], rates: &[f32], key_heads: usize, eps
     }
     result
 }
+
+/// Without `choices`, all of `x` is expert 0's.
+pub(crate) fn scale(x: &[f32], factors: &[f32], biases: Option<&[f32]>, choices: Option<&[f32]>) -> Vec<f32> {
+    let experts: Vec<usize> =
+        choices.map_or(vec![0], |pairs| pairs.iter().step_by(2).map(|id| id.to_bits() as usize).collect());
+    let width = x.len() / experts.len();
+    let scaled = |(index, x): (usize, &f32)| {
+        let expert = experts[index / width];
+        x * factors[expert] + biases.map_or(0.0, |biases| biases[expert * width + index % width])
+    };
+    x.iter().enumerate().map(scaled).collect()
+}

@@ -198,12 +198,16 @@ ops! {
         /// The positions for which it stays the same.
         3 period: u32,
     }
-    /// Multiplies by one number that is a weight.
+    /// `x · factor + bias`, where the factor is one number, or one for each expert.
     18 Scale {
-        /// Any floats.
+        /// Any floats. With `choices`, one vector for each choice.
         1 x: ValueId,
-        /// One value.
+        /// One value. With `choices`, one row with a value for each expert; any other expert's result is undefined.
         2 factor: WeightId,
+        /// What [`Op::Route`] made.
+        3 choices: Option<ValueId>,
+        /// One row, or one for each expert, as wide as a vector.
+        4 bias: Option<WeightId>,
     }
     /// `cap · tanh(x / cap)`.
     19 SoftCap {

@@ -223,7 +223,15 @@ impl Operands<'_> {
                 );
                 Shape { width: x.width / group * len, ..x }
             }
-            Op::Scale { x, factor } => self.optional_vector(Some(factor), 1).and(self.floats(x))?,
+            Op::Scale { x, factor, choices, bias } => {
+                let (x, experts) = (self.floats(x)?, self.vector(factor)?);
+                let count = choices.map_or(Ok(1), |choices| self.choices(choices, x))?;
+                ensure!(choices.is_some() || experts == 1, "the factor is {experts} values");
+                ensure!(x.width.is_multiple_of(count), "{} values are not {count} vectors", x.width);
+                let fits = |bias: Weight| bias == Weight::table(bias.encoding, x.width / count, experts);
+                ensure!(bias.is_none_or(|bias| fits(graph[bias])), "the biases misfit");
+                x
+            }
             Op::SoftCap { x, .. } => self.floats(x)?,
             Op::Join { a, b, groups } => {
                 let (a, b) = (self.floats(a)?, self.floats(b)?);

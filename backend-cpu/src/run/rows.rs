@@ -33,6 +33,10 @@ impl Frame<'_> {
         let operand = |index: usize, row: usize, width: usize| unsafe {
             program.slots[operands[index]].slice::<f32>(row * width, width)
         };
+        // SAFETY: as above. Choices are an op's second operand.
+        let chosen = |id: ValueId| unsafe {
+            program.slots[operands[1]].slice::<Choice>(row * self.width(id), self.width(id))
+        };
         let op = program.plan.graph.op(value);
         if let Op::Route { .. } | Op::Heads { .. } = op {
             // SAFETY: each task has its own rows.
@@ -61,9 +65,18 @@ impl Frame<'_> {
                     out,
                 );
             }
-            Op::Scale { factor, .. } => {
-                out.fill(0.0);
-                kernels.add_scaled(operand(0, row, width), self.floats(factor)[0], out);
+            Op::Scale { factor, choices, bias, .. } => {
+                let (factors, choices) = (self.floats(factor), choices.map(chosen));
+                let each = width / choices.map_or(1, <[Choice]>::len);
+                let vectors = operand(0, row, width).chunks(each).zip(out.chunks_mut(each));
+                for (index, (x, out)) in vectors.enumerate() {
+                    let expert = choices.map_or(0, |all| all[index].expert as usize).min(factors.len() - 1);
+                    match bias {
+                        Some(bias) => out.copy_from_slice(&self.floats(bias)[expert * each..][..each]),
+                        None => out.fill(0.0),
+                    }
+                    kernels.add_scaled(x, factors[expert], out);
+                }
             }
             Op::SoftCap { cap, .. } => kernels.soft_cap(operand(0, row, width), cap, out),
             Op::Join { a, b, groups } => {
@@ -127,11 +140,9 @@ impl Frame<'_> {
                 (1..operands.len()).for_each(|part| kernels.add_scaled(operand(part, row, width), 1.0, out));
             }
             Op::Mix { choices, .. } => {
-                let count = self.width(choices);
-                // SAFETY: operands are only read.
-                let choices = unsafe { program.slots[operands[1]].slice::<Choice>(row * count, count) };
+                let choices = chosen(choices);
                 out.fill(0.0);
-                for (x, choice) in operand(0, row, width * count).chunks(width).zip(choices) {
+                for (x, choice) in operand(0, row, width * choices.len()).chunks(width).zip(choices) {
                     kernels.add_scaled(x, choice.weight, out);
                 }
             }

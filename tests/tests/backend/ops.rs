@@ -101,7 +101,7 @@ fn ops_on_rows() {
         case.output(Op::Join { a: sliced, b, groups: 2 });
         case.output(Op::SoftCap { x: large, cap: 30.0 });
         let factor = case.weight(Weight::table(F32, 1, 1));
-        case.output(Op::Scale { x: a, factor });
+        case.output(Op::Scale { x: a, factor, choices: None, bias: None });
         case.output(Op::Temperature { x: a, growth: 0.3, period: 5 });
         case.output(Op::Sum { parts: vec![a, b, large] });
         let x = case.output(Op::Pick { x: b });

@@ -39,7 +39,7 @@ pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let x = residual(b, x, change)?;
     let x = b.side.map_or(Ok(x), |all| add_layer_input(b, x, all))?;
     let factor = b.optional_vector(&b.name("layer_output_scale", "weight"), 1, 0..1)?;
-    factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor }))
+    factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor, choices: None, bias: None }))
 }
 
 fn add_layer_input(b: &mut Builder<'_>, x: ValueId, all: ValueId) -> Result<ValueId> {
