@@ -3,6 +3,7 @@
 mod abi;
 pub mod arena;
 mod error;
+mod extension;
 pub mod graph;
 pub mod host;
 pub mod plugin;
@@ -11,9 +12,10 @@ mod types;
 
 pub use abi::Table;
 pub use error::{Error, ErrorKind, Result};
+pub use extension::Extension;
 pub use plimsoll_quant::Encoding;
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, Step};
 pub use types::{
-    ALIGNMENT, Address, Bindings, BufferId, DeviceInfo, DeviceKind, Memory, NO_SLOT, ProgramId, ROW_GROUP,
-    Rows, WeightLayout,
+    ALIGNMENT, Address, Argmax, Bindings, BufferId, DeviceInfo, DeviceKind, Memory, NO_SLOT, ProgramId,
+    ROW_GROUP, Rows, WeightLayout,
 };

@@ -38,6 +38,28 @@ pub struct Address {
     pub offset: u64,
 }
 
+impl Address {
+    /// The address `bytes` bytes further on.
+    #[must_use]
+    pub fn after(self, bytes: u64) -> Self {
+        self.buffer.at(self.offset.saturating_add(bytes))
+    }
+
+    pub(crate) fn overlaps(self, other: Self, bytes: u64) -> bool {
+        self.buffer == other.buffer && self.offset.abs_diff(other.offset) < bytes
+    }
+}
+
+/// Where the largest of a row of floats is.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Argmax {
+    /// Its index, the lowest in a tie. It means nothing unless the row is finite.
+    pub index: u32,
+    /// Whether the row has no NaN and no infinity.
+    pub finite: bool,
+}
+
 /// What sort of device it is. It is a number, so that a later ABI can add sorts.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]

@@ -53,6 +53,16 @@ impl Interpreter {
         Ok(self.graph.outputs().iter().map(|id| values[id.index()].clone()).collect())
     }
 
+    /// Adds a step to the caches and computes nothing, which makes a long past cheap.
+    ///
+    /// # Panics
+    /// As [`run`](Self::run), and if what a cache stores is not an input.
+    pub fn prefill(&mut self, step: &Step<'_>, inputs: &[Vec<f32>]) -> Result<()> {
+        let mut values = vec![Vec::new(); self.graph.ops().len()];
+        self.graph.inputs().zip(inputs).for_each(|(id, input)| values[id.index()].clone_from(input));
+        self.graph.clone().ops().iter().try_for_each(|op| self.remember(op, step, &values))
+    }
+
     fn width(&self, value: ValueId) -> usize {
         self.graph[value].row_bytes() as usize / 4
     }

@@ -16,9 +16,9 @@ pub type HostMemory = Arc<dyn AsRef<[u8]> + Send + Sync>;
 /// An open device. Calls take effect in order. Dropping it frees all of its buffers.
 pub struct Device {
     // Declared first, so that the device closes before the memory that it imported goes.
-    handle: Handle,
+    pub(super) handle: Handle,
     imports: HashMap<BufferId, HostMemory>,
-    plugin: Plugin,
+    pub(super) plugin: Plugin,
 }
 
 /// Calls an entry of the table on this device.

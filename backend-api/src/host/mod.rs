@@ -1,6 +1,7 @@
 //! For the host: finding plugins, and a safe face on their tables.
 
 mod device;
+mod extensions;
 mod loader;
 
 use std::ffi::c_void;
@@ -15,7 +16,7 @@ pub use loader::{LoadError, Plugins, Skipped};
 use crate::abi::{self, RootRef};
 use crate::error::ensure;
 use crate::graph::{Graph, wire};
-use crate::{DeviceInfo, Limits, Result, Table, WeightLayout};
+use crate::{DeviceInfo, Extension, Limits, Result, Table, WeightLayout};
 
 /// A loaded backend. Clones are cheap, and its code stays loaded until the process ends.
 #[derive(Clone)]
@@ -70,6 +71,11 @@ impl Plugin {
             inner.weights.len() == graph.weights().len() && inner.caches.len() == graph.caches().len();
         ensure!(complete && inner.granule > 0, "the {} backend did not size the whole graph", self.name());
         Ok(Lowered { plugin: self.clone(), inner })
+    }
+
+    /// Whether the backend offers an optional call. [`Device`]'s methods work either way.
+    pub fn has(&self, extension: Extension) -> bool {
+        self.extension(extension.id()).is_some()
     }
 
     /// The table of a numbered extension, if the backend has it.

@@ -12,9 +12,12 @@ use abi_stable::std_types::{RSlice, RSliceMut, RStr, RString, RVec};
 use super::Backend;
 use super::ledger::{Ledger, Planned};
 use crate::abi::{self, Handle, Reply, Root, RootRef};
+use crate::extension::{ArgmaxCalls, CopyCalls, PeerCopyCalls};
 use crate::graph::Graph;
 use crate::graph::wire::{self, Record};
-use crate::{Address, BufferId, Error, ErrorKind, Limits, Memory, ProgramId, Result, Table};
+use crate::{
+    Address, Argmax, BufferId, Error, ErrorKind, Extension, Limits, Memory, ProgramId, Result, Table,
+};
 
 /// The table of entry points for `B`. Each call leaks one small table.
 pub fn table<B: Backend>() -> Table {
@@ -114,7 +117,15 @@ extern "C" fn lower<B: Backend>(
 }
 
 extern "C" fn extension<B: Backend>(id: u32) -> *const c_void {
-    catch_unwind(|| B::extension(id)).ok().flatten().map_or(std::ptr::null(), |table| table.as_ptr())
+    let table = match B::EXTENSIONS.iter().copied().find(|offered| offered.id() == id) {
+        Some(Extension::COPY) => Some(NonNull::from(const { &CopyCalls { call: copy::<B> } }).cast()),
+        Some(Extension::PEER_COPY) => {
+            Some(NonNull::from(const { &PeerCopyCalls { call: copy_from::<B> } }).cast())
+        }
+        Some(Extension::ARGMAX) => Some(NonNull::from(const { &ArgmaxCalls { call: argmax::<B> } }).cast()),
+        _ => catch_unwind(|| B::extension(id)).ok().flatten(),
+    };
+    table.map_or(std::ptr::null(), |table| table.as_ptr())
 }
 
 extern "C" fn devices<B: Backend>() -> Reply<RVec<abi::DeviceInfo>> {
@@ -168,4 +179,10 @@ device_entries! {
     fn write(ledger, address: Address, bytes: RSlice<'_, u8>) -> () { ledger.write(address, &bytes) }
     fn read(ledger, address: Address, bytes: RSliceMut<'_, u8>) -> () { ledger.read(address, bytes.into_mut_slice()) }
     fn wait(ledger) -> () { ledger.wait() }
+    fn copy(ledger, from: Address, to: Address, bytes: u64) -> () { ledger.copy(from, to, bytes) }
+    fn copy_from(ledger, peer: &mut Handle, from: Address, to: Address, bytes: u64) -> () {
+        // SAFETY: the ABI requires another handle that this table's `open` made.
+        ledger.copy_from(unsafe { &mut *peer.object.cast::<Ledger<B>>() }, from, to, bytes)
+    }
+    fn argmax(ledger, row: Address, len: u32) -> Argmax { ledger.argmax(row, len) }
 }

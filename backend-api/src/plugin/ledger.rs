@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Backend, Device, Place};
 use crate::error::ensure;
 use crate::graph::{Graph, Weight};
-use crate::{ALIGNMENT, Address, Bindings, BufferId, Error, ErrorKind, Limits, Memory, ProgramId};
+use crate::{ALIGNMENT, Address, Argmax, Bindings, BufferId, Error, ErrorKind, Limits, Memory, ProgramId};
 use crate::{ROW_GROUP, Result, Rows, Step, WeightLayout};
 
 type BufferOf<B> = <<B as Backend>::Device as Device>::Buffer;
@@ -251,6 +251,33 @@ impl<B: Backend> Ledger<B> {
 
     pub(super) fn wait(&mut self) -> Result<()> {
         self.device.wait()
+    }
+
+    pub(super) fn copy(&mut self, from: Address, to: Address, bytes: u64) -> Result<()> {
+        ensure!(!from.overlaps(to, bytes), "{bytes} bytes at {from:?} overlap those at {to:?}");
+        let from = self.buffers.place(from, bytes, Access::Import)?;
+        let to = self.buffers.place(to, bytes, Access::Write)?;
+        if bytes == 0 { Ok(()) } else { self.device.copy(from, to, bytes) }
+    }
+
+    pub(super) fn copy_from(
+        &mut self,
+        peer: &mut Self,
+        from: Address,
+        to: Address,
+        bytes: u64,
+    ) -> Result<()> {
+        if let Some(panic) = &peer.panic {
+            return Err(Error::new(ErrorKind::DEVICE, format!("the source is out of use: {panic}")));
+        }
+        let from = peer.buffers.place(from, bytes, Access::Import)?;
+        let to = self.buffers.place(to, bytes, Access::Write)?;
+        if bytes == 0 { Ok(()) } else { self.device.copy_from_peer(&mut peer.device, from, to, bytes) }
+    }
+
+    pub(super) fn argmax(&mut self, row: Address, len: u32) -> Result<Argmax> {
+        ensure!(len > 0 && row.offset.is_multiple_of(4), "{len} floats at {row:?} are not a row");
+        self.device.argmax(self.buffers.place(row, u64::from(len) * 4, Access::Import)?, len)
     }
 }
 

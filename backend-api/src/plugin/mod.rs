@@ -16,7 +16,7 @@ pub use entries::Export;
 pub use entries::table;
 
 use crate::graph::{Cache, Graph, Op, Weight};
-use crate::{Bindings, DeviceInfo, Error, Limits, Result, Rows, Step, WeightLayout};
+use crate::{Argmax, Bindings, DeviceInfo, Error, Extension, Limits, Result, Rows, Step, WeightLayout};
 
 /// A backend. All but [`devices`](Self::devices) and [`open`](Self::open) are pure, and work with no driver.
 pub trait Backend: 'static {
@@ -24,6 +24,8 @@ pub trait Backend: 'static {
     const NAME: &'static str;
     /// The backend's own version.
     const VERSION: &'static str;
+    /// The optional calls that its [`Device`] implements. The host does without the rest.
+    const EXTENSIONS: &'static [Extension] = &[];
     /// An open device.
     type Device: Device;
 
@@ -48,7 +50,8 @@ pub trait Backend: 'static {
     /// they need for any step within `limits`.
     fn lower(profile: &str, graph: &Graph, limits: &Limits) -> Result<(<Self::Device as Device>::Plan, u64)>;
 
-    /// The table of a numbered extension, if the backend has it.
+    /// The table of a private extension, for a host that knows its layout. Those of this crate are offered
+    /// through [`EXTENSIONS`](Self::EXTENSIONS).
     fn extension(_id: u32) -> Option<NonNull<c_void>> {
         None
     }
@@ -121,6 +124,36 @@ pub trait Device: Send + 'static {
     /// Returns once all that was submitted has ended.
     fn wait(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// For [`Extension::COPY`]: copies at least one byte between places that do not overlap.
+    ///
+    /// This and the other extensions may answer `UNSUPPORTED` to any call, and the host then reads and writes.
+    fn copy(
+        &mut self,
+        _from: Place<'_, Self::Buffer>,
+        _to: Place<'_, Self::Buffer>,
+        _bytes: u64,
+    ) -> Result<()> {
+        Err(Error::unsupported("this device does not copy"))
+    }
+
+    /// For [`Extension::PEER_COPY`]: copies at least one byte from a place of `peer`, in order with the calls
+    /// of both devices.
+    fn copy_from_peer(
+        &mut self,
+        _peer: &mut Self,
+        _from: Place<'_, Self::Buffer>,
+        _to: Place<'_, Self::Buffer>,
+        _bytes: u64,
+    ) -> Result<()> {
+        Err(Error::unsupported("this device does not copy from another"))
+    }
+
+    /// For [`Extension::ARGMAX`]: finds the largest of `len` floats, once all that was submitted has ended.
+    /// There is at least one, and they start on a multiple of four bytes.
+    fn argmax(&mut self, _row: Place<'_, Self::Buffer>, _len: u32) -> Result<Argmax> {
+        Err(Error::unsupported("this device does not search rows"))
     }
 }
 

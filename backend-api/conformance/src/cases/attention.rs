@@ -1,0 +1,177 @@
+//! Attention over paged caches.
+
+use fastrand::Rng;
+use plimsoll_backend_api::Encoding::{self, BF16, F16, F32, Q4_0, Q8_0};
+use plimsoll_backend_api::graph::{Cache, Op, Weight};
+
+use super::{Cases, FLOATS};
+use crate::compare::Tolerance;
+use crate::data::{around, clear_of_ties, noise, whole};
+use crate::sample::Sample;
+use crate::script::{Spans, batches, ragged, span};
+
+/// One layer's attention.
+#[derive(Clone, Copy)]
+pub(super) struct Layer {
+    /// Query heads, KV heads, and the sizes of a key and of a value.
+    shape: [u32; 4],
+    keys: Encoding,
+    /// `None` for a latent cache.
+    values: Option<Encoding>,
+    window: Option<u32>,
+    sinks: Option<Encoding>,
+    pool: u32,
+}
+
+impl Layer {
+    pub(super) const PLAIN: Self =
+        Self { shape: [2, 1, 32, 32], keys: F16, values: Some(F16), window: None, sinks: None, pool: 0 };
+
+    /// The op, with inputs whose scores are neither flat nor decided by one key.
+    fn op(self, sample: &mut Sample) -> Op {
+        let Self { shape: [heads, kv_heads, key_size, value_size], window, pool, .. } = self;
+        let q = sample.input(heads * key_size, whole(1.0 / 32.0));
+        let k = Some(sample.input(kv_heads * key_size, clear_of_ties(self.keys)));
+        let v = self.values.map(|encoding| sample.input(kv_heads * value_size, clear_of_ties(encoding)));
+        let keys = sample.cache(Cache::paged(pool, self.keys, kv_heads, key_size));
+        let values =
+            self.values.map(|encoding| sample.cache(Cache::paged(pool, encoding, kv_heads, value_size)));
+        let sinks =
+            self.sinks.map(|encoding| sample.weight_of(Weight::table(encoding, heads, 1), around(1.5, 2.0)));
+        let scale = 2.5 / (key_size as f32).sqrt();
+        Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks }
+    }
+
+    pub(super) fn build(self, sample: &mut Sample) {
+        let op = self.op(sample);
+        sample.output(op, Tolerance::HALF);
+    }
+}
+
+/// A later layer that reads the caches of `op`.
+fn reader(mut op: Op, wider: Option<u32>) -> Op {
+    if let Op::Attention { k, v, scale, window, .. } = &mut op {
+        (*k, *v, *scale, *window) = (None, None, *scale * -0.75, wider);
+    }
+    op
+}
+
+/// A prompt that crosses a page, lone tokens, and short runs.
+fn short() -> Spans {
+    ragged(&[[1, 0, 0], [34, 2, 0], [1, 0, 0], [1, 1, 1], [3, 0, 5]])
+}
+
+/// Several tiles of queries and of keys, and steps that end on a page's edge.
+fn long() -> Spans {
+    ragged(&[[1, 0, 0], [31, 2, 1], [1, 1, 1], [95, 0, 33], [70, 0, 0], [1, 0, 0], [1, 0, 1], [3, 9, 0]])
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    let plain = Layer::PLAIN;
+    let mut add = |name: String, steps: Spans, layer: Layer, required: bool| {
+        cases.graph(format!("Attention/{name}"), steps, move |sample| layer.build(sample)).required =
+            required;
+    };
+    add("one-sequence".into(), batches(&[1, 1, 5, 30, 1]), plain, true);
+    add("ragged".into(), long(), plain, true);
+    let shapes = [
+        [1, 1, 64, 64],
+        [9, 3, 64, 64],
+        [4, 2, 32, 40],
+        [26, 1, 8, 8],
+        [2, 2, 80, 80],
+        [2, 1, 96, 96],
+        [8, 1, 128, 128],
+        [2, 2, 192, 128],
+        [2, 1, 256, 256],
+        [2, 1, 512, 512],
+        [5, 1, 10, 13],
+    ];
+    for shape @ [heads, kv_heads, key_size, value_size] in shapes {
+        let name = format!("heads-{heads}-on-{kv_heads}-size-{key_size}-{value_size}");
+        add(name, short(), Layer { shape, ..plain }, value_size % 8 == 0);
+    }
+    let types = [F32, F16, Q8_0, Q4_0];
+    for (keys, values) in
+        types.into_iter().flat_map(|keys| types.map(|values| (keys, values))).chain([(BF16, BF16)])
+    {
+        let layer = Layer { shape: [4, 2, 64, 64], keys, values: Some(values), ..plain };
+        add(format!("keys-{keys}-values-{values}"), short(), layer, keys != BF16);
+    }
+    for keys in [Q8_0, Q4_0] {
+        let layer = Layer { shape: [3, 3, 96, 32], keys, values: Some(keys), ..plain };
+        add(format!("odd-blocks-{keys}"), short(), layer, true);
+    }
+    for window in [1, 7, 32, 45, 290] {
+        add(format!("window-{window}"), long(), Layer { window: Some(window), pool: 1, ..plain }, true);
+    }
+    for sinks in FLOATS {
+        let layer = Layer { shape: [4, 2, 32, 32], sinks: Some(sinks), ..plain };
+        add(format!("sinks-{sinks}"), short(), layer, sinks == F32);
+    }
+    add("sinks-in-a-window".into(), long(), Layer { sinks: Some(F32), window: Some(40), ..plain }, true);
+    for keys in types {
+        add(
+            format!("latent-{keys}"),
+            short(),
+            Layer { shape: [4, 2, 64, 48], keys, values: None, ..plain },
+            true,
+        );
+    }
+    add("latent-576-512".into(), short(), Layer { shape: [3, 1, 576, 512], values: None, ..plain }, true);
+    let crowd = |position, len| (0..17).rev().map(|sequence| span(sequence, position, len)).collect();
+    add("17-sequences".into(), vec![crowd(0, 2), crowd(2, 1)], plain, true);
+    let rewound = [
+        [(0, 0, 40), (1, 0, 35)],
+        [(0, 33, 1), (1, 0, 2)],
+        [(2, 0, 33), (0, 20, 3)],
+        [(1, 2, 1), (0, 23, 1)],
+    ];
+    let rewound =
+        rewound.map(|step| step.map(|(sequence, position, len)| span(sequence, position, len)).to_vec());
+    add("rewound-and-restarted".into(), rewound.to_vec(), plain, true);
+    several_ops(cases);
+    cases.graph("Attention/scores-past-65504", short(), large_scores);
+}
+
+fn several_ops(cases: &mut Cases) {
+    let plain = Layer::PLAIN;
+    for (name, program_ops) in [("in-one-program", usize::MAX), ("between-programs", 1)] {
+        cases.graph(format!("Attention/caches-shared-{name}"), short(), move |sample| {
+            sample.program_ops = program_ops;
+            let op = plain.op(sample);
+            sample.output(op.clone(), Tolerance::HALF);
+            sample.output(reader(op, None), Tolerance::HALF);
+        });
+    }
+    cases.graph("Attention/two-pools", long(), move |sample| {
+        Layer { window: Some(20), pool: 1, ..plain }.build(sample);
+        plain.build(sample);
+    });
+    for keys in [F16, Q8_0] {
+        // A window of one stores the past cheaply. The sink must count once however the past is cut up.
+        let mut steps = ragged(&[[[0, 0, 420]; 10].as_slice(), &[[0, 0, 1], [2, 0, 1], [0, 0, 9]]].concat());
+        steps.push(vec![span(0, 1023, 1)]);
+        cases.graph(format!("Attention/long-context-{keys}"), steps, move |sample| {
+            (sample.program_ops, sample.prefill) = (1, 10);
+            let op =
+                Layer { keys, values: Some(keys), window: Some(1), sinks: Some(F32), ..plain }.op(sample);
+            sample.output(op.clone(), Tolerance::HALF);
+            sample.output(reader(op.clone(), None), Tolerance::HALF);
+            sample.output(reader(op, Some(1000)), Tolerance::HALF);
+        });
+    }
+}
+
+/// Granite's products of queries and keys overflow `f16`, and the exponentials of these scores overflow `f32`.
+fn large_scores(sample: &mut Sample) {
+    let halves = |rng: &mut Rng, len| {
+        (0..len).map(|i| if i % 16 == 0 { 63.5 } else { f32::from(rng.u8(64..127)) / 2.0 }).collect()
+    };
+    let (q, k, v) =
+        (sample.input(128, halves), sample.input(64, around(40.0, 4.0)), sample.input(64, noise(1.0)));
+    let [keys, values] = [(); 2].map(|()| sample.cache(Cache::paged(0, F16, 1, 64)));
+    let (k, v, values, scale) = (Some(k), Some(v), Some(values), 1.0 / 1024.0);
+    let op = Op::Attention { q, k, v, keys, values, value_size: 64, scale, window: None, sinks: None };
+    sample.output(op, Tolerance::LARGE);
+}

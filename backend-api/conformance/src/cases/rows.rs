@@ -1,0 +1,159 @@
+//! The ops that work on each row by itself.
+
+use plimsoll_backend_api::Encoding::{self, F32};
+use plimsoll_backend_api::graph::{Activation, Op, RowCount, Shape, ValueId, Weight};
+
+use super::{Cases, FLOATS, usual_steps};
+use crate::compare::Tolerance;
+use crate::data::{around, noise};
+use crate::sample::Sample;
+use crate::script::{batches, span};
+
+/// Less than a vector, not whole vectors, and more than a workgroup's worth. Each is a multiple of 3.
+const WIDTHS: [u32; 3] = [3, 75, 1101];
+
+/// Adds a case whose graph has what `build` makes of two inputs, for each width.
+fn each_width(cases: &mut Cases, name: &str, build: impl Fn(&mut Sample, u32, [ValueId; 2]) + 'static) {
+    cases.graph(name, usual_steps(), move |sample| {
+        for width in WIDTHS {
+            // Only the narrow ones have a row for every token, which keeps the case small.
+            let shape = Shape::floats(if width > 1000 { RowCount::Outputs } else { RowCount::Tokens }, width);
+            let inputs = [sample.input_of(shape, noise(3.0)), sample.input_of(shape, noise(3.0))];
+            build(sample, width, inputs);
+        }
+    });
+}
+
+pub(super) fn add(cases: &mut Cases) {
+    each_width(cases, "Add/scaled", |sample, _, [a, b]| {
+        sample.output(Op::Add { a, b, scale: 1.0 }, Tolerance::FLOAT);
+        sample.output(Op::Add { a, b, scale: -0.22 }, Tolerance::FLOAT);
+        sample.output(Op::Add { a, b: a, scale: 0.5 }, Tolerance::FLOAT);
+    });
+    each_width(cases, "Sum/in-order", |sample, _, [a, b]| {
+        for count in [1, 2, 3, 9] {
+            sample.output(Op::Sum { parts: [a, b, b].repeat(3)[..count].to_vec() }, Tolerance::MOVED);
+        }
+    });
+    each_width(cases, "Slice/groups", |sample, width, [x, _]| {
+        for (group, start, len) in
+            [(width, 2, 1), (3, 1, 2), (width, 0, width), (width, width / 3, width / 2)]
+        {
+            sample.output(Op::Slice { x, group, start, len }, Tolerance::MOVED);
+        }
+    });
+    cases.graph("Join/groups", usual_steps(), |sample| {
+        for (left, right, groups) in [(1, 1, 1), (6, 75, 3), (512, 64, 1), (256, 128, 4)] {
+            let (a, b) = (sample.input(left, noise(1.0)), sample.input(right, noise(1.0)));
+            sample.output(Op::Join { a, b, groups }, Tolerance::MOVED);
+        }
+    });
+    cases.graph("Pick/any-rows-or-none", usual_steps(), |sample| {
+        for width in WIDTHS {
+            let x = sample.input(width, noise(1.0));
+            sample.output(Op::Pick { x }, Tolerance::MOVED);
+        }
+    });
+    each_width(cases, "SoftCap/near-and-far", |sample, _, [x, _]| {
+        // With the last, an exponential overflows on the way to tanh.
+        for cap in [30.0, 2.0, 0.01] {
+            sample.output(Op::SoftCap { x, cap }, Tolerance::FLOAT);
+        }
+    });
+    let far = vec![vec![span(0, 0, 12)], vec![span(1, 8190, 4), span(0, 100_003, 3)]];
+    cases.graph("Temperature/by-position", far, |sample| {
+        let x = sample.input(75, noise(1.0));
+        for (growth, period) in [(0.3, 5), (0.1, 8192)] {
+            sample.output(Op::Temperature { x, growth, period }, Tolerance::FLOAT);
+        }
+    });
+    gates(cases);
+    norms(cases);
+    ropes(cases);
+    for encoding in FLOATS {
+        cases
+            .graph(format!("Scale/factor-{encoding}"), usual_steps(), move |sample| {
+                let x = sample.input(75, noise(1.0));
+                let factor = sample.weight_of(Weight::table(encoding, 1, 1), around(-2.0, 0.5));
+                sample.output(Op::Scale { x, factor }, Tolerance::FLOAT);
+            })
+            .required = encoding == F32;
+    }
+}
+
+fn gates(cases: &mut Cases) {
+    for &activation in Activation::ALL {
+        each_width(cases, &format!("Gate/{activation:?}"), move |sample, _, [gate, up]| {
+            sample.output(Op::Gate { gate, up: Some(up), activation }, Tolerance::FLOAT);
+            sample.output(Op::Gate { gate, up: None, activation }, Tolerance::FLOAT);
+        });
+        cases.graph(format!("Gate/{activation:?}-one-for-each-row"), usual_steps(), move |sample| {
+            let (gate, up) = (sample.input(1, noise(2.0)), sample.input(75, noise(1.0)));
+            sample.output(Op::Gate { gate, up: Some(up), activation }, Tolerance::FLOAT);
+        });
+        cases.graph(format!("Gate/{activation:?}-large"), batches(&[3]), move |sample| {
+            for size in [12.0, 300.0] {
+                let (gate, up) = (sample.input(75, noise(size)), sample.input(75, noise(size)));
+                sample.output(Op::Gate { gate, up: Some(up), activation }, Tolerance::FLOAT);
+            }
+        });
+    }
+}
+
+fn norms(cases: &mut Cases) {
+    each_width(cases, "RmsNorm/without-gains", |sample, width, [x, _]| {
+        sample.output(Op::RmsNorm { x, group: width, gains: None, epsilon: 0.0 }, Tolerance::FLOAT);
+        sample.output(Op::RmsNorm { x, group: width / 3, gains: None, epsilon: 0.5 }, Tolerance::FLOAT);
+    });
+    for encoding in FLOATS {
+        cases
+            .graph(format!("RmsNorm/gains-{encoding}"), batches(&[1, 5]), move |sample| {
+                // The squares of the last are past the range of `f16`.
+                for (width, group, size) in
+                    [(75, 75, 0.01), (75, 25, 1.0), (512, 128, 1.0), (5376, 5376, 3000.0)]
+                {
+                    let x = sample.input(width, noise(size));
+                    let gains = Some(sample.weight_of(Weight::table(encoding, group, 1), around(1.0, 0.8)));
+                    sample.output(Op::RmsNorm { x, group, gains, epsilon: 1e-5 }, Tolerance::FLOAT);
+                }
+            })
+            .required = encoding == F32;
+    }
+}
+
+fn rope(
+    sample: &mut Sample,
+    [head_size, pairs]: [u32; 2],
+    halves: bool,
+    factors: Option<Encoding>,
+    tolerance: Tolerance,
+) {
+    let x = sample.input(3 * head_size, noise(1.0));
+    let frequencies = (0..pairs).map(|pair| 1e4f32.powf(-(pair as f32) / pairs as f32)).collect();
+    let factors =
+        factors.map(|encoding| sample.weight_of(Weight::table(encoding, pairs, 1), around(3.0, 2.0)));
+    let magnitude = if factors.is_some() { 1.2 } else { 1.0 };
+    sample.output(Op::Rope { x, head_size, frequencies, halves, factors, magnitude }, tolerance);
+}
+
+fn ropes(cases: &mut Cases) {
+    for (halves, order) in [(false, "pairs"), (true, "halves")] {
+        cases.graph(format!("Rope/{order}"), usual_steps(), move |sample| {
+            for shape in [[2, 1], [64, 32], [81, 10], [256, 100]] {
+                rope(sample, shape, halves, None, Tolerance::FLOAT);
+            }
+        });
+        let far = vec![vec![span(0, 4095, 2), span(1, 70_001, 3)], vec![span(0, 131_071, 1)]];
+        cases.graph(format!("Rope/{order}-far-into-a-sequence"), far, move |sample| {
+            rope(sample, [128, 64], halves, None, Tolerance::COARSE);
+            rope(sample, [128, 64], halves, Some(F32), Tolerance::COARSE);
+        });
+        for encoding in FLOATS {
+            cases
+                .graph(format!("Rope/{order}-factors-{encoding}"), usual_steps(), move |sample| {
+                    rope(sample, [80, 21], halves, Some(encoding), Tolerance::FLOAT);
+                })
+                .required = encoding == F32;
+        }
+    }
+}
