@@ -68,7 +68,8 @@ impl Rig {
         let (constants, weights) = place_weights(subject, sample, &layouts)?;
         let mut caches = Vec::new();
         for (index, (cache, unit)) in graph.caches().iter().zip(units).enumerate() {
-            let count = cache.pool.map_or(limits.sequences, |pool| script.pool_pages[pool as usize]);
+            // The engine keeps copies of state in units past the last sequence.
+            let count = cache.pool.map_or(limits.sequences + 2, |pool| script.pool_pages[pool as usize]);
             caches
                 .push((Guarded::new(subject, [(format!("cache {index}"), unit * u64::from(count))])?, count));
         }

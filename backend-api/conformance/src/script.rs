@@ -41,6 +41,12 @@ impl Batch {
         Step { tokens: &self.tokens, spans: &self.spans, outputs: &self.outputs, pages: &self.pages }
     }
 
+    /// Gives each sequence and each page the next number, and the last the first.
+    pub(crate) fn renumber(&mut self, sequences: u32, pages: u32) {
+        self.spans.iter_mut().for_each(|span| span.sequence = (span.sequence + 1) % sequences);
+        self.pages.iter_mut().for_each(|page| *page = (*page + 1) % pages);
+    }
+
     pub(crate) fn describe(&self) -> String {
         let each = |s: &Span| format!("{}..{} of sequence {}", s.position, s.position + s.len, s.sequence);
         self.spans.iter().map(each).collect::<Vec<_>>().join(", ")

@@ -131,7 +131,7 @@ impl<'a> Chain<'a> {
         self.end(Op::SoftCap { x, cap: 5.0 });
     }
 
-    fn recurrent(&mut self) {
+    pub(super) fn recurrent(&mut self) {
         let (x, gate) = (self.sample.input(128, noise(1.0)), self.sample.input(64, noise(2.0)));
         let op = convolution(self.sample, x, 4, F32);
         let mixed = self.then(op);

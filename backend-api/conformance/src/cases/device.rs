@@ -73,6 +73,10 @@ pub(super) fn add_programs(cases: &mut Cases) {
         sample.queued = true;
         Layer::PLAIN.build(sample);
     });
+    cases.add("programs/pages-moved-as-bytes", |subject| moved(subject, |sample| Layer::PLAIN.build(sample)));
+    cases.add("programs/state-moved-as-bytes", |subject| {
+        moved(subject, |sample| Chain::new(sample, 0, Tolerance::FLOAT_CHAIN).recurrent())
+    });
     cases.add("programs/two-that-take-turns", |subject| {
         let mut first = one_product().start(subject, &usual_steps())?;
         subject.device.reopen()?;
@@ -181,6 +185,25 @@ fn imported(subject: &mut Subject) -> Checked {
     trial.rig.weights[0].address = subject.adopt(buffer, layout.matrix_bytes).at(0);
     trial.rig.bind(subject)?;
     trial.run(subject)
+}
+
+/// The engine copies pages and state, so each unit must lie whole at its own offset.
+fn moved(subject: &mut Subject, build: fn(&mut Sample)) -> Checked {
+    let mut sample = Sample::new();
+    build(&mut sample);
+    let mut trial = sample.start(subject, &ragged(&[[34, 2, 5], [1, 3, 1]]))?;
+    trial.submit(subject, 0)?;
+    let (sequences, pages) = (trial.script.limits.sequences, trial.script.pool_pages.first().copied());
+    for (cache, units) in &trial.rig.caches {
+        let unit = cache.range(0).len() / *units as usize;
+        let mut bytes = vec![0; unit * pages.unwrap_or(sequences) as usize];
+        subject.device.read(cache.address(0), &mut bytes)?;
+        bytes.rotate_right(unit);
+        subject.device.write(cache.address(0), &bytes)?;
+    }
+    trial.script.batches[1].renumber(sequences, pages.unwrap_or(1));
+    trial.submit(subject, 1)?;
+    trial.verify(subject, 1)
 }
 
 /// Replaces the scratch and the caches, as a change of context does.

@@ -9,6 +9,7 @@ use super::products::{odd_width, rounding};
 use super::{Cases, FLOATS, encodings, usual_steps};
 use crate::compare::Tolerance;
 use crate::data::{around, noise, spaced, uneven, whole};
+use crate::guarded::{Guarded, POISON};
 use crate::sample::{Sample, Trial};
 use crate::script::batches;
 use crate::subject::{Checked, Stop, Subject, require};
@@ -47,6 +48,16 @@ pub(super) fn add(cases: &mut Cases) {
             sample.output(Op::Mix { x, choices }, Tolerance::FLOAT);
         }
     });
+    cases.graph("Scale/by-expert", usual_steps(), scaled);
+    cases.add("Scale/an-expert-past-the-last-does-no-harm", |subject| {
+        let mut sample = Sample::new();
+        scaled(&mut sample);
+        let mut trial = sample.start(subject, &batches(&[2]))?;
+        trial.inputs[0][1][0] = f32::from_bits(1 << 30);
+        let ran = trial.submit(subject, 0).and_then(|()| subject.device.wait());
+        require!(ran.as_ref().err().is_none_or(|error| error.kind() != ErrorKind::PANIC), "{ran:?}");
+        trial.rig.inspect(subject)
+    });
     for encoding in encodings() {
         let name = format!("ExpertMatMul/{encoding}/one-few-and-many-tokens");
         cases.graph(name, batches(&[1, 4, 35]), move |sample| {
@@ -75,9 +86,18 @@ pub(super) fn add(cases: &mut Cases) {
     });
     cases.add("slots/refilled-after-the-seal", refilled);
     cases.add("slots/unchosen-experts-in-no-slot", unchosen);
+    cases.add("slots/in-the-buffer-of-the-scratch", beside_the_scratch);
     cases.add("slots/choosing-no-slot-is-an-error", |subject| refused(subject, Some(NO_SLOT)));
     cases.add("slots/a-slot-past-the-last-is-an-error", |subject| refused(subject, Some(5)));
     cases.add("slots/an-expert-past-the-last-is-an-error", |subject| refused(subject, None));
+}
+
+fn scaled(sample: &mut Sample) {
+    let (x, choices) = (sample.input(3 * 37, noise(1.0)), Some(sample.choices(3, 0..9)));
+    let factor = sample.vector(9, around(1.0, 0.8));
+    let bias = Some(sample.weight_of(Weight::table(F32, 37, 9), noise(1.0)));
+    sample.output(Op::Scale { x, factor, choices, bias: None }, Tolerance::FLOAT);
+    sample.output(Op::Scale { x, factor, choices, bias }, Tolerance::FLOAT);
 }
 
 fn products(cases: &mut Cases, encoding: Encoding) {
@@ -204,6 +224,25 @@ fn unchosen(subject: &mut Subject) -> Checked {
     let mut trial = slotted(subject)?;
     subject.device.write(trial.rig.weights[0].table.after(8), bytemuck::cast_slice(&[NO_SLOT; 2]))?;
     trial.rig.note_weights(subject)?;
+    trial.run(subject)
+}
+
+/// A GPU that borrows the host's experts holds them there, and is given only those that are chosen.
+fn beside_the_scratch(subject: &mut Subject) -> Checked {
+    let mut trial = slotted(subject)?;
+    let rig = &mut trial.rig;
+    let slot_bytes = rig.weights[0].layout.matrix_bytes;
+    subject.device.reopen()?;
+    let sizes =
+        [("the scratch".into(), rig.scratch.range(0).len() as u64), ("the slots".into(), 5 * slot_bytes)];
+    rig.scratch = Guarded::new(subject, sizes)?;
+    rig.weights[0].address = rig.scratch.address(1);
+    rig.bind(subject)?;
+    rig.load(subject, &trial.sample)?;
+    for &unchosen in &rig.weights[0].slots[2..] {
+        let slot = rig.weights[0].address.after(u64::from(unchosen) * slot_bytes);
+        subject.device.write(slot, &vec![POISON; slot_bytes as usize])?;
+    }
     trial.run(subject)
 }
 

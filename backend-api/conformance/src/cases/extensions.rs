@@ -90,7 +90,7 @@ fn follows_a_step(subject: &mut Subject, mut peer: Option<Device>) -> Checked {
         Some(peer) => peer.alloc(len)?.at(0),
         None => subject.alloc(len)?.at(0),
     };
-    let mut trial = one_product().start(subject, &usual_steps()).inspect_err(|_| drop(subject.clear()))?;
+    let mut trial = one_product().start(subject, &usual_steps())?;
     let from = trial.rig.address(trial.sample.graph.outputs()[0]);
     trial.submit(subject, 3)?;
     match &mut peer {

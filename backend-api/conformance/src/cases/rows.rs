@@ -75,7 +75,9 @@ pub(super) fn add(cases: &mut Cases) {
             .graph(format!("Scale/factor-{encoding}"), usual_steps(), move |sample| {
                 let x = sample.input(75, noise(1.0));
                 let factor = sample.weight_of(Weight::table(encoding, 1, 1), around(-2.0, 0.5));
-                sample.output(Op::Scale { x, factor }, Tolerance::FLOAT);
+                let bias = Some(sample.weight_of(Weight::table(encoding, 75, 1), noise(1.0)));
+                sample.output(Op::Scale { x, factor, choices: None, bias: None }, Tolerance::FLOAT);
+                sample.output(Op::Scale { x, factor, choices: None, bias }, Tolerance::FLOAT);
             })
             .required = encoding == F32;
     }
