@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::plugin::{Device, Place};
-use plimsoll_backend_api::{Bindings, Error, ErrorKind, Result, Rows, Step};
+use plimsoll_backend_api::{Argmax, Bindings, Error, ErrorKind, Result, Rows, Step};
 
 use crate::buffer::{Buffer, Pointer};
 use crate::kernels::Kernels;
@@ -89,4 +89,28 @@ impl Device for Cpu {
         bytes.copy_from_slice(unsafe { Pointer::at(&place).slice(0, bytes.len()) });
         Ok(())
     }
+
+    fn copy(&mut self, from: Place<'_, Buffer>, to: Place<'_, Buffer>, bytes: u64) -> Result<()> {
+        // SAFETY: the bytes are inside their buffer and apart from `to`, and no program is running.
+        self.write(to, unsafe { Pointer::at(&from).slice(0, bytes as usize) })
+    }
+
+    fn argmax(&mut self, row: Place<'_, Buffer>, len: u32) -> Result<Argmax> {
+        // SAFETY: the floats are aligned and inside the buffer, and no program is running.
+        Ok(argmax(unsafe { Pointer::at(&row).slice(0, len as usize) }))
+    }
+}
+
+/// The first pass has no branches, so it is vectorized.
+fn argmax(row: &[f32]) -> Argmax {
+    let (mut largest, mut poison) = ([f32::NEG_INFINITY; 16], [0f32; 16]);
+    for chunk in row.chunks(16) {
+        for ((largest, poison), &x) in largest.iter_mut().zip(&mut poison).zip(chunk) {
+            *largest = if x > *largest { x } else { *largest };
+            *poison += x * 0.0;
+        }
+    }
+    let largest = largest.into_iter().fold(f32::NEG_INFINITY, f32::max);
+    let index = row.iter().position(|&x| x == largest).unwrap_or(0) as u32;
+    Argmax { index, finite: poison == [0.0; 16] }
 }

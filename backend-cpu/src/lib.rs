@@ -14,7 +14,7 @@ use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmo
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::Backend;
 use plimsoll_backend_api::{DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Limits, PAGE_TOKENS};
-use plimsoll_backend_api::{Result, Table, WeightLayout};
+use plimsoll_backend_api::{Extension, Result, Table, WeightLayout};
 
 use device::Cpu;
 use kernels::{DELTA_STRIP, Kernels};
@@ -40,6 +40,7 @@ struct CpuBackend;
 impl Backend for CpuBackend {
     const NAME: &'static str = "cpu";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    const EXTENSIONS: &[Extension] = &[Extension::COPY, Extension::ARGMAX];
     type Device = Cpu;
 
     fn profiles() -> Vec<String> {

@@ -1,17 +1,18 @@
 //! Cuts a stage's graph where its ops change device, lowers the pieces, and lays out each device's scratch.
 //!
-//! A device's scratch buffer starts with two places for the value that stages hand on, which they use in turn,
-//! and one for what the input gives to every block. Then come this stage's values that pass between pieces, and
-//! last the pieces' own working memory.
+//! After the [`Handover`], a device's scratch buffer has this stage's values that pass between pieces, and last
+//! the pieces' own working memory.
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::{Op, Segment, ValueId};
+use plimsoll_backend_api::graph::{Graph, Op, Segment, ValueId};
 use plimsoll_backend_api::host::{Lowered, Plugin};
-use plimsoll_backend_api::{ALIGNMENT, ErrorKind, Limits};
+use plimsoll_backend_api::{ErrorKind, Limits};
 use plimsoll_model::Stage;
-use plimsoll_placement::{Bytes, HOST, Role};
+use plimsoll_placement::{Bytes, HOST, Request, Streaming};
 
+use crate::handover::{Handed, Handover, room};
+use crate::loan::{Loan, errand};
 use crate::{Error, Result};
 
 /// What a device's graphs are lowered with.
@@ -28,6 +29,25 @@ pub(crate) struct Piece {
     pub(crate) device: usize,
     pub(crate) segment: Segment,
     pub(crate) lowered: Lowered,
+    pub(crate) loan: Option<Loan>,
+}
+
+impl Piece {
+    pub(crate) fn new(
+        graph: &Graph,
+        members: &[ValueId],
+        (device, Target { id, plugin, profile }): (usize, &Target),
+        limits: &Limits,
+    ) -> Result<Self> {
+        let segment = graph.segment(members).map_err(Error::on(id))?;
+        let lowered = plugin.lower(profile, &segment.graph, limits).map_err(Error::on(id))?;
+        Ok(Self { device, segment, lowered, loan: None })
+    }
+
+    /// The values that enter it or leave it.
+    pub(crate) fn boundary(&self) -> impl Iterator<Item = &ValueId> {
+        self.segment.inputs.iter().chain(&self.segment.outputs)
+    }
 }
 
 /// One way to cut a graph. Layers of the same shape share it.
@@ -44,23 +64,57 @@ pub(crate) struct Cut {
     pub(crate) cpu_ops: Vec<String>,
 }
 
+/// A device, and consecutive ops for it.
+type Run = (usize, Vec<ValueId>);
+
 pub(crate) struct Cutter<'a> {
+    pub(crate) request: &'a Request,
     pub(crate) targets: &'a [Target],
     pub(crate) limits: Limits,
-    pub(crate) handover: Handover,
-    /// Whether the host's experts are streamed, which it can do only between pieces.
-    pub(crate) streaming: bool,
+    pub(crate) handover: &'a Handover,
+    pub(crate) model_bytes: Bytes,
 }
 
 impl Cutter<'_> {
-    /// `devices` has one entry for each op.
-    pub(crate) fn cut(&self, stage: &Stage, devices: &[usize]) -> Result<Cut> {
+    /// `devices` has one entry for each op. `home` is the device that may be borrowed for the host's experts.
+    pub(crate) fn cut(&self, stage: &Stage, devices: &[usize], home: usize) -> Result<Cut> {
         let graph = &stage.graph;
-        let (mut runs, mut cpu_ops): (Vec<(usize, Vec<ValueId>)>, _) = Default::default();
-        for (value, op) in graph.nodes().filter(|(_, op)| !op.is_input()) {
-            let device = self.able_device(stage, value, devices[value.index()], &mut cpu_ops)?;
+        let mut cut = Cut {
+            pieces: Vec::new(),
+            transfers: HashMap::new(),
+            working: vec![self.handover.end; self.targets.len()],
+            scratch: vec![Bytes::ZERO; self.targets.len()],
+            cpu_ops: Vec::new(),
+        };
+        for (device, members) in overlapped(graph, self.runs(stage, devices, &mut cut.cpu_ops)?) {
+            let mut piece = Piece::new(graph, &members, (device, &self.targets[device]), &self.limits)?;
+            for &value in piece.boundary().filter(|&&value| Handed::of(stage, value).is_none()) {
+                cut.transfers.entry((device, value)).or_insert_with(|| {
+                    let offset = cut.working[device];
+                    cut.working[device] += room(graph[value], &self.limits);
+                    offset
+                });
+            }
+            piece.loan = self.loan(&piece, home)?;
+            cut.pieces.push(piece);
+        }
+        let lent = cut.pieces.iter().flat_map(|piece| &piece.loan).flat_map(|loan| &loan.parts);
+        let all =
+            cut.pieces.iter().map(|piece| (piece, 0)).chain(lent.map(|part| (&part.piece, part.working)));
+        for (Piece { device, lowered, .. }, start) in all {
+            let needed = Bytes(cut.working[*device]) + Bytes(start) + Bytes(lowered.scratch_bytes());
+            cut.scratch[*device] = cut.scratch[*device].max(needed.round_up(lowered.granule()));
+        }
+        Ok(cut)
+    }
+
+    fn runs(&self, stage: &Stage, devices: &[usize], cpu_ops: &mut Vec<String>) -> Result<Vec<Run>> {
+        let mut runs: Vec<Run> = Vec::new();
+        for (value, op) in stage.graph.nodes().filter(|(_, op)| !op.is_input()) {
+            let device = self.able_device(stage, value, devices[value.index()], cpu_ops)?;
+            // Streamed experts are fetched between pieces.
             let waits_for = |members: &[ValueId]| {
-                self.streaming
+                self.request.streaming == Streaming::On
                     && device == HOST
                     && matches!(op, Op::ExpertMatMul { choices, .. } if members.contains(choices))
             };
@@ -69,38 +123,18 @@ impl Cutter<'_> {
                 _ => runs.push((device, vec![value])),
             }
         }
+        Ok(runs)
+    }
 
-        let mut cut = Cut {
-            pieces: Vec::new(),
-            transfers: HashMap::new(),
-            working: vec![2 * self.handover.carried + self.handover.side; self.targets.len()],
-            scratch: vec![Bytes::ZERO; self.targets.len()],
-            cpu_ops,
-        };
-        for (device, members) in runs {
-            let Target { id, plugin, profile } = &self.targets[device];
-            let segment = graph.segment(&members).map_err(Error::on(id))?;
-            for &value in segment
-                .inputs
-                .iter()
-                .chain(&segment.outputs)
-                .filter(|&&value| Handed::of(stage, value).is_none())
-            {
-                cut.transfers.entry((device, value)).or_insert_with(|| {
-                    let offset = cut.working[device];
-                    cut.working[device] += graph[value].bytes(&self.limits).next_multiple_of(ALIGNMENT);
-                    offset
-                });
-            }
-            let lowered = plugin.lower(profile, &segment.graph, &self.limits).map_err(Error::on(id))?;
-            cut.pieces.push(Piece { device, segment, lowered });
-        }
-        for Piece { device, lowered, .. } in &cut.pieces {
-            let needed =
-                (Bytes(cut.working[*device]) + Bytes(lowered.scratch_bytes())).round_up(lowered.granule());
-            cut.scratch[*device] = cut.scratch[*device].max(needed);
-        }
-        Ok(cut)
+    fn loan(&self, piece: &Piece, home: usize) -> Result<Option<Loan>> {
+        let graph = &piece.segment.graph;
+        let terms =
+            errand(graph, self.model_bytes).filter(|_| piece.device == HOST).and_then(|(choices, errand)| {
+                let from = self.request.borrows_from(home, errand)?;
+                (from <= self.limits.rows(graph[choices].rows)).then_some((choices, from))
+            });
+        let Some((choices, from)) = terms else { return Ok(None) };
+        Loan::new(graph, choices, from, (home, &self.targets[home]), &self.limits)
     }
 
     /// `wanted`, or the host if only that can run the op.
@@ -133,41 +167,18 @@ impl Cutter<'_> {
     }
 }
 
-/// The sizes of the places for values that pass between stages.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Handover {
-    pub(crate) carried: u64,
-    pub(crate) side: u64,
-}
-
-/// How a value passes between stages.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Handed {
-    FromLast,
-    ToNext,
-    ToEveryBlock,
-}
-
-impl Handed {
-    /// `None` for a value that stays in its stage, as the logits do.
-    pub(crate) fn of(stage: &Stage, value: ValueId) -> Option<Self> {
-        let output =
-            stage.graph.outputs().iter().position(|&id| id == value).filter(|_| stage.role != Role::Output);
-        match (stage.graph.inputs().position(|id| id == value), output) {
-            (None, None) => None,
-            (Some(0), _) => Some(Self::FromLast),
-            (_, Some(0)) => Some(Self::ToNext),
-            _ => Some(Self::ToEveryBlock),
-        }
+/// Cuts each run once more after the last value that another device waits for, if products remain. The devices
+/// can then work at the same time.
+fn overlapped(graph: &Graph, runs: Vec<Run>) -> Vec<Run> {
+    let mut cut = Vec::new();
+    for (index, (device, members)) in runs.iter().enumerate() {
+        let others = runs[index + 1..].iter().filter(|(other, _)| other != device).flat_map(|(_, ops)| ops);
+        let awaited: Vec<ValueId> = others.flat_map(|&reader| graph.op(reader).values()).collect();
+        let split = members.iter().rposition(|value| awaited.contains(value)).map_or(0, |last| last + 1);
+        let multiplies =
+            |&value: &ValueId| matches!(graph.op(value), Op::MatMul { .. } | Op::ExpertMatMul { .. });
+        let (head, tail) = members.split_at(if members[split..].iter().any(multiplies) { split } else { 0 });
+        cut.extend([head, tail].into_iter().filter(|ops| !ops.is_empty()).map(|ops| (*device, ops.to_vec())));
     }
-
-    /// The value's offset in a scratch buffer, for stage `index`.
-    pub(crate) fn offset(self, sizes: Handover, index: usize) -> u64 {
-        let place = match self {
-            Self::ToNext => index % 2,
-            Self::FromLast => (index + 1) % 2,
-            Self::ToEveryBlock => 2,
-        };
-        sizes.carried * place as u64
-    }
+    cut
 }

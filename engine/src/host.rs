@@ -7,10 +7,12 @@ use plimsoll_backend_api::Table as EntryPoints;
 use plimsoll_backend_api::host::{self, Plugins};
 use plimsoll_gguf::Gguf;
 use plimsoll_guard::{Admitted, Hold, Plan, Priced, Verdict, review};
-use plimsoll_holds::{Lease, Ledger};
+use plimsoll_holds::{Held, Lease, Ledger};
 use plimsoll_placement::{Bytes, Device, Request, Settings};
 
 use crate::bandwidth::Bandwidths;
+use crate::credit::{without_own, without_processes};
+use crate::engine::Loaded;
 use crate::layout::Layout;
 use crate::probe::{self, Probed, Survey};
 use crate::{Engine, Error, Home, Result, load};
@@ -39,7 +41,7 @@ impl Admission<'_> {
 
     /// Allocates the plan, reads the weights and seals the allocators. `progress` gets bytes done and their total.
     pub fn load(self, progress: &mut dyn FnMut(u64, u64)) -> Result<Engine> {
-        load::load(self, progress)
+        load::load(self, Loaded::default(), progress)
     }
 }
 
@@ -83,7 +85,7 @@ impl Host {
     pub fn cpu(&self) -> Result<Device> {
         let mut settings = Settings::default();
         settings.backend = Some("cpu".into());
-        Ok(self.probe(&settings)?.devices.swap_remove(0))
+        Ok(self.probe(&settings, &[])?.devices.swap_remove(0))
     }
 
     /// The ledger of holds, if there is a home.
@@ -102,9 +104,17 @@ impl Host {
     ///
     /// A model that the engine cannot run gets an estimate.
     pub fn validate(&self, file: &Gguf, settings: &Settings) -> Result<Plan> {
+        self.validate_without(file, settings, &[])
+    }
+
+    /// The same, as if the models that these processes have loaded were gone.
+    pub fn validate_without(&self, file: &Gguf, settings: &Settings, processes: &[u32]) -> Result<Plan> {
         // In the same order as `admit`.
-        let (holds, probed) = (self.holds()?, self.probe(settings)?);
-        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &holds)?;
+        let (mut leases, mut probed) = (self.leases()?, self.probe(settings, &[])?);
+        without_processes(&mut leases, processes)
+            .iter()
+            .for_each(|leaver| leaver.credit(&mut probed.devices));
+        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &Held::holds(leases))?;
         plan.notes.extend(probed.notes);
         Ok(plan)
     }
@@ -118,12 +128,41 @@ impl Host {
     ///
     /// Only the header is read, so `file` need not have its weights until [`Admission::load`].
     pub fn admit<'a>(&self, file: &'a Gguf, settings: &Settings) -> Result<Admission<'a>> {
+        self.admit_in_place_of(None, file, settings)
+    }
+
+    /// Changes a loaded model's context or placement in place. Only the tensors and caches that change are moved,
+    /// and no device ever holds more than the larger of the two plans. `progress` is as in [`Admission::load`].
+    ///
+    /// If the new plan is refused or the settings are wrong, `engine` is as it was. If it is admitted, every
+    /// sequence is emptied; should a device then fail, `engine` has no memory and no sequences left.
+    pub fn adjust(
+        &self,
+        engine: &mut Engine,
+        file: &Gguf,
+        settings: &Settings,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<()> {
+        let admission = self.admit_in_place_of(Some(engine), file, settings)?;
+        *engine = load::load(admission, engine.empty(), progress)?;
+        Ok(())
+    }
+
+    fn admit_in_place_of<'a>(
+        &self,
+        old: Option<&Engine>,
+        file: &'a Gguf,
+        settings: &Settings,
+    ) -> Result<Admission<'a>> {
         let mut notes = Vec::new();
         let locked = unless_unwritable(self.ledger().map(|ledger| ledger.lock()), &mut notes)?;
         // Holds are read first: memory that a load takes meanwhile is then counted twice, and not missed.
-        let holds = locked.as_ref().map_or_else(|| self.holds(), |locked| Ok(locked.holds()?))?;
-        let probed = self.probe(settings)?;
-        let verdict = self.judge(file, settings, &probed.devices, &holds)?;
+        let mut leases = locked.as_ref().map_or_else(|| self.leases(), |locked| Ok(locked.held()?))?;
+        let mut probed = self.probe(settings, &old.map(Engine::open_devices).unwrap_or_default())?;
+        if let Some(old) = old {
+            without_own(&mut leases, old.holds()).credit(&mut probed.devices);
+        }
+        let verdict = self.judge(file, settings, &probed.devices, &Held::holds(leases))?;
         let mut plan = verdict.plan().clone();
         plan.notes.extend(probed.notes.into_iter().chain(notes));
         let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
@@ -143,11 +182,15 @@ impl Host {
 
     /// The holds that are live now.
     pub fn holds(&self) -> Result<Vec<Hold>> {
-        Ok(self.ledger().map(|ledger| ledger.holds()).transpose()?.unwrap_or_default())
+        self.leases().map(Held::holds)
     }
 
-    fn probe(&self, settings: &Settings) -> Result<Probed> {
-        let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024))?;
+    fn leases(&self) -> Result<Vec<Held>> {
+        Ok(self.ledger().map(|ledger| ledger.held()).transpose()?.unwrap_or_default())
+    }
+
+    fn probe(&self, settings: &Settings, open: &[&str]) -> Result<Probed> {
+        let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024), open)?;
         self.add_bandwidths(&mut probed.devices, settings);
         Ok(probed)
     }

@@ -2,18 +2,26 @@
 #![forbid(unsafe_code)]
 
 mod bandwidth;
+mod blueprint;
+mod credit;
 mod cut;
+mod devices;
 mod engine;
 mod error;
 mod generate;
+mod handover;
 mod home;
 mod host;
 mod layout;
 mod load;
+mod loan;
+mod locate;
 mod pages;
+mod price;
 mod probe;
 mod sampling;
 mod schedule;
+mod stock;
 mod stream;
 mod text;
 mod upload;

@@ -104,7 +104,8 @@ pub(crate) fn survey(plugins: &Plugins) -> Survey {
 }
 
 /// Touches no driver that the settings do not call for. What was named must work; the rest may drop out.
-pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32) -> Result<Probed> {
+/// The devices that the caller has `open` are not opened again.
+pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32, open: &[&str]) -> Result<Probed> {
     let mut probed = Probed { devices: required(plugins, "cpu")?, ..Probed::default() };
     let backend = settings.named_backend();
     backend.as_deref().map(|name| plugin(plugins, name)).transpose()?;
@@ -127,8 +128,12 @@ pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32) -> Res
         || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
 
     // A GPU that drops out may uncover its twin on another backend, so the pick is made again.
-    while let Some(gpu) =
-        probed.resolve(settings)?.devices.into_iter().skip(1).find(|gpu| !probed.opened.contains_key(&gpu.id))
+    while let Some(gpu) = probed
+        .resolve(settings)?
+        .devices
+        .into_iter()
+        .skip(1)
+        .find(|gpu| !probed.opened.contains_key(&gpu.id) && !open.contains(&gpu.id.as_str()))
     {
         let open =
             plugin(plugins, &gpu.backend)?.open(&gpu.id, gpu.profile.as_deref().unwrap_or_default(), threads);

@@ -1,33 +1,17 @@
-//! What one step does, in order: programs to run, and values to copy between devices.
+//! What one step does, in order: programs to run, and values and weights to move between devices.
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::Shape;
-use plimsoll_backend_api::{self as api, Address, ProgramId, Step, host};
+use plimsoll_backend_api::graph::{Shape, Weight};
+use plimsoll_backend_api::{ProgramId, Step};
+use plimsoll_model::Source;
 use plimsoll_placement::HOST;
 
+use crate::Result;
+use crate::blueprint::Choices;
+use crate::devices::{Devices, Location};
 use crate::stream::Streamer;
-use crate::{Error, Result};
-
-/// The size of the host buffer that copies pass through. It is part of the host's reserve.
-const BOUNCE_BYTES: usize = 1 << 20;
-
-/// A device of the plan. One that the plan leaves empty is not open.
-pub(crate) struct Opened {
-    pub(crate) id: String,
-    pub(crate) device: Option<host::Device>,
-}
-
-impl Opened {
-    /// Makes a call on the device, and names it in an error.
-    pub(crate) fn call<T>(&mut self, call: impl FnOnce(&mut host::Device) -> api::Result<T>) -> Result<T> {
-        call(self.device.as_mut().expect("the plan puts nothing on a closed device"))
-            .map_err(Error::on(&self.id))
-    }
-}
-
-/// An address on the device with this index.
-pub(crate) type Location = (usize, Address);
+use crate::upload::Uploader;
 
 pub(crate) enum Action {
     Run {
@@ -39,64 +23,87 @@ pub(crate) enum Action {
         to: Location,
         shape: Shape,
     },
-    /// Reads the choices on the host, and brings those experts of these streamed tensors into slots.
+    /// Brings the chosen experts of these streamed tensors into slots.
     Fetch {
-        choices: Address,
+        choices: Choices<Location>,
+        streams: Range<usize>,
+    },
+    /// Sends a weight from the file to a borrowed GPU: of its experts, only the chosen ones.
+    Upload {
+        choices: Choices<Location>,
+        weight: Weight,
+        source: Source,
+        to: Location,
+    },
+    /// `long` if a value of this shape has at least `from` rows, and otherwise `short`.
+    Either {
+        from: u32,
         shape: Shape,
-        tensors: Range<usize>,
+        long: Vec<Action>,
+        short: Vec<Action>,
     },
 }
 
-pub(crate) struct Schedule {
-    pub(crate) devices: Vec<Opened>,
-    pub(crate) streamer: Streamer,
-    actions: Vec<Action>,
-    bounce: Vec<u8>,
+/// Appends an action. Programs that follow one another on a device become one submission.
+pub(crate) fn push(actions: &mut Vec<Action>, action: Action) {
+    match (actions.last_mut(), action) {
+        (Some(Action::Run { device: last, programs }), Action::Run { device, programs: more })
+            if *last == device =>
+        {
+            programs.extend(more);
+        }
+        (_, action) => actions.push(action),
+    }
 }
 
-impl Schedule {
-    pub(crate) fn new(devices: Vec<Opened>, streamer: Streamer) -> Self {
-        Self { devices, streamer, actions: Vec::new(), bounce: Vec::new() }
-    }
+/// What actions work on.
+#[derive(Default)]
+pub(crate) struct Runner {
+    pub(crate) devices: Devices,
+    pub(crate) streamer: Streamer,
+    pub(crate) uploader: Uploader,
+}
 
-    /// Appends an action. Programs that follow one another on a device become one submission.
-    pub(crate) fn push(&mut self, action: Action) {
-        match (self.actions.last_mut(), action) {
-            (Some(Action::Run { device: last, programs }), Action::Run { device, programs: more })
-                if *last == device =>
-            {
-                programs.extend(more);
-            }
-            (_, action) => self.actions.push(action),
-        }
-    }
-
-    pub(crate) fn run(&mut self, step: &Step<'_>) -> Result<()> {
-        let Self { devices, streamer, actions, bounce } = self;
-        let size = |shape: &Shape| step.rows(shape.rows) * shape.row_bytes() as usize;
-        let after = |address: Address, offset: usize| address.buffer.at(address.offset + offset as u64);
-        for action in &*actions {
+impl Runner {
+    pub(crate) fn run(&mut self, actions: &[Action], step: &Step<'_>) -> Result<()> {
+        for action in actions {
             match action {
                 Action::Run { device, programs } => {
-                    devices[*device].call(|device| device.submit(programs, step))?
+                    self.devices.all[*device].call(|device| device.submit(programs, step))?;
                 }
                 Action::Copy { from, to, shape } => {
-                    for offset in (0..size(shape)).step_by(BOUNCE_BYTES) {
-                        bounce.resize(BOUNCE_BYTES.min(size(shape) - offset), 0);
-                        devices[from.0].call(|device| device.read(after(from.1, offset), bounce))?;
-                        devices[to.0].call(|device| device.write(after(to.1, offset), bounce))?;
+                    self.devices.copy(*from, *to, step.rows(shape.rows) as u64 * shape.row_bytes())?;
+                }
+                Action::Fetch { choices, streams } => {
+                    let experts = self.chosen(choices, step)?;
+                    self.streamer.fetch(
+                        &mut self.devices.all[HOST],
+                        &mut self.uploader,
+                        streams.clone(),
+                        &experts,
+                    )?;
+                }
+                Action::Upload { choices, weight, source, to: (device, address) } => {
+                    for expert in if weight.experts > 0 { self.chosen(choices, step)? } else { vec![0] } {
+                        let device = &mut self.devices.all[*device];
+                        self.uploader.upload(device, (weight, source), expert, (*address, expert))?;
                     }
                 }
-                Action::Fetch { choices, shape, tensors } => {
-                    let mut pairs = vec![[0u32; 2]; size(shape) / 8];
-                    devices[HOST].call(|host| host.read(*choices, bytemuck::cast_slice_mut(&mut pairs)))?;
-                    let mut experts: Vec<u32> = pairs.into_iter().map(|[expert, _]| expert).collect();
-                    experts.sort_unstable();
-                    experts.dedup();
-                    streamer.fetch(&mut devices[HOST], tensors.clone(), &experts)?;
+                Action::Either { from, shape, long, short } => {
+                    self.run(if step.rows(shape.rows) >= *from as usize { long } else { short }, step)?;
                 }
             }
         }
         Ok(())
+    }
+
+    /// The experts that any token of the step has chosen, in order.
+    fn chosen(&mut self, choices: &Choices<Location>, step: &Step<'_>) -> Result<Vec<u32>> {
+        let mut pairs = vec![[0u32; 2]; step.rows(choices.shape.rows) * choices.shape.width as usize];
+        self.devices.read(choices.at, bytemuck::cast_slice_mut(&mut pairs))?;
+        let mut experts: Vec<u32> = pairs.into_iter().map(|[expert, _]| expert).collect();
+        experts.sort_unstable();
+        experts.dedup();
+        Ok(experts)
     }
 }

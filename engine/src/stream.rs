@@ -6,7 +6,7 @@ use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Address, NO_SLOT};
 use plimsoll_model::Source;
 
-use crate::schedule::Opened;
+use crate::devices::Opened;
 use crate::upload::Uploader;
 use crate::{Error, Result};
 
@@ -28,32 +28,29 @@ struct Slot {
     last_used: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Streamer {
-    uploader: Uploader,
     /// For each class that has any slots, where they are and what they hold.
     classes: Vec<Option<(Address, Vec<Slot>)>>,
-    pub(crate) tensors: Vec<Streamed>,
+    tensors: Vec<Streamed>,
     clock: u64,
 }
 
 impl Streamer {
-    pub(crate) fn new(uploader: Uploader) -> Self {
-        Self { uploader, classes: Vec::new(), tensors: Vec::new(), clock: 0 }
-    }
-
-    pub(crate) fn add_class(&mut self, start: Option<Address>, count: u32) {
-        self.classes.push(start.map(|start| (start, vec![Slot::default(); count as usize])));
-    }
-
-    /// Where a class's slots start, and how many there are.
-    pub(crate) fn class(&self, class: usize) -> (Address, u32) {
-        let (start, slots) =
-            self.classes[class].as_ref().expect("the plan has slots for every streamed tensor");
-        (*start, slots.len() as u32)
+    /// `classes` has the start and the number of each one's slots.
+    pub(crate) fn new(classes: impl Iterator<Item = Option<(Address, u32)>>, tensors: Vec<Streamed>) -> Self {
+        let empty = |(start, count): (Address, u32)| (start, vec![Slot::default(); count as usize]);
+        Self { classes: classes.map(|class| class.map(empty)).collect(), tensors, clock: 0 }
     }
 
     /// Brings `experts` of each of `tensors` into slots, in place of those unused for longest.
-    pub(crate) fn fetch(&mut self, host: &mut Opened, tensors: Range<usize>, experts: &[u32]) -> Result<()> {
+    pub(crate) fn fetch(
+        &mut self,
+        host: &mut Opened,
+        uploader: &mut Uploader,
+        tensors: Range<usize>,
+        experts: &[u32],
+    ) -> Result<()> {
         self.clock += 1;
         let mut missing = Vec::new();
         for index in tensors.clone() {
@@ -79,7 +76,7 @@ impl Streamer {
                 self.tensors[tensor].slots[expert] = NO_SLOT;
             }
             let tensor = &mut self.tensors[index];
-            self.uploader.upload(host, (&tensor.weight, &tensor.source), expert as u32, (*start, number))?;
+            uploader.upload(host, (&tensor.weight, &tensor.source), expert as u32, (*start, number))?;
             *slot = Slot { owner: Some((index, expert)), last_used: self.clock };
             tensor.slots[expert] = number;
         }

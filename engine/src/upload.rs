@@ -8,13 +8,14 @@ use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
 use plimsoll_gguf::{Gguf, Mapping};
 use plimsoll_model::Source;
 
-use crate::schedule::Opened;
+use crate::devices::Opened;
 use crate::{Error, Result};
 
 /// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
 /// host's reserve.
 const CHUNK_BYTES: usize = 4 << 20;
 
+#[derive(Default)]
 pub(crate) struct Uploader {
     /// Each shard's name and mapping.
     shards: Vec<(String, Mapping)>,
@@ -50,6 +51,9 @@ impl Uploader {
         let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
         let (stride, height) =
             (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
+        if expert >= weight.experts.max(1) {
+            return Err(Error::Input(format!("expert {expert} was chosen, and does not exist")));
+        }
         let first_row = expert as usize * height + source.rows.start as usize;
         let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
         let step = (CHUNK_BYTES / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize;

@@ -148,6 +148,10 @@ pub struct Plan {
     pub ubatch: u32,
     /// Sequences that share the KV pool.
     pub parallel: u32,
+    /// For each sequence, the points that a model with windows or recurrent state can go back to.
+    pub checkpoints: u32,
+    /// The fewest tokens for which a step runs the host's experts on a GPU.
+    pub borrow_gpu: Option<u32>,
     /// Host threads.
     pub threads: u32,
     /// How weights on the host are held.
@@ -192,6 +196,8 @@ impl Plan {
             cache_type_v: request.cache_type_v,
             ubatch: request.ubatch,
             parallel: request.parallel,
+            checkpoints: request.checkpoints,
+            borrow_gpu: choices.iter().filter_map(|choice| choice.borrows_from).min(),
             threads: request.threads,
             host_memory: request.host_memory,
             layers: layers(trial),
@@ -237,6 +243,9 @@ impl Plan {
         note(chosen && on_host > 0, format!("{on_host} layers are on the host, for lack of GPU memory"));
         let spilled: u32 = self.layers.iter().map(|run| run.spilled * (run.last - run.first + 1)).sum();
         note(spilled > 0, format!("{spilled} expert tensors of layers on GPUs are on the host"));
+        if let Some(tokens) = self.borrow_gpu {
+            note(true, format!("a step of {tokens} tokens or more sends the host's experts to a GPU"));
+        }
         note(
             request.tensor_parallel && !self.tensor_parallel,
             "tensor parallelism is off: no layer is on the GPUs".into(),

@@ -44,8 +44,10 @@ impl<T: Priced, E> Advisor<'_, T, E> {
             (request.ubatch > SMALL_UBATCH).then(|| Change::new("-ub", SMALL_UBATCH, "slower prompts"));
         let streamed = (request.streaming != Streaming::On && table.moe_layers() > 0)
             .then(|| Change::new("--stream-experts", "on", "experts read from the file as they are needed"));
+        let borrows = self.refused.choices().any(|choice| choice.borrows_from.is_some());
         let singles = [
             unlocked.clone(),
+            borrows.then(|| Change::new("--borrow-gpu", "off", "slower long prompts")),
             self.shorter(request, table),
             self.quantized(),
             small.clone(),

@@ -65,6 +65,12 @@ flags! {
         |s, text| put(&mut s.ubatch, count(text));
     ["parallel"] "-np" "N" "N_PARALLEL" "Sequences that share the KV pool [default: 1]"
         |s, text| put(&mut s.parallel, count(text));
+    ["ctx-checkpoints"] "" "N" "CTX_CHECKPOINTS" "Points that each sequence of a recurrent or windowed model can go back to"
+        |s, text| put(&mut s.checkpoints, count(text));
+    ["borrow-gpu"] "" "N|off|auto" "" "Run the host's experts on a GPU in steps of N tokens or more [default: auto]"
+        |s, text| put(&mut s.borrow_gpu, borrowing(text));
+    ["no-op-offload"] "" "" "" "The same as --borrow-gpu off"
+        |s, text| when(text, &mut s.borrow_gpu, 0);
     ["threads"] "-t" "N" "THREADS" "Host threads [default: the physical cores that this process may use]"
         |s, text| put(&mut s.threads, if text.trim() == "-1" { Ok(0) } else { count(text) });
     ["fit"] "-fit" "on|off" "FIT" "Whether layers on auto give way to fit [default: on]"
@@ -181,6 +187,14 @@ fn layers(text: &str) -> Result<i32> {
         "auto" | "-1" => Ok(-1),
         "all" => Ok(i32::MAX),
         _ => number::<u64>(text, "a number of layers, all or auto").map(|n| n.try_into().unwrap_or(i32::MAX)),
+    }
+}
+
+fn borrowing(text: &str) -> Result<i32> {
+    match text.trim().to_lowercase().as_str() {
+        "auto" | "-1" => Ok(-1),
+        "off" => Ok(0),
+        _ => number::<u16>(text, "a number of tokens, off or auto").map(i32::from),
     }
 }
 

@@ -93,6 +93,7 @@ struct Memory {
 /// One GPU, or all of them under tensor parallelism.
 pub(crate) struct Lane<'a> {
     ledger: &'a Ledger<'a>,
+    context: u32,
     steps: Steps,
     costs: Track<Cost>,
     gpus: Vec<Memory>,
@@ -135,12 +136,12 @@ impl<'a> Lane<'a> {
         };
         let gpus = devices.map(memory).collect();
         let costs = Track::new(&steps, |stage, choice| ledger.cost(stage, choice, context));
-        Self { ledger, steps, costs, gpus }
+        Self { ledger, context, steps, costs, gpus }
     }
 
     fn need(&self, gpu: &Memory, run: Run) -> Bytes {
         let load = gpu.pinned_before[run.start] + gpu.own.sum(&self.steps, run) + gpu.pinned_after[run.end];
-        self.ledger.total(gpu.device, load)
+        self.ledger.total(gpu.device, load, self.context)
     }
 
     /// `stages` with the least spilling that fits, from step `least` on.

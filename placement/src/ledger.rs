@@ -42,6 +42,8 @@ pub(crate) struct Load {
     scratch: Bytes,
     /// A bit for each shared tensor.
     shared: u64,
+    /// A bit for each shared cache.
+    caches: u64,
     /// A bit for each class of streamed experts; the last bit stands for all later classes too.
     classes: u64,
     /// The size in the file of the streamed tensors.
@@ -63,6 +65,7 @@ impl Load {
             bytes: self.bytes.max(other.bytes),
             scratch: self.scratch.max(other.scratch),
             shared: self.shared | other.shared,
+            caches: self.caches | other.caches,
             classes: self.classes | other.classes,
             streamed: self.streamed.max(other.streamed),
         }
@@ -72,6 +75,15 @@ impl Load {
     pub(crate) fn within(self, other: Self) -> bool {
         Self { streamed: other.streamed, ..self.or(other) } == other
     }
+}
+
+/// The places of the bits that are set.
+fn ids(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+        bits &= bits - 1;
+        Some(lowest)
+    })
 }
 
 fn class_bit(class: usize) -> u64 {
@@ -127,6 +139,9 @@ impl<'a> Ledger<'a> {
         for &(id, bytes) in &charge.shared {
             if usize::from(id) < SHARED_IDS { load.shared |= 1 << id } else { load.bytes += bytes }
         }
+        for (id, _) in &charge.shared_caches {
+            load.caches |= 1u64.checked_shl((*id).into()).unwrap_or(0);
+        }
         for &index in &charge.streamed {
             let class = self.table.slot_classes[index];
             load.classes |= class_bit(index);
@@ -152,13 +167,9 @@ impl<'a> Ledger<'a> {
         classes.map(move |(index, class)| if load.classes & class_bit(index) == 0 { 0 } else { class.least })
     }
 
-    /// All of `load` but its scratch: its own bytes, each shared tensor once, and the fewest slots.
+    /// All of `load` but its scratch and shared caches: its own bytes, each shared tensor once, and the fewest slots.
     fn resident(&self, device: usize, load: Load) -> Bytes {
-        let (mut bytes, mut shared) = (load.bytes, load.shared);
-        while shared != 0 {
-            bytes += self.table.shared_size(device, shared.trailing_zeros() as usize);
-            shared &= shared - 1;
-        }
+        let mut bytes = load.bytes + ids(load.shared).map(|id| self.table.shared_size(device, id)).sum();
         if load.classes != 0 {
             let slots = self.table.slot_classes.iter().zip(self.least_slots(load));
             bytes += slots.map(|(class, count)| class.slot * count.into()).sum();
@@ -166,14 +177,19 @@ impl<'a> Ledger<'a> {
         bytes
     }
 
-    pub(crate) fn total(&self, device: usize, load: Load) -> Bytes {
-        self.resident(device, load) + load.scratch
+    fn shared_kv(&self, device: usize, load: Load, context: u32) -> Bytes {
+        ids(load.caches).map(|id| self.table.shared_cache_size(device, id, context)).sum()
+    }
+
+    pub(crate) fn total(&self, device: usize, load: Load, context: u32) -> Bytes {
+        self.resident(device, load) + self.shared_kv(device, load, context) + load.scratch
     }
 
     pub(crate) fn usages(&self, choices: &[usize], context: u32) -> Vec<Usage> {
         let on = |device: usize| {
             let load = self.fixed_load(choices, device);
-            let kv = self.charges(choices, device).map(|charge| charge.kv(context)).sum();
+            let own = self.charges(choices, device).map(|charge| charge.kv(context)).sum();
+            let kv = self.shared_kv(device, load, context) + own;
             Usage { weights: self.resident(device, load), kv, scratch: load.scratch }
         };
         (0..self.budgets.len()).map(on).collect()

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod borrow;
 mod bytes;
 mod cards;
 mod context;
@@ -19,6 +20,7 @@ mod slots;
 mod spans;
 mod table;
 
+pub use borrow::Errand;
 pub use bytes::Bytes;
 pub use cards::card_names;
 pub use context::{HOST_CONTEXT, HOST_HEADROOM, LEAST_CONTEXT, longest_context};

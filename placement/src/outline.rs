@@ -52,6 +52,8 @@ pub struct Outline {
     pub parts: Vec<Part>,
     /// Its caches.
     pub caches: Vec<CacheCost>,
+    /// The caches that it shares with other stages, each with an id below 64. They are never divided.
+    pub shared_caches: Vec<(u8, CacheCost)>,
     /// The working memory that it needs on each device that has any of it.
     pub scratch: Bytes,
 }
@@ -59,7 +61,7 @@ pub struct Outline {
 impl Outline {
     /// A stage with nothing in it.
     pub fn new(role: Role) -> Self {
-        Self { role, parts: Vec::new(), caches: Vec::new(), scratch: Bytes::ZERO }
+        Self { role, parts: Vec::new(), caches: Vec::new(), shared_caches: Vec::new(), scratch: Bytes::ZERO }
     }
 
     /// Prices every placing. Under tensor parallelism, a block's tensors and caches are divided by the shares.
@@ -100,6 +102,7 @@ impl Outline {
                     charges[request.cache_device(placing, *lane)].caches.push(piece);
                 }
             }
+            charges[request.cache_device(placing, None)].shared_caches.clone_from(&self.shared_caches);
             let home = request.home_device(placing, None);
             for (device, charge) in charges.iter_mut().enumerate() {
                 if device == home || *charge != Charge::default() {

@@ -6,7 +6,7 @@ use regex_lite::Regex;
 
 use crate::pick::no_device;
 use crate::{Bytes, CacheType, Device, HOST, Home, HostMemory, MemoryMode, Placing, Role};
-use crate::{Settings, SettingsError, Streaming, Workload};
+use crate::{Settings, SettingsError, Streaming, Units, Workload};
 
 type Result<T> = std::result::Result<T, SettingsError>;
 
@@ -60,6 +60,10 @@ pub struct Request {
     pub outputs: u32,
     /// Sequences that share the KV pool.
     pub parallel: u32,
+    /// For each sequence, the points that a model with windows or recurrent state can go back to.
+    pub checkpoints: u32,
+    /// The stated number of tokens from which a step borrows a GPU for the host's experts; 0 means never.
+    pub borrow_gpu: Option<u32>,
     /// Host threads.
     pub threads: u32,
     /// What stays free on each GPU.
@@ -83,6 +87,12 @@ fn within(flag: &str, value: Option<u32>, default: u32, range: RangeInclusive<u3
     if range.contains(&value) { Ok(value) } else { Err(SettingsError::value(flag, value, expected())) }
 }
 
+/// A count for which -1 means that it is chosen.
+fn chosen_or(flag: &str, value: Option<i32>, expected: &str) -> Result<Option<u32>> {
+    let count = |n: i32| u32::try_from(n).map_err(|_| SettingsError::value(flag, n, expected));
+    value.filter(|&n| n != -1).map(count).transpose()
+}
+
 impl Settings {
     /// Whether resolving these settings needs to know the GPUs. If not, no GPU driver need be touched.
     pub fn needs_gpus(&self) -> bool {
@@ -102,13 +112,7 @@ impl Settings {
     /// Checks these settings against `machine`, which has one host and any number of GPUs.
     pub fn resolve(&self, machine: &[Device]) -> Result<Request> {
         let mut notes = Vec::new();
-        let stated_layers = match self.gpu_layers {
-            None | Some(-1) => None,
-            Some(n) => Some(
-                u32::try_from(n)
-                    .map_err(|_| SettingsError::value("--gpu-layers", n, "a number of layers, or -1"))?,
-            ),
-        };
+        let stated_layers = chosen_or("--gpu-layers", self.gpu_layers, "a number of layers, or -1")?;
         let split = self.tensor_split.as_deref().filter(|split| !split.is_empty());
         let directed = self.is_directed();
         let mode =
@@ -178,6 +182,8 @@ impl Settings {
             ubatch,
             outputs: self.workload.outputs.unwrap_or(1).max(parallel).min(ubatch),
             parallel,
+            checkpoints: within("--ctx-checkpoints", self.checkpoints, 0, 0..=64)?,
+            borrow_gpu: chosen_or("--borrow-gpu", self.borrow_gpu, "a number of tokens, or -1")?,
             threads: within("--threads", self.threads, 1, 0..=1024)?.max(1),
             margin: self.fit_margin.unwrap_or(Bytes::mib(512)),
             floor: within("--fit-ctx", self.fit_context, 8192, 1..=MOST_CONTEXT)?,
@@ -244,6 +250,23 @@ impl Request {
                 .0 as f64
         };
         self.shares.clone().unwrap_or_else(|| normalized(&self.gpus().map(room).collect::<Vec<_>>()))
+    }
+
+    /// The units of a cache of recurrent state: one for each sequence, and then one for each checkpoint.
+    pub fn states(&self) -> Units {
+        Units::Fixed(self.parallel * (1 + self.checkpoints))
+    }
+
+    /// The units of a cache in pages of `tokens` positions, whose layers look back over `window` of them.
+    ///
+    /// A windowed sequence holds its window and a step, and a checkpoint a window. Each may straddle a page more.
+    pub fn pages(&self, tokens: u32, window: Option<u32>) -> Units {
+        let covering = |positions: u32| positions.div_ceil(tokens).saturating_add(1);
+        let each = |window: u32| {
+            covering(window.saturating_add(self.ubatch))
+                .saturating_add(covering(window).saturating_mul(self.checkpoints))
+        };
+        Units::Pages { tokens, most: window.map(|window| each(window).saturating_mul(self.parallel)) }
     }
 
     /// Every way to place a stage that has `experts` expert tensors. The input stays on the host.

@@ -145,6 +145,7 @@ impl Ledger<'_> {
 /// The costs of the host and of some lanes at one context.
 struct Search<'a> {
     ledger: &'a Ledger<'a>,
+    context: u32,
     lanes: Vec<Lane<'a>>,
     /// The cost of having each stage, and all before it, on the host.
     on_host: Vec<Cost>,
@@ -155,7 +156,12 @@ impl<'a> Search<'a> {
         let mut on_host: Vec<Cost> =
             (0..ledger.stages()).map(|stage| ledger.cost(stage, 0, context)).collect();
         accumulate(on_host.iter_mut());
-        Self { ledger, on_host, lanes: lanes.iter().map(|&lane| Lane::new(ledger, lane, context)).collect() }
+        Self {
+            ledger,
+            context,
+            on_host,
+            lanes: lanes.iter().map(|&lane| Lane::new(ledger, lane, context)).collect(),
+        }
     }
 
     /// The stages before `first` on the host.
@@ -171,7 +177,8 @@ impl<'a> Search<'a> {
     }
 
     fn leanest(&self, candidates: Vec<Candidate>) -> Option<Choices> {
-        let thrift = |found: &&Candidate| (self.ledger.total(HOST, found.path.host), found.path.rank);
+        let thrift =
+            |found: &&Candidate| (self.ledger.total(HOST, found.path.host, self.context), found.path.rank);
         candidates.iter().min_by_key(thrift).map(|found| self.choices(found))
     }
 

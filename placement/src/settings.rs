@@ -133,6 +133,10 @@ pub struct Settings {
     pub ubatch: Option<u32>,
     /// Sequences that share the KV pool.
     pub parallel: Option<u32>,
+    /// For each sequence, the points that a model with windows or recurrent state can go back to.
+    pub checkpoints: Option<u32>,
+    /// The fewest tokens for which a step runs the host's experts on a GPU; 0 means never, and -1 chosen.
+    pub borrow_gpu: Option<i32>,
     /// Host threads; 0 means chosen.
     pub threads: Option<u32>,
     /// Whether layers on auto give way to fit. Otherwise all of them go to the GPUs.
@@ -193,7 +197,7 @@ impl Settings {
         }
         fill!(context, gpu_layers, n_cpu_moe, tensor_split);
         fill!(main_gpu, gpu_ids, cache_type_k, cache_type_v, kv_offload, batch, ubatch, parallel, threads);
-        fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend);
+        fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend, checkpoints, borrow_gpu);
         // These two are one setting, the split mode.
         if self.tensor_parallel.or(self.single_gpu).is_none() {
             fill!(tensor_parallel, single_gpu);

@@ -4,7 +4,7 @@ use crate::ledger::{Ledger, TICKS};
 use crate::{Bytes, HOST, Usage};
 
 /// The bytes per second at which a missing expert is taken to be read from the file.
-const FILE_BANDWIDTH: u64 = 2_000_000_000;
+pub(crate) const FILE_BANDWIDTH: u64 = 2_000_000_000;
 
 impl Ledger<'_> {
     /// The slots of each class, and the ticks that a token spends on misses. `usage`, which has the fewest slots

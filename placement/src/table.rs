@@ -94,6 +94,8 @@ pub struct Charge {
     pub shared: Vec<(u8, Bytes)>,
     /// The caches.
     pub caches: Vec<CacheCost>,
+    /// Caches that stages share, which a device holds once: an id below 64, and the cost on this device.
+    pub shared_caches: Vec<(u8, CacheCost)>,
     /// Working memory and transfer buffers. Stages take turns, so a device needs only the largest.
     pub scratch: Bytes,
     /// The bytes of weights that one token reads.
@@ -103,9 +105,10 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// The caches together at `context`.
+    /// The stage's own caches together at `context`.
     pub(crate) fn kv(&self, context: u32) -> Bytes {
-        self.caches.iter().map(|cache| cache.at(context)).sum()
+        let unshared = self.shared_caches.iter().filter(|(id, _)| usize::from(*id) >= SHARED_IDS);
+        self.caches.iter().chain(unshared.map(|(_, cache)| cache)).map(|cache| cache.at(context)).sum()
     }
 }
 
@@ -119,6 +122,8 @@ pub struct Choice {
     pub charges: Vec<Charge>,
     /// The ops that a GPU's backend leaves to the CPU.
     pub cpu_ops: Vec<String>,
+    /// The fewest tokens for which a step runs its experts on a GPU although they are on the host.
+    pub borrows_from: Option<u32>,
 }
 
 /// The unit of placement: a layer, the input or the output.
@@ -143,7 +148,7 @@ impl Stage {
     ) -> Result<Self, E> {
         let choices = request.placings(role, experts.len()).into_iter().map(|placing| {
             let charges = vec![Charge::default(); request.devices.len()];
-            let mut choice = Choice { placing, charges, cpu_ops: Vec::new() };
+            let mut choice = Choice { placing, charges, cpu_ops: Vec::new(), borrows_from: None };
             price(&mut choice).map(|()| choice)
         });
         Ok(Self { role, choices: choices.collect::<Result<_, E>>()?, experts })
@@ -186,6 +191,8 @@ pub struct Table {
     stages: Vec<Stage>,
     /// For each device, the size of each shared tensor.
     shared: Vec<[Bytes; SHARED_IDS]>,
+    /// For each device, the cost of each shared cache.
+    shared_caches: Vec<[Option<CacheCost>; SHARED_IDS]>,
 }
 
 impl Table {
@@ -202,6 +209,7 @@ impl Table {
             slot_classes: Vec::new(),
             stages: Vec::new(),
             shared: Vec::new(),
+            shared_caches: Vec::new(),
         }
     }
 
@@ -220,8 +228,20 @@ impl Table {
                     }
                 }
             }
+            self.shared_caches.resize(choice.charges.len(), [None; SHARED_IDS]);
+            for (costs, charge) in self.shared_caches.iter_mut().zip(&choice.charges) {
+                for &(id, cache) in &charge.shared_caches {
+                    if let Some(cost) = costs.get_mut(usize::from(id)) {
+                        *cost = Some(cache);
+                    }
+                }
+            }
         }
         self.stages.push(stage);
+    }
+
+    pub(crate) fn shared_cache_size(&self, device: usize, id: usize, context: u32) -> Bytes {
+        self.shared_caches[device][id].map_or(Bytes::ZERO, |cache| cache.at(context))
     }
 
     pub(crate) fn shared_size(&self, device: usize, id: usize) -> Bytes {

@@ -7,49 +7,7 @@ use plimsoll_gguf::{Encoding, Gguf, Tensor};
 use plimsoll_placement::{Role, divide};
 
 use crate::params::Params;
-use crate::{Error, Options, Result, Source, Stage};
-
-/// A matrix of the file, or one for each expert, narrowed to the shard that is wanted.
-#[derive(Clone)]
-pub(crate) struct Matrix {
-    source: Source,
-    experts: u32,
-    bias: Option<Tensor>,
-}
-
-impl Matrix {
-    pub(crate) fn rows(&self, units: &Range<u32>, unit: u32) -> Self {
-        let first = self.source.rows.start;
-        let rows = first + units.start * unit..first + units.end * unit;
-        Self { source: Source { rows, ..self.source.clone() }, ..self.clone() }
-    }
-
-    /// Of the shards whose products are summed, only the first has the bias.
-    pub(crate) fn columns(&self, units: &Range<u32>, unit: u32) -> Self {
-        let columns = units.start * unit..units.end * unit;
-        let bias = self.bias.clone().filter(|_| units.start == 0);
-        Self { source: Source { columns, ..self.source.clone() }, experts: self.experts, bias }
-    }
-
-    pub(crate) fn height(&self) -> u32 {
-        self.source.rows.len() as u32
-    }
-
-    /// The same as one matrix for each head, all of which every token uses.
-    pub(crate) fn for_heads(self) -> Self {
-        Self { source: Source { routed: false, ..self.source }, ..self }
-    }
-
-    pub(crate) fn with_bias(self, bias: Tensor) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// The fewest units of `unit` columns that are whole blocks.
-    pub(crate) fn column_step(&self, unit: u32) -> u32 {
-        let block = self.source.tensor.encoding().block_values() as u32;
-        (1..=block).find(|count| (count * unit).is_multiple_of(block)).unwrap_or(block)
-    }
-}
+use crate::{Error, Options, Result, Side, Source, Stage};
 
 pub(crate) struct Builder<'a> {
     file: &'a Gguf,
@@ -57,10 +15,11 @@ pub(crate) struct Builder<'a> {
     pub(crate) options: &'a Options,
     /// The block's number; `None` in the input and the output.
     pub(crate) layer: Option<u32>,
-    /// What the input stage gave to every block.
-    pub(crate) side: Option<ValueId>,
+    /// The sides that this stage and earlier ones have given.
+    given: &'a mut Vec<(Side, Shape)>,
+    sides: Vec<(ValueId, Side)>,
     graph: Graph,
-    shared_caches: Vec<Option<u32>>,
+    shared_caches: Vec<Option<u8>>,
     sources: Vec<Source>,
     lanes: Vec<Option<usize>>,
     lane: Option<usize>,
@@ -72,13 +31,15 @@ impl<'a> Builder<'a> {
         params: &'a Params<'a>,
         options: &'a Options,
         layer: Option<u32>,
+        given: &'a mut Vec<(Side, Shape)>,
     ) -> Self {
         Self {
             file,
             params,
             options,
             layer,
-            side: None,
+            given,
+            sides: Vec::new(),
             graph: Graph::new(),
             shared_caches: Vec::new(),
             sources: Vec::new(),
@@ -88,7 +49,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn finish(mut self, role: Role, results: impl IntoIterator<Item = ValueId>) -> Result<Stage> {
-        // Some quantizers put a factor beside a weight. Leaving it out would give wrong text, and no error.
+        // Leaving out a factor beside a weight that is not a matrix would give wrong text, and no error.
         let factors = self
             .sources
             .iter()
@@ -98,13 +59,19 @@ impl<'a> Builder<'a> {
         if let Some(name) = factors.into_iter().find(unused) {
             return Err(Error::Feature(format!("the separate factor {name:?}")));
         }
-        results.into_iter().try_for_each(|result| self.graph.output(result))?;
+        let made =
+            self.sides.iter().map(|&(value, _)| value).filter(|&value| !self.graph.op(value).is_input());
+        results
+            .into_iter()
+            .chain(made.collect::<Vec<_>>())
+            .try_for_each(|result| self.graph.output(result))?;
         Ok(Stage {
             role,
             graph: self.graph,
             sources: self.sources,
             lanes: self.lanes,
             shared_caches: self.shared_caches,
+            sides: self.sides,
         })
     }
 
@@ -115,6 +82,20 @@ impl<'a> Builder<'a> {
     pub(crate) fn input(&mut self, shape: Shape) -> Result<ValueId> {
         self.lanes.push(None);
         Ok(self.graph.input(shape)?)
+    }
+
+    /// Makes `value` one that later stages can take.
+    pub(crate) fn give(&mut self, side: Side, value: ValueId) {
+        self.given.push((side, self.graph[value]));
+        self.sides.push((value, side));
+    }
+
+    /// What an earlier stage gave, if one did.
+    pub(crate) fn take(&mut self, side: Side) -> Result<Option<ValueId>> {
+        let shape = self.given.iter().find(|(given, _)| *given == side).map(|&(_, shape)| shape);
+        let value = shape.map(|shape| self.input(shape)).transpose()?;
+        self.sides.extend(value.map(|value| (value, side)));
+        Ok(value)
     }
 
     pub(crate) fn op(&mut self, op: Op) -> Result<ValueId> {
@@ -152,7 +133,7 @@ impl<'a> Builder<'a> {
         Ok(tensor.clone())
     }
 
-    fn declare(
+    pub(crate) fn declare(
         &mut self,
         source: Source,
         weight: impl FnOnce(Encoding, u32, u32) -> Weight,
@@ -173,6 +154,20 @@ impl<'a> Builder<'a> {
         self.declare(source, if multiplied { Weight::matrix } else { Weight::table })
     }
 
+    /// Some rows of a tensor that is looked up.
+    pub(crate) fn table_rows(&mut self, name: &str, shape: [u32; 2], rows: Range<u32>) -> Result<WeightId> {
+        let source = Source { tensor: self.tensor(name, &shape)?, rows, columns: 0..shape[0], routed: false };
+        self.declare(source, Weight::table)
+    }
+
+    /// The values `columns` of a vector of `len`.
+    pub(crate) fn vector(&mut self, name: &str, len: u32, columns: Range<u32>) -> Result<WeightId> {
+        self.declare(
+            Source { tensor: self.tensor(name, &[len])?, rows: 0..1, columns, routed: false },
+            Weight::table,
+        )
+    }
+
     /// The values `columns` of a vector of `len`, if the file has it.
     pub(crate) fn optional_vector(
         &mut self,
@@ -180,75 +175,7 @@ impl<'a> Builder<'a> {
         len: u32,
         columns: Range<u32>,
     ) -> Result<Option<WeightId>> {
-        let tensor = self.has(name).then(|| self.tensor(name, &[len])).transpose()?;
-        tensor
-            .map(|tensor| self.declare(Source { tensor, rows: 0..1, columns, routed: false }, Weight::table))
-            .transpose()
-    }
-
-    /// The matrix `stem`, with its bias if the file has one; or one matrix for each of `experts`.
-    pub(crate) fn matrix(&self, stem: &str, columns: u32, rows: u32, experts: u32) -> Result<Matrix> {
-        let shape = &[columns, rows, experts][..if experts == 0 { 2 } else { 3 }];
-        let source = Source {
-            tensor: self.tensor(&self.name(stem, "weight"), shape)?,
-            rows: 0..rows,
-            columns: 0..columns,
-            routed: experts > 0,
-        };
-        let bias = Some(self.name(stem, "bias")).filter(|name| self.has(name));
-        let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?;
-        Ok(Matrix { source, experts, bias })
-    }
-
-    /// Matrices with these names and heights. If the first is absent, they lie one under another in `fused`.
-    pub(crate) fn matrices<const N: usize>(
-        &self,
-        fused: &str,
-        parts: [(&str, u32); N],
-        columns: u32,
-        experts: u32,
-    ) -> Result<[Matrix; N]> {
-        let has = |stem: &str| self.has(&self.name(stem, "weight"));
-        let height = parts.iter().map(|(_, rows)| rows).sum();
-        let whole = (!has(parts[0].0) && has(fused))
-            .then(|| self.matrix(fused, columns, height, experts))
-            .transpose()?;
-        let mut matrices: Vec<Matrix> = Vec::new();
-        for (stem, rows) in parts {
-            let first = matrices.iter().map(Matrix::height).sum();
-            matrices.push(match &whole {
-                Some(whole) => whole.rows(&(first..first + rows), 1),
-                None => self.matrix(stem, columns, rows, experts)?,
-            });
-        }
-        Ok(std::array::from_fn(|index| matrices[index].clone()))
-    }
-
-    fn bias(&mut self, matrix: &Matrix) -> Result<Option<WeightId>> {
-        let (rows, columns) = (0..matrix.experts.max(1), matrix.source.rows.clone());
-        matrix
-            .bias
-            .clone()
-            .map(|tensor| self.declare(Source { tensor, rows, columns, routed: false }, Weight::table))
-            .transpose()
-    }
-
-    pub(crate) fn multiply(&mut self, x: ValueId, matrix: Matrix, scale: f32) -> Result<ValueId> {
-        let (bias, weight) = (self.bias(&matrix)?, self.declare(matrix.source, Weight::matrix)?);
-        self.op(Op::MatMul { x, weight, scale, bias })
-    }
-
-    /// Multiplies by a plain matrix, or by the experts that `choices` names.
-    pub(crate) fn project(
-        &mut self,
-        x: ValueId,
-        matrix: Matrix,
-        choices: Option<ValueId>,
-    ) -> Result<ValueId> {
-        let Some(choices) = choices else { return self.multiply(x, matrix, 1.0) };
-        let routed = |encoding, columns, rows| Weight::routed(encoding, columns, rows, matrix.experts);
-        let (bias, weight) = (self.bias(&matrix)?, self.declare(matrix.source, routed)?);
-        self.op(Op::ExpertMatMul { x, choices, weight, bias })
+        self.has(name).then(|| self.vector(name, len, columns)).transpose()
     }
 
     pub(crate) fn state(&mut self, rows: u32, width: u32) -> Result<CacheId> {
@@ -257,12 +184,12 @@ impl<'a> Builder<'a> {
     }
 
     /// `shared` is the cache's id, if other blocks use it too.
-    pub(crate) fn paged_cache(&mut self, cache: Cache, shared: Option<u32>) -> Result<CacheId> {
+    pub(crate) fn paged_cache(&mut self, cache: Cache, shared: Option<u8>) -> Result<CacheId> {
         self.shared_caches.push(shared);
         self.graph.cache(cache).map_err(Error::CacheType)
     }
 
-    /// Has `part` build the work for some of `0..units` on each lane, and sums what they give.
+    /// Has `part` build the work for some of `0..units` on each lane.
     ///
     /// Lanes begin on multiples of `step`. Without tensor parallelism, there is one part and it has them all.
     pub(crate) fn divided(
@@ -270,8 +197,8 @@ impl<'a> Builder<'a> {
         units: u32,
         step: u32,
         mut part: impl FnMut(&mut Self, &Range<u32>) -> Result<ValueId>,
-    ) -> Result<ValueId> {
-        let Some(shares) = &self.options.lanes else { return part(self, &(0..units)) };
+    ) -> Result<Parts> {
+        let Some(shares) = &self.options.lanes else { return Ok(Parts::Whole(part(self, &(0..units))?)) };
         let mut parts = Vec::new();
         for (lane, steps) in divide(units.div_ceil(step) as usize, shares).into_iter().enumerate() {
             if !steps.is_empty() {
@@ -280,6 +207,21 @@ impl<'a> Builder<'a> {
             }
         }
         self.lane = None;
-        self.op(Op::Sum { parts })
+        Ok(Parts::Divided(parts))
     }
+
+    /// The lanes meet here, so a block divides all the work that it can before it sums any.
+    pub(crate) fn sum(&mut self, parts: Parts) -> Result<ValueId> {
+        match parts {
+            Parts::Whole(value) => Ok(value),
+            Parts::Divided(parts) => self.op(Op::Sum { parts }),
+        }
+    }
+}
+
+/// A result that may still lie on several lanes.
+#[must_use]
+pub(crate) enum Parts {
+    Whole(ValueId),
+    Divided(Vec<ValueId>),
 }

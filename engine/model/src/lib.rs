@@ -6,6 +6,7 @@ mod blocks;
 mod builder;
 mod error;
 mod keys;
+mod matrix;
 mod params;
 mod rope;
 
@@ -65,8 +66,32 @@ pub struct Source {
     pub routed: bool,
 }
 
-/// The input, a block or the output. Its first input is the first output of the stage before it. A second one is
-/// the input stage's second output.
+/// A value that one stage makes for several later ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Side {
+    /// Each block's own embedding of the tokens.
+    LayerInputs,
+    /// The step's keys, for the blocks that share a cache in this pool.
+    Keys(u32),
+    /// The step's values, likewise.
+    Values(u32),
+}
+
+/// How the final states of a text's tokens become one embedding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pooling {
+    /// Their mean.
+    Mean,
+    /// The first token's.
+    First,
+    /// The last token's, which alone has seen them all. It is the choice unless the file states another.
+    Last,
+}
+
+/// The input, a block or the output. Its first input is the first output of the stage before it. The output
+/// stage gives the logits, and then the final state that they were made from.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stage {
@@ -78,8 +103,11 @@ pub struct Stage {
     pub sources: Vec<Source>,
     /// For each op, the lane that it belongs to if it works on shards.
     pub lanes: Vec<Option<usize>>,
-    /// For each of the graph's caches, an id if several stages use it. The first of them fills it.
-    pub shared_caches: Vec<Option<u32>>,
+    /// For each of the graph's caches, an id if several stages use it. Each of them stores the same rows there,
+    /// so every device that runs any of them can have a copy of its own.
+    pub shared_caches: Vec<Option<u8>>,
+    /// The inputs and outputs that are sides.
+    pub sides: Vec<(ValueId, Side)>,
 }
 
 /// Caches that share page tables.
@@ -102,8 +130,10 @@ pub struct Model {
     pub vocabulary: u32,
     /// The largest value that passes from one stage to the next.
     pub carried: Shape,
-    /// What the input stage gives to every block, if anything.
-    pub side: Option<Shape>,
+    /// The values that a stage makes for several later ones.
+    pub sides: Vec<(Side, Shape)>,
+    /// How embeddings are made.
+    pub pooling: Pooling,
     /// The pools that its caches name.
     pub pools: Vec<Pool>,
     /// The input, the blocks and the output.
@@ -122,25 +152,32 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     tune(&mut params)?;
     let carried = Shape::floats(RowCount::Tokens, params.width);
 
-    let mut input = Builder::new(file, &params, options, None);
+    let mut sides = Vec::new();
+    let mut input = Builder::new(file, &params, options, None, &mut sides);
     let embedded = blocks::embed(&mut input)?;
     let mut shape = input.shape(embedded);
-    let side = blocks::layer_inputs(&mut input, embedded)?;
-    let side_shape = side.map(|side| input.shape(side));
-    let mut stages = vec![input.finish(Role::Input, [embedded].into_iter().chain(side))?];
-    for layer in (0..params.blocks).map(Some).chain([None]) {
-        let (role, body): (Role, Block) =
-            if layer.is_some() { (Role::Block, block) } else { (Role::Output, blocks::logits) };
-        let mut builder = Builder::new(file, &params, options, layer);
+    blocks::layer_inputs(&mut input, embedded)?;
+    let mut stages = vec![input.finish(Role::Input, [embedded])?];
+    for layer in 0..params.blocks {
+        let mut builder = Builder::new(file, &params, options, Some(layer), &mut sides);
         let x = builder.input(shape)?;
-        builder.side =
-            side_shape.filter(|_| layer.is_some()).map(|shape| builder.input(shape)).transpose()?;
-        let result = body(&mut builder, x)?;
+        let result = block(&mut builder, x)?;
         shape = builder.shape(result);
-        stages.push(builder.finish(role, [result])?);
+        stages.push(builder.finish(Role::Block, [result])?);
     }
+    let mut output = Builder::new(file, &params, options, None, &mut sides);
+    let x = output.input(shape)?;
+    let state = blocks::norm(&mut output, x, params.output_norm)?;
+    let logits = blocks::logits(&mut output, state)?;
+    stages.push(output.finish(Role::Output, [logits, state])?);
+
     let (trained_context, vocabulary) = (params.trained_context, params.vocabulary);
     let windowed = params.window.map(|window| Pool { window: Some(window.positions) });
     let pools = [Pool { window: None }].into_iter().chain(windowed).collect();
-    Ok(Model { architecture, trained_context, vocabulary, carried, side: side_shape, pools, stages })
+    let pooling = match params.keys.find::<u32>("pooling_type")? {
+        Some(1) => Pooling::Mean,
+        Some(2) => Pooling::First,
+        _ => Pooling::Last,
+    };
+    Ok(Model { architecture, trained_context, vocabulary, carried, sides, pooling, pools, stages })
 }

@@ -45,11 +45,13 @@ impl Rope {
         let (context, pairs) = (f64::from(original_context(keys)?), self.frequencies.len() as f64);
         let pair_that_turns =
             |times: f32| pairs * (context / (f64::from(times) * TAU)).ln() / f64::from(base).ln();
-        let start =
-            pair_that_turns(keys.factor("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0)).floor().max(0.0);
-        let end = pair_that_turns(keys.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0))
-            .ceil()
-            .min(2.0 * pairs - 1.0);
+        let mut start = pair_that_turns(keys.factor("rope.scaling.yarn_beta_fast")?.unwrap_or(32.0));
+        let mut end = pair_that_turns(keys.factor("rope.scaling.yarn_beta_slow")?.unwrap_or(1.0));
+        // llama.cpp always rounds the ramp to whole pairs. gpt-oss was trained without, which `convert` records.
+        if keys.find("rope.scaling.yarn_truncate")?.unwrap_or(true) {
+            (start, end) = (start.floor(), end.ceil());
+        }
+        let (start, end) = (start.max(0.0), end.min(2.0 * pairs - 1.0));
         for (pair, frequency) in (0..).zip(&mut self.frequencies) {
             let stretched = ((f64::from(pair) - start) / (end - start).max(0.001)).clamp(0.0, 1.0) as f32;
             *frequency *= 1.0 - stretched + stretched / factor;

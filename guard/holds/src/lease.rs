@@ -28,6 +28,11 @@ impl Lease {
         Ok(lease)
     }
 
+    /// The holds, as they are recorded.
+    pub fn holds(&self) -> &[Hold] {
+        &self.record.holds
+    }
+
     /// Says that `used` of what is held on `device` is already missing from free memory.
     ///
     /// `device` is spelled as it was recorded, in any case. Several holds on it are filled in order, each up to

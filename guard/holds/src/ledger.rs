@@ -11,6 +11,23 @@ use crate::process::{Identity, Stat, anonymous_memory};
 use crate::usage::{Live, measure};
 use crate::{Error, Lease, nvidia};
 
+/// The holds of one lease.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Held {
+    /// The holder, if it is among the processes that this one can see.
+    pub process: Option<u32>,
+    /// What it holds.
+    pub holds: Vec<Hold>,
+}
+
+impl Held {
+    /// The holds of all these leases.
+    pub fn holds(leases: Vec<Self>) -> Vec<Hold> {
+        leases.into_iter().flat_map(|lease| lease.holds).collect()
+    }
+}
+
 /// The holds of every process that uses one folder.
 #[derive(Clone, Debug)]
 pub struct Ledger {
@@ -27,6 +44,11 @@ impl Ledger {
     ///
     /// Ask for free memory after this, so that what a holder takes in between is charged twice and not missed.
     pub fn holds(&self) -> Result<Vec<Hold>, Error> {
+        self.held().map(Held::holds)
+    }
+
+    /// The same, with their holders.
+    pub fn held(&self) -> Result<Vec<Held>, Error> {
         live_holds(&self.folder, false)
     }
 
@@ -58,6 +80,11 @@ pub struct Locked {
 impl Locked {
     /// The live holds, as [`Ledger::holds`] gives them.
     pub fn holds(&self) -> Result<Vec<Hold>, Error> {
+        self.held().map(Held::holds)
+    }
+
+    /// The same, with their holders.
+    pub fn held(&self) -> Result<Vec<Held>, Error> {
         live_holds(&self.folder, true)
     }
 
@@ -76,7 +103,7 @@ impl Drop for Locked {
 }
 
 /// Reads the live entries and removes the dead. One with no record may be half made, unless we have the lock.
-fn live_holds(folder: &Path, locked: bool) -> Result<Vec<Hold>, Error> {
+fn live_holds(folder: &Path, locked: bool) -> Result<Vec<Held>, Error> {
     let own = Identity::own();
     let mut live = Vec::new();
     for entry in Entry::list(folder)? {
@@ -90,5 +117,5 @@ fn live_holds(folder: &Path, locked: bool) -> Result<Vec<Hold>, Error> {
     // In a container, the driver's pids may be those of strangers.
     let cards = || if own.is_some_and(|own| own.has_machine_pids()) { nvidia::cards() } else { Vec::new() };
     measure(&mut live, Stat::all, anonymous_memory, cards);
-    Ok(live.into_iter().flat_map(|live| live.record.holds).collect())
+    Ok(live.into_iter().map(|live| Held { process: live.pid, holds: live.record.holds }).collect())
 }

@@ -12,5 +12,6 @@ mod usage;
 
 pub use error::Error;
 pub use lease::Lease;
-pub use ledger::{Ledger, Locked};
+pub use ledger::{Held, Ledger, Locked};
+pub use process::anonymous_memory;
 pub use record::LONGEST_LABEL;

@@ -129,7 +129,7 @@ impl Identity {
 }
 
 /// A process's resident anonymous memory, with a page that forks share divided among them. 0 if unknown.
-pub(crate) fn anonymous_memory(pid: u32) -> Bytes {
+pub fn anonymous_memory(pid: u32) -> Bytes {
     fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).map_or(Bytes::ZERO, |text| anonymous_in(&text))
 }
 

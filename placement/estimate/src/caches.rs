@@ -1,7 +1,7 @@
 //! What each block remembers of the past: keys and values, a latent, or recurrent state.
 
 use plimsoll_gguf::{Encoding, Tensor, Value};
-use plimsoll_placement::{Bytes, CacheCost, CacheType, Request, Units};
+use plimsoll_placement::{Bytes, CacheCost, CacheType, Request};
 
 use crate::Error;
 use crate::family::Family;
@@ -54,7 +54,7 @@ pub(crate) fn caches(
             caches = sizes.pages(index, kv_heads[index], windows[index], request)?;
         }
         if recurrent {
-            let units = Units::Fixed(request.parallel);
+            let units = request.states();
             caches.extend(state.iter().map(|&unit| CacheCost { unit, units, granule: 1 }));
         }
         Ok(caches)
@@ -100,16 +100,12 @@ impl HeadSizes {
         window: Option<u64>,
         request: &Request,
     ) -> Result<Vec<CacheCost>, Error> {
-        // A step's tokens all need their own windows, and the span may start anywhere in a page.
-        let most = window.map(|window| {
-            let each = (window + u64::from(request.ubatch)).div_ceil(PAGE.into()) + 1;
-            (each * u64::from(request.parallel)).try_into().unwrap_or(u32::MAX)
-        });
+        let units = request.pages(PAGE, window.map(|window| window.try_into().unwrap_or(u32::MAX)));
         let pool = |flag: &'static str, cache_type: CacheType, heads: u64, head: u64| {
             let encoding = encoding(cache_type);
             let bytes = encoding.bytes_for(head).ok_or(Error::CacheType { flag, encoding, head })?;
             let unit = Bytes(bytes) * heads * PAGE.into();
-            Ok::<_, Error>(CacheCost { unit, units: Units::Pages { tokens: PAGE, most }, granule: 1 })
+            Ok::<_, Error>(CacheCost { unit, units, granule: 1 })
         };
         let of_keys = |heads, head| pool("--cache-type-k", request.cache_type_k, heads, head);
         if let Some(latent) = self.latent {

@@ -1,6 +1,6 @@
 //! What a list of choices comes to, worked out from the table's public fields alone.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use plimsoll_placement::{Choice, Home, Request, Table, Units};
 
@@ -25,12 +25,14 @@ pub fn fewest_slots(table: &Table, choices: &[usize]) -> Vec<u32> {
 /// Weights, KV and scratch on one device.
 pub fn usage(table: &Table, choices: &[usize], slots: &[u32], context: u32, device: usize) -> [u64; 3] {
     let (mut weights, mut kv, mut scratch, mut shared) = (0, 0, 0, BTreeMap::new());
+    let mut seen = BTreeSet::new();
     for choice in chosen(table, choices) {
         let charge = &choice.charges[device];
         weights += charge.weights.0;
         scratch = scratch.max(charge.scratch.0);
         shared.extend(charge.shared.iter().map(|(id, size)| (id, size.0)));
-        for cache in &charge.caches {
+        let first_seen = charge.shared_caches.iter().filter(|(id, _)| seen.insert(*id));
+        for cache in charge.caches.iter().chain(first_seen.map(|(_, cache)| cache)) {
             let units = match cache.units {
                 Units::Fixed(count) => count,
                 Units::Pages { tokens, most: None } => context.div_ceil(tokens),

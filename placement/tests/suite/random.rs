@@ -50,6 +50,14 @@ fn model(rng: &mut Rng, most_blocks: usize) -> Model {
             _ => per_token(unit),
         });
     }
+    if one_in(rng, 4) {
+        // The later blocks take turns between two caches.
+        let (first, caches) =
+            (rng.usize(..model.blocks().len()), [0, 1].map(|_| per_token(Bytes(rng.u64(1..8192)))));
+        for (index, block) in model.blocks().iter_mut().enumerate().skip(first) {
+            (block.caches, block.shared_caches) = (Vec::new(), vec![(index as u8 % 2, caches[index % 2])]);
+        }
+    }
     if one_in(rng, 3) { model.tied(size(rng, 64)) } else { model }
 }
 

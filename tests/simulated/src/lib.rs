@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+mod tally;
+
 use std::env;
 use std::fs::File;
 use std::io::Write;
@@ -12,6 +14,8 @@ use plimsoll_backend_api::plugin::{self, Backend, Device, Place};
 use plimsoll_backend_api::{Address, Bindings, BufferId, DeviceInfo, DeviceKind, Error, ErrorKind, Limits};
 use plimsoll_backend_api::{ProgramId, Result, Rows, Step, WeightLayout, export_backend};
 use plimsoll_placement::Bytes;
+
+use crate::tally::Tally;
 
 export_backend!(plugin::table::<Simulated>);
 
@@ -55,6 +59,12 @@ fn log(event: &str) {
         env::var_os("PLIMSOLL_SIMULATED_LOG").map(|path| File::options().create(true).append(true).open(path))
     {
         let _ = writeln!(file, "{event}");
+    }
+}
+
+fn trace(event: &str) {
+    if env::var_os("PLIMSOLL_SIMULATED_TRACE").is_some() {
+        log(event);
     }
 }
 
@@ -129,8 +139,9 @@ impl Backend for Simulated {
                 kind,
                 spec.text("without").unwrap_or("all"),
             );
-            info.free = spec.size("free")?.unwrap_or(0);
-            info.total = spec.size("total")?.unwrap_or(info.free);
+            let unused = spec.size("free")?.unwrap_or(0);
+            (info.free, info.total) =
+                (unused.saturating_sub(tally::used(&info.id)), spec.size("total")?.unwrap_or(unused));
             (info.reserve, info.bandwidth) =
                 (spec.size("reserve")?.unwrap_or(0), spec.size("bandwidth")?.unwrap_or(0));
             info.uuid = spec.text("uuid").unwrap_or_default().into();
@@ -151,6 +162,8 @@ impl Backend for Simulated {
             spec.ok_or_else(|| Error::new(ErrorKind::DEVICE, "the driver refused").with_native(101))?;
         Ok(Gpu {
             cpu: Arc::new(Mutex::new(CPU.open("CPU", &cpu_profile()?, threads)?)),
+            id: id.into(),
+            _reserve: Tally::new(id, spec.size("reserve")?.unwrap_or(0)),
             spec,
             allocations: 0,
         })
@@ -159,20 +172,26 @@ impl Backend for Simulated {
 
 struct Gpu {
     cpu: Arc<Mutex<host::Device>>,
+    id: String,
+    _reserve: Tally,
     spec: Spec,
     allocations: u64,
 }
 
-struct Buffer(BufferId, Arc<Mutex<host::Device>>);
+struct Buffer {
+    id: BufferId,
+    cpu: Arc<Mutex<host::Device>>,
+    _tally: Tally,
+}
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let _ = self.1.lock().map(|mut cpu| cpu.free(self.0));
+        let _ = self.cpu.lock().map(|mut cpu| cpu.free(self.id));
     }
 }
 
 fn address(place: &Place<'_, Buffer>) -> Address {
-    place.buffer.0.at(place.offset)
+    place.buffer.id.at(place.offset)
 }
 
 impl Gpu {
@@ -180,9 +199,8 @@ impl Gpu {
         self.cpu.lock().expect("no call panics while it holds the lock")
     }
 
-    fn left_of(&self, capacity: Option<u64>) -> Result<u64> {
-        let spent = self.cpu().memory()?.allocated + self.spec.size("reserve")?.unwrap_or(0);
-        Ok(capacity.unwrap_or(0).saturating_sub(spent))
+    fn left_of(&self, capacity: Option<u64>) -> u64 {
+        capacity.unwrap_or(0).saturating_sub(tally::used(&self.id))
     }
 }
 
@@ -192,23 +210,28 @@ impl Device for Gpu {
     type Program = ProgramId;
 
     fn free_memory(&mut self) -> Result<u64> {
-        self.left_of(self.spec.size("free")?)
+        Ok(self.left_of(self.spec.size("free")?))
     }
 
     fn alloc(&mut self, bytes: u64) -> Result<Buffer> {
         self.allocations += 1;
         let (bytes, left) = (
             bytes.next_multiple_of(GRANULE),
-            self.left_of(self.spec.size("shrinks")?.or(self.spec.size("free")?))?,
+            self.left_of(self.spec.size("shrinks")?.or(self.spec.size("free")?)),
         );
         if bytes > left || self.spec.size("alloc-fails")? == Some(self.allocations) {
             return Err(Error::new(ErrorKind::OUT_OF_MEMORY, format!("out of memory for {bytes} bytes"))
                 .with_native(2));
         }
-        Ok(Buffer(self.cpu().alloc(bytes)?, Arc::clone(&self.cpu)))
+        Ok(Buffer {
+            id: self.cpu().alloc(bytes)?,
+            cpu: Arc::clone(&self.cpu),
+            _tally: Tally::new(&self.id, bytes),
+        })
     }
 
     fn load_weight(&mut self, weight: &Weight, place: Place<'_, Buffer>, rows: &Rows<'_>) -> Result<()> {
+        trace(&format!("load {} {}", self.id, u64::from(rows.count) * weight.row_bytes() as u64));
         self.cpu().load_weight(weight, address(&place), rows)
     }
 
@@ -218,6 +241,7 @@ impl Device for Gpu {
 
     fn submit(&mut self, programs: &[&ProgramId], step: &Step<'_>) -> Result<()> {
         assert!(self.spec.text("panics").is_none(), "as it was told to");
+        trace(&format!("submit {}", self.id));
         self.cpu().submit(&programs.iter().map(|&&program| program).collect::<Vec<_>>(), step)
     }
 
@@ -226,6 +250,7 @@ impl Device for Gpu {
     }
 
     fn read(&mut self, place: Place<'_, Buffer>, bytes: &mut [u8]) -> Result<()> {
+        trace(&format!("read {}", self.id));
         self.cpu().read(address(&place), bytes)
     }
 }

@@ -165,9 +165,9 @@ fn a_closed_pipe_ends_quietly() {
 #[test]
 fn a_factor_that_would_be_ignored_is_refused() {
     let (sandbox, mut contents) = (Sandbox::empty(), Spec::llama().contents());
-    contents.tensors.push(TensorSpec::new("blk.1.ffn_up.scale", &[1], Encoding::F32).unwrap());
+    contents.tensors.push(TensorSpec::new("token_embd.scale", &[1], Encoding::F32).unwrap());
     contents.write_sparse(&sandbox.path("m.gguf")).unwrap();
-    sandbox.run("run m.gguf -p a").fails(4, "\"blk.1.ffn_up.scale\" is not supported");
+    sandbox.run("run m.gguf -p a").fails(4, "\"token_embd.scale\" is not supported");
 }
 
 #[test]

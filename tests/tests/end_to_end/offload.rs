@@ -40,7 +40,7 @@ fn tensor_parallelism_divides_each_layer_by_the_shares() {
             let (logits, plan) = sandbox.logits(40, &format!("-sm tensor -ts 3,1 -c 128 {flags}"));
             let error = relative_error(&logits, &expected);
             assert!(error < 1e-3 && plan["tensor_parallel"] == true, "{name} {flags}: {error}");
-            // Recurrent and latent layers stay whole, and Gemma 4's two KV heads do not divide so.
+            // Latent layers stay whole, and two key heads, or a small state, do not divide so.
             let whole =
                 ["qwen35", "lfm2", "deepseek2", "gemma4"].iter().any(|family| name.starts_with(family));
             assert!(whole || bytes(&plan, 1, "kv") == 3 * bytes(&plan, 2, "kv"), "{name}: {plan}");

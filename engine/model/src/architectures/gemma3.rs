@@ -24,7 +24,7 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let x = attend(b, x)?;
-    let change = normed_network(b, x, "post_ffw_norm")?;
+    let change = normed_network(b, x)?;
     residual(b, x, change)
 }
 
@@ -33,9 +33,9 @@ pub(super) fn attend(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     mix_tokens(b, x, |b, x| attention(b, x).and_then(|change| norm(b, change, "post_attention_norm")))
 }
 
-/// The dense network between its norms, of which the second is called `after`.
-pub(super) fn normed_network(b: &mut Builder<'_>, x: ValueId, after: &str) -> Result<ValueId> {
+/// The dense network between its norms.
+pub(super) fn normed_network(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let normed = norm(b, x, "ffn_norm")?;
-    let change = dense(b, normed)?;
-    norm(b, change, after)
+    let change = dense(b, normed).and_then(|parts| b.sum(parts))?;
+    norm(b, change, "post_ffw_norm")
 }

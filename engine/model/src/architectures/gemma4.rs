@@ -4,11 +4,11 @@
 use plimsoll_backend_api::graph::{Activation, Op, ValueId};
 
 use super::gemma3::{attend, normed_network};
-use crate::Result;
-use crate::blocks::{experts, narrow_if_last, norm, residual};
+use crate::blocks::{dense, experts, narrow_if_last, norm, residual, route};
 use crate::builder::Builder;
 use crate::params::{MOST_HEADS, Params};
 use crate::rope::Rope;
+use crate::{Result, Side};
 
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     let keys = params.keys;
@@ -31,13 +31,10 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let x = attend(b, x)?;
-    let change = if b.has(&b.name("ffn_gate_inp", "weight")) {
-        both_networks(b, x)?
-    } else {
-        normed_network(b, x, "post_ffw_norm")?
-    };
+    let change =
+        if b.has(&b.name("ffn_gate_inp", "weight")) { both_networks(b, x)? } else { normed_network(b, x)? };
     let x = residual(b, x, change)?;
-    let x = b.side.map_or(Ok(x), |all| add_layer_input(b, x, all))?;
+    let x = b.take(Side::LayerInputs)?.map_or(Ok(x), |all| add_layer_input(b, x, all))?;
     let factor = b.optional_vector(&b.name("layer_output_scale", "weight"), 1, 0..1)?;
     factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor, choices: None, bias: None }))
 }
@@ -57,13 +54,14 @@ fn add_layer_input(b: &mut Builder<'_>, x: ValueId, all: ValueId) -> Result<Valu
 /// The router has a norm of its own, and sees the block's input and not the experts'.
 fn both_networks(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let Params { width, epsilon, experts: count, .. } = *b.params;
-    let dense = normed_network(b, x, "post_ffw_norm_1")?;
     let gains = Some(b.table(&b.name("ffn_gate_inp", "scale"), &[width], false)?);
     let seen = b.op(Op::RmsNorm { x, group: width, gains, epsilon })?;
     let logits = b.multiply(seen, b.matrix("ffn_gate_inp", width, count, 0)?, 1.0 / (width as f32).sqrt())?;
-    let normed = norm(b, x, "pre_ffw_norm_2")?;
-    let routed = experts(b, normed, logits)?;
-    let routed = norm(b, routed, "post_ffw_norm_2")?;
+    let choices = route(b, logits)?;
+    let (for_dense, for_experts) = (norm(b, x, "ffn_norm")?, norm(b, x, "pre_ffw_norm_2")?);
+    let (dense, routed) = (dense(b, for_dense)?, experts(b, for_experts, choices)?);
+    let dense = b.sum(dense).and_then(|sum| norm(b, sum, "post_ffw_norm_1"))?;
+    let routed = b.sum(routed).and_then(|sum| norm(b, sum, "post_ffw_norm_2"))?;
     let sum = b.op(Op::Add { a: dense, b: routed, scale: 1.0 })?;
     norm(b, sum, "post_ffw_norm")
 }

@@ -5,10 +5,11 @@ use std::ops::Range;
 use plimsoll_backend_api::graph::{Activation, Cache, Op, ValueId};
 
 use super::norm_groups;
-use crate::builder::{Builder, Matrix};
+use crate::builder::Builder;
+use crate::matrix::Matrix;
 use crate::params::{MOST_HEADS, Params};
 use crate::rope::{Rope, original_context};
-use crate::{Error, Result};
+use crate::{Error, Result, Side};
 
 /// One block's attention, before it is divided.
 struct Layer<'a> {
@@ -23,7 +24,7 @@ struct Layer<'a> {
     /// Whether its caches are also other blocks'.
     shared: bool,
     to_q: Matrix,
-    /// Absent in a block that reads another's caches.
+    /// Absent in a block that takes another's keys and values.
     to_k: Option<Matrix>,
     /// Also absent where the values are the keys.
     to_v: Option<Matrix>,
@@ -36,7 +37,7 @@ pub(crate) fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
         return layer.build(b, x, &(0..layer.kv_heads));
     }
     let step = layer.output.column_step(layer.heads / layer.kv_heads * layer.value_size);
-    b.divided(layer.kv_heads, step, |b, own| layer.build(b, x, own))
+    b.divided(layer.kv_heads, step, |b, own| layer.build(b, x, own)).and_then(|parts| b.sum(parts))
 }
 
 impl<'a> Layer<'a> {
@@ -112,22 +113,27 @@ impl<'a> Layer<'a> {
         };
         let (k, v) = (project(&self.to_k, key_size)?, project(&self.to_v, value_size)?);
         let norm = |x: ValueId| Op::RmsNorm { x, group: value_size, gains: None, epsilon };
-        let v = v.or(k).map(|v| if normed_values { b.op(norm(v)) } else { Ok(v) }).transpose()?;
+        let mut v = v.or(k).map(|v| if normed_values { b.op(norm(v)) } else { Ok(v) }).transpose()?;
         let slice = |start: u32, len: u32| Op::Slice { x: queries, group: query_size, start, len };
         let q = if gated_attention { b.op(slice(0, key_size))? } else { queries };
         let mut q = self.prepare(b, q, "attn_q_norm")?;
-        let k = k.map(|k| self.prepare(b, k, "attn_k_norm")).transpose()?;
+        let mut k = k.map(|k| self.prepare(b, k, "attn_k_norm")).transpose()?;
         if let Some((growth, period)) = b.params.temperature {
             q = b.op(Op::Temperature { x: q, growth, period })?;
         }
 
         let (pool, count) = (u32::from(window.is_some()), own.len() as u32);
-        let keys = b.paged_cache(
-            Cache::paged(pool, b.options.keys, count, key_size),
-            self.shared.then_some(2 * pool),
-        )?;
+        for (side, value) in [(Side::Keys(pool), &mut k), (Side::Values(pool), &mut v)] {
+            match *value {
+                Some(made) if self.shared => b.give(side, made),
+                Some(_) => {}
+                None => *value = b.take(side)?,
+            }
+        }
+        let id = self.shared.then_some(2 * pool as u8);
+        let keys = b.paged_cache(Cache::paged(pool, b.options.keys, count, key_size), id)?;
         let values = Cache::paged(pool, b.options.values, count, value_size);
-        let values = Some(b.paged_cache(values, self.shared.then_some(2 * pool + 1))?);
+        let values = Some(b.paged_cache(values, id.map(|id| id + 1))?);
         let sinks = b.optional_vector(
             &b.name("attn_sinks", "weight"),
             self.heads,

@@ -6,16 +6,16 @@ mod recurrent;
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use plimsoll_backend_api::graph::{Op, ValueId};
+use plimsoll_backend_api::graph::{Activation, Op, ValueId};
 
 pub(crate) use attention::{attention, rotate};
-use feed_forward::shared_expert;
-pub(crate) use feed_forward::{dense, experts};
+pub(crate) use feed_forward::{dense, experts, route};
+use feed_forward::{shared_expert, shared_gate};
 pub(crate) use recurrent::{delta_rule, gated_convolution};
 
 use crate::builder::Builder;
 use crate::params::Params;
-use crate::{Block, Result};
+use crate::{Block, Result, Side};
 
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
@@ -26,10 +26,10 @@ pub(crate) fn embed(b: &mut Builder<'_>) -> Result<ValueId> {
 }
 
 /// Each block's own embedding of a token, side by side: a row of a table, plus a projection of the main embedding.
-pub(crate) fn layer_inputs(b: &mut Builder<'_>, embedded: ValueId) -> Result<Option<ValueId>> {
+pub(crate) fn layer_inputs(b: &mut Builder<'_>, embedded: ValueId) -> Result<()> {
     let Params { width, vocabulary, blocks, layer_input, .. } = *b.params;
     if layer_input == 0 {
-        return Ok(None);
+        return Ok(());
     }
     let table = b.table("per_layer_token_embd.weight", &[layer_input * blocks, vocabulary], false)?;
     let rows = b.op(Op::Embed { table, scale: (layer_input as f32).sqrt() * FRAC_1_SQRT_2 })?;
@@ -39,11 +39,12 @@ pub(crate) fn layer_inputs(b: &mut Builder<'_>, embedded: ValueId) -> Result<Opt
         1.0 / (width as f32).sqrt(),
     )?;
     let projected = norm_groups(b, projected, "per_layer_proj_norm", layer_input)?;
-    b.op(Op::Add { a: rows, b: projected, scale: FRAC_1_SQRT_2 }).map(Some)
+    let all = b.op(Op::Add { a: rows, b: projected, scale: FRAC_1_SQRT_2 })?;
+    b.give(Side::LayerInputs, all);
+    Ok(())
 }
 
 pub(crate) fn logits(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    let x = norm(b, x, b.params.output_norm)?;
     let matrix = b.matrix(
         if b.has(OUTPUT) { "output" } else { "token_embd" },
         b.params.width,
@@ -85,15 +86,22 @@ pub(crate) fn feed_forward(b: &mut Builder<'_>, mut x: ValueId) -> Result<ValueI
     let normed = norm(b, x, b.params.ffn_norm)?;
     let leading = b.params.keys.get("leading_dense_block_count", Some(0), 0..=u32::MAX)?;
     if b.params.experts == 0 || b.layer.is_some_and(|layer| layer < leading) {
-        let change = dense(b, normed)?;
+        let change = dense(b, normed).and_then(|parts| b.sum(parts))?;
         return residual(b, x, change);
     }
-    if let Some(shared) = shared_expert(b, normed)? {
-        x = residual(b, x, shared)?;
+    // The router comes first, so that a GPU can run the shared expert while the host runs the others.
+    let logits = b.project(normed, b.matrix("ffn_gate_inp", b.params.width, b.params.experts, 0)?, None)?;
+    let choices = route(b, logits)?;
+    let (gate, shared) = (shared_gate(b, normed)?, shared_expert(b, normed)?);
+    let routed = experts(b, normed, choices)?;
+    if let Some(parts) = shared {
+        let change = b.sum(parts)?;
+        let gated = |gate: ValueId| Op::Gate { gate, up: Some(change), activation: Activation::Sigmoid };
+        let change = gate.map_or(Ok(change), |gate| b.op(gated(gate)))?;
+        x = residual(b, x, change)?;
     }
     let scale = b.params.residual_scale * b.params.keys.factor("expert_weights_scale")?.unwrap_or(1.0);
-    let logits = b.project(normed, b.matrix("ffn_gate_inp", b.params.width, b.params.experts, 0)?, None)?;
-    let routed = experts(b, normed, logits)?;
+    let routed = b.sum(routed)?;
     b.op(Op::Add { a: x, b: routed, scale })
 }
 

@@ -1,0 +1,155 @@
+//! Matrices of the file with what belongs to them, their shards, and the products with them.
+
+use std::ops::Range;
+
+use plimsoll_backend_api::graph::{Op, ValueId, Weight, WeightId};
+use plimsoll_gguf::Tensor;
+
+use crate::builder::Builder;
+use crate::{Result, Source};
+
+/// A matrix of the file, or one for each expert, narrowed to the shard that is wanted.
+#[derive(Clone)]
+pub(crate) struct Matrix {
+    source: Source,
+    experts: u32,
+    bias: Option<Tensor>,
+    /// What some quantizers keep beside a matrix, or beside each expert, to multiply its product by.
+    factor: Option<Tensor>,
+}
+
+impl Matrix {
+    pub(crate) fn rows(&self, units: &Range<u32>, unit: u32) -> Self {
+        let first = self.source.rows.start;
+        let rows = first + units.start * unit..first + units.end * unit;
+        Self { source: Source { rows, ..self.source.clone() }, ..self.clone() }
+    }
+
+    /// Of the shards whose products are summed, only the first has the bias.
+    pub(crate) fn columns(&self, units: &Range<u32>, unit: u32) -> Self {
+        let columns = units.start * unit..units.end * unit;
+        let bias = self.bias.clone().filter(|_| units.start == 0);
+        Self { source: Source { columns, ..self.source.clone() }, bias, ..self.clone() }
+    }
+
+    pub(crate) fn height(&self) -> u32 {
+        self.source.rows.len() as u32
+    }
+
+    /// The same as one matrix for each head, all of which every token uses.
+    pub(crate) fn for_heads(self) -> Self {
+        Self { source: Source { routed: false, ..self.source }, ..self }
+    }
+
+    pub(crate) fn with_bias(self, bias: Tensor) -> Self {
+        Self { bias: Some(bias), ..self }
+    }
+
+    /// The fewest units of `unit` columns that are whole blocks.
+    pub(crate) fn column_step(&self, unit: u32) -> u32 {
+        let block = self.source.tensor.encoding().block_values() as u32;
+        (1..=block).find(|count| (count * unit).is_multiple_of(block)).unwrap_or(block)
+    }
+}
+
+impl Builder<'_> {
+    /// The matrix `stem`, with its bias if the file has one; or one matrix for each of `experts`.
+    pub(crate) fn matrix(&self, stem: &str, columns: u32, rows: u32, experts: u32) -> Result<Matrix> {
+        let shape = &[columns, rows, experts][..if experts == 0 { 2 } else { 3 }];
+        let source = Source {
+            tensor: self.tensor(&self.name(stem, "weight"), shape)?,
+            rows: 0..rows,
+            columns: 0..columns,
+            routed: experts > 0,
+        };
+        let bias = Some(self.name(stem, "bias")).filter(|name| self.has(name));
+        let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?;
+        Ok(Matrix { source, experts, bias, factor: self.factor(stem, experts)? })
+    }
+
+    /// Whether the factor of `stem` is the router's business. The last factor of an expert can join its weight,
+    /// unless a bias follows it. Gemma 4 gives the name of the router's own factor to the gains of a norm.
+    pub(crate) fn router_applies(&self, stem: &str) -> bool {
+        stem == "ffn_gate_inp" || (stem == "ffn_down_exps" && !self.has(&self.name(stem, "bias")))
+    }
+
+    fn factor(&self, stem: &str, experts: u32) -> Result<Option<Tensor>> {
+        let name = Some(self.name(stem, "scale")).filter(|name| self.has(name) && !self.router_applies(stem));
+        name.map(|name| self.tensor(&name, &[experts.max(1)])).transpose()
+    }
+
+    /// Matrices with these names and heights. If the first is absent, they lie one under another in `fused`.
+    pub(crate) fn matrices<const N: usize>(
+        &self,
+        fused: &str,
+        parts: [(&str, u32); N],
+        columns: u32,
+        experts: u32,
+    ) -> Result<[Matrix; N]> {
+        let has = |stem: &str| self.has(&self.name(stem, "weight"));
+        let height = parts.iter().map(|(_, rows)| rows).sum();
+        let whole = (!has(parts[0].0) && has(fused))
+            .then(|| self.matrix(fused, columns, height, experts))
+            .transpose()?;
+        let mut matrices: Vec<Matrix> = Vec::new();
+        for (stem, rows) in parts {
+            let first = matrices.iter().map(Matrix::height).sum();
+            matrices.push(match &whole {
+                Some(whole) => Matrix {
+                    factor: self.factor(stem, experts)?.or_else(|| whole.factor.clone()),
+                    ..whole.rows(&(first..first + rows), 1)
+                },
+                None => self.matrix(stem, columns, rows, experts)?,
+            });
+        }
+        Ok(std::array::from_fn(|index| matrices[index].clone()))
+    }
+
+    fn bias(&mut self, matrix: &Matrix) -> Result<Option<WeightId>> {
+        let (rows, columns) = (0..matrix.experts.max(1), matrix.source.rows.clone());
+        matrix
+            .bias
+            .clone()
+            .map(|tensor| self.declare(Source { tensor, rows, columns, routed: false }, Weight::table))
+            .transpose()
+    }
+
+    pub(crate) fn multiply(&mut self, x: ValueId, matrix: Matrix, scale: f32) -> Result<ValueId> {
+        self.product(x, matrix, None, scale)
+    }
+
+    /// Multiplies by a plain matrix, or by the experts that `choices` names.
+    pub(crate) fn project(
+        &mut self,
+        x: ValueId,
+        matrix: Matrix,
+        choices: Option<ValueId>,
+    ) -> Result<ValueId> {
+        self.product(x, matrix, choices, 1.0)
+    }
+
+    fn product(
+        &mut self,
+        x: ValueId,
+        matrix: Matrix,
+        choices: Option<ValueId>,
+        scale: f32,
+    ) -> Result<ValueId> {
+        let bias = self.bias(&matrix)?;
+        let Matrix { source, experts, factor, .. } = matrix;
+        // The bias comes after the factor.
+        let early = bias.filter(|_| factor.is_none());
+        let weight =
+            self.declare(source, |encoding, columns, rows| Weight::routed(encoding, columns, rows, experts))?;
+        let x = self.op(match choices {
+            Some(choices) => Op::ExpertMatMul { x, choices, weight, bias: early },
+            None => Op::MatMul { x, weight, scale, bias: early },
+        })?;
+        let Some(tensor) = factor else { return Ok(x) };
+        let factor = self.declare(
+            Source { tensor, rows: 0..1, columns: 0..experts.max(1), routed: false },
+            Weight::table,
+        )?;
+        self.op(Op::Scale { x, factor, choices, bias })
+    }
+}

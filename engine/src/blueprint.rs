@@ -1,0 +1,322 @@
+//! One placement as a list of buffers and a list of tasks, before any device is touched.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use plimsoll_backend_api::Bindings;
+use plimsoll_backend_api::graph::{Op, Shape, ValueId, Weight};
+use plimsoll_backend_api::host::Lowered;
+use plimsoll_guard::Priced;
+use plimsoll_model::{Side, Source, Stage};
+use plimsoll_placement::{Bytes, HOST, Placement};
+
+use crate::cut::Piece;
+use crate::handover::Handed;
+use crate::layout::{Layout, Placed};
+use crate::loan::Loan;
+use crate::price::Residence;
+
+/// A buffer's index, and an offset in it.
+pub(crate) type Spot = (usize, u64);
+
+/// What a buffer is for. Two buffers of one size with equal contents can stand for each other.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Contents {
+    Scratch,
+    /// Pages of this pool, or recurrent state, in units of this size.
+    Cache {
+        pool: Option<u32>,
+        unit: u64,
+    },
+    /// A whole tensor in the mapped file.
+    Mapped(Source),
+    /// Weights at their offsets.
+    Weights(Vec<(u64, Weight, Source)>),
+    /// The slots of streamed experts.
+    Slots,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Buffer {
+    pub(crate) device: usize,
+    pub(crate) bytes: Bytes,
+    pub(crate) contents: Contents,
+}
+
+/// A tensor whose experts are read from the file as they are needed.
+pub(crate) struct Stream<'a> {
+    pub(crate) weight: Weight,
+    pub(crate) source: &'a Source,
+    pub(crate) class: usize,
+    pub(crate) table: Spot,
+}
+
+/// Where a step's choices of experts are on the host.
+#[derive(Clone, Copy)]
+pub(crate) struct Choices<A> {
+    pub(crate) at: A,
+    pub(crate) shape: Shape,
+}
+
+/// As [`Action`](crate::schedule::Action), with no addresses or programs yet.
+pub(crate) enum Task<'a> {
+    Run { lowered: &'a Lowered, bindings: Bindings<Spot> },
+    Copy { from: Spot, to: Spot, shape: Shape },
+    Fetch { choices: Choices<Spot>, streams: Range<usize> },
+    Upload { choices: Choices<Spot>, weight: Weight, source: &'a Source, to: Spot },
+    Either { from: u32, shape: Shape, long: Vec<Task<'a>>, short: Vec<Task<'a>> },
+}
+
+pub(crate) struct Blueprint<'a> {
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) tasks: Vec<Task<'a>>,
+    pub(crate) streams: Vec<Stream<'a>>,
+    /// For each class of streamed experts that has slots, their buffer and their number.
+    pub(crate) classes: Vec<Option<(usize, u32)>>,
+    /// The outputs of the last stage.
+    pub(crate) results: Vec<Spot>,
+    layout: &'a Layout,
+    context: u32,
+    /// Each device's scratch buffer.
+    scratch: Vec<Option<usize>>,
+    /// By device and id, the tensors and the caches that stages share.
+    shared: HashMap<(usize, u8), usize>,
+    shared_caches: HashMap<(usize, u8), usize>,
+    /// Every place where each side is, the one where it was made first.
+    sides: HashMap<Side, Vec<Spot>>,
+}
+
+/// Pieces that do not wait for one another. All their inputs are copied before any of them runs, and the host's
+/// run last, so the devices work at the same time.
+#[derive(Default)]
+struct Wave<'a> {
+    made: Vec<ValueId>,
+    copies: Vec<Task<'a>>,
+    on_gpus: Vec<Task<'a>>,
+    on_host: Vec<Task<'a>>,
+}
+
+impl<'a> Wave<'a> {
+    fn end(&mut self) -> impl Iterator<Item = Task<'a>> + use<'a> {
+        let Self { copies, on_gpus, on_host, .. } = std::mem::take(self);
+        copies.into_iter().chain(on_gpus).chain(on_host)
+    }
+}
+
+impl<'a> Blueprint<'a> {
+    pub(crate) fn new(layout: &'a Layout, placement: &Placement) -> Self {
+        let (buffers, tasks, streams, classes, results, scratch, shared, shared_caches, sides) =
+            Default::default();
+        let context = placement.context;
+        let mut plan = Self {
+            buffers,
+            tasks,
+            streams,
+            classes,
+            results,
+            layout,
+            context,
+            scratch,
+            shared,
+            shared_caches,
+            sides,
+        };
+        for (device, usage) in placement.usage.iter().enumerate() {
+            let buffer = plan.add_if_any(device, usage.scratch, Contents::Scratch);
+            plan.scratch.push(buffer);
+        }
+        for (class, &count) in layout.table().slot_classes.iter().zip(&placement.slots) {
+            let buffer = plan.add_if_any(HOST, class.slot * count.into(), Contents::Slots);
+            plan.classes.push(buffer.zip(Some(count)));
+        }
+        for (index, &choice) in placement.choices.iter().enumerate() {
+            plan.add_stage(index, &layout.placed[index][choice]);
+        }
+        plan
+    }
+
+    fn add(&mut self, device: usize, bytes: Bytes, contents: Contents) -> usize {
+        self.buffers.push(Buffer { device, bytes, contents });
+        self.buffers.len() - 1
+    }
+
+    fn add_if_any(&mut self, device: usize, bytes: Bytes, contents: Contents) -> Option<usize> {
+        (bytes != Bytes::ZERO).then(|| self.add(device, bytes, contents))
+    }
+
+    fn in_scratch(&self, device: usize, offset: u64) -> Spot {
+        (self.scratch[device].expect("every piece is charged scratch"), offset)
+    }
+
+    fn add_stage(&mut self, index: usize, placed: &'a Placed) {
+        let (stage, cut) = (self.layout.stage(index, placed), &placed.cut);
+        let packed: Vec<Option<usize>> = (placed.buffers.packed.iter().enumerate())
+            .map(|(device, &bytes)| self.add_if_any(device, bytes, Contents::Weights(Vec::new())))
+            .collect();
+        // Every place where each value is, the one where it was made first.
+        let mut places: HashMap<ValueId, Vec<Spot>> = HashMap::new();
+        for input in stage.graph.inputs() {
+            places.insert(
+                input,
+                match Handed::of(stage, input) {
+                    Some(Handed::Aside(side)) => self.sides[&side].clone(),
+                    _ => self.results[..1].to_vec(),
+                },
+            );
+        }
+
+        let mut wave = Wave::default();
+        for (number, piece) in cut.pieces.iter().enumerate() {
+            let Piece { device, segment, .. } = piece;
+            if segment.inputs.iter().any(|value| wave.made.contains(value)) {
+                self.tasks.extend(wave.end());
+            }
+            let spot = |&value: &ValueId| {
+                let handed =
+                    Handed::of(stage, value).map(|handed| self.layout.handover.offset(handed, index));
+                self.in_scratch(*device, handed.unwrap_or_else(|| cut.transfers[&(*device, value)]))
+            };
+            let mut bindings = Bindings::new(self.in_scratch(*device, cut.working[*device]));
+            bindings.inputs = segment.inputs.iter().map(spot).collect();
+            bindings.outputs = segment.outputs.iter().map(spot).collect();
+            for (&value, &to) in segment.inputs.iter().zip(&bindings.inputs) {
+                let places = places.entry(value).or_default();
+                if !places.contains(&to) {
+                    wave.copies.push(Task::Copy { from: places[0], to, shape: stage.graph[value] });
+                    places.push(to);
+                }
+            }
+            places
+                .extend(segment.outputs.iter().zip(&bindings.outputs).map(|(&value, &at)| (value, vec![at])));
+            wave.made.extend(&segment.outputs);
+
+            let tasks = if *device == HOST { &mut wave.on_host } else { &mut wave.on_gpus };
+            tasks.extend(self.bind_weights(
+                stage,
+                piece,
+                &placed.buffers.weights[number],
+                packed[*device],
+                &mut bindings,
+            ));
+            self.bind_caches(stage, placed, number, &mut bindings);
+            tasks.push(match &piece.loan {
+                Some(loan) => self.lend(stage, piece, loan, cut.working[loan.lender], bindings),
+                None => Task::Run { lowered: &piece.lowered, bindings },
+            });
+        }
+        self.tasks.extend(wave.end());
+        self.sides.extend(stage.sides.iter().map(|(value, side)| (*side, places[value].clone())));
+        self.results = stage.graph.outputs().iter().map(|output| places[output][0]).collect();
+    }
+
+    /// Returns what must be done before the piece runs, if any of its weights are streamed.
+    fn bind_weights(
+        &mut self,
+        stage: &'a Stage,
+        Piece { device, segment, .. }: &'a Piece,
+        residences: &[Residence],
+        packed: Option<usize>,
+        bindings: &mut Bindings<Spot>,
+    ) -> Option<Task<'a>> {
+        let packed = || packed.expect("what is packed has a size");
+        let first_stream = self.streams.len();
+        for ((&weight, id), &residence) in
+            segment.graph.weights().iter().zip(&segment.weights).zip(residences)
+        {
+            let source = &stage.sources[id.index()];
+            let mut slots = (self.in_scratch(*device, self.layout.handover.identity), weight.experts);
+            bindings.weights.push(match residence {
+                Residence::Packed(offset) => {
+                    if let Contents::Weights(weights) = &mut self.buffers[packed()].contents {
+                        weights.push((offset, weight, source.clone()));
+                    }
+                    (packed(), offset)
+                }
+                Residence::Alone { bytes, mapped, shared } => {
+                    let contents = match mapped {
+                        true => Contents::Mapped(source.clone()),
+                        false => Contents::Weights(vec![(0, weight, source.clone())]),
+                    };
+                    let held = shared.and_then(|id| self.shared.get(&(*device, id)).copied());
+                    let buffer = held.unwrap_or_else(|| self.add(*device, bytes, contents));
+                    self.shared.extend(shared.map(|id| ((*device, id), buffer)));
+                    (buffer, 0)
+                }
+                Residence::Streamed { class, table } => {
+                    let (buffer, count) =
+                        self.classes[class].expect("the plan has slots for every streamed tensor");
+                    slots = ((packed(), table), count);
+                    self.streams.push(Stream { weight, source, class, table: slots.0 });
+                    (buffer, 0)
+                }
+            });
+            if weight.experts > 0 {
+                bindings.slot_tables.push(slots.0);
+                bindings.slot_counts.push(slots.1);
+            }
+        }
+
+        let (graph, streams) = (&segment.graph, first_stream..self.streams.len());
+        let routes = |&input: &ValueId| {
+            graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input))
+        };
+        let (input, &at) =
+            graph.inputs().zip(&bindings.inputs).find(|(input, _)| !streams.is_empty() && routes(input))?;
+        Some(Task::Fetch { choices: Choices { at, shape: graph[input] }, streams })
+    }
+
+    fn bind_caches(&mut self, stage: &Stage, placed: &Placed, number: usize, bindings: &mut Bindings<Spot>) {
+        let Piece { device, segment, .. } = &placed.cut.pieces[number];
+        for (cost, &id) in placed.buffers.caches[number].iter().zip(&segment.caches) {
+            let shared = stage.shared_caches[id.index()].map(|id| (*device, id));
+            let contents = Contents::Cache { pool: stage.graph[id].pool, unit: cost.unit.0 };
+            let held = shared.and_then(|key| self.shared_caches.get(&key).copied());
+            let buffer = held.unwrap_or_else(|| self.add(*device, cost.at(self.context), contents));
+            self.shared_caches.extend(shared.zip(Some(buffer)));
+            bindings.caches.push((buffer, 0));
+            bindings.cache_units.push(cost.units.at(self.context));
+        }
+    }
+
+    /// The host's `piece`, or for a long step its loan, which lies from `start` on in the lender's scratch.
+    fn lend(
+        &self,
+        stage: &'a Stage,
+        piece: &'a Piece,
+        loan: &'a Loan,
+        start: u64,
+        on_host: Bindings<Spot>,
+    ) -> Task<'a> {
+        let graph = &piece.segment.graph;
+        let at = |offset: u64| self.in_scratch(loan.lender, start + offset);
+        let spot = |value: &ValueId| at(loan.values[value]);
+        let inputs: Vec<(ValueId, Spot)> = graph.inputs().zip(on_host.inputs.iter().copied()).collect();
+        let (_, chosen) = *inputs.iter().find(|(input, _)| *input == loan.choices).expect("it is an input");
+        let choices = Choices { at: chosen, shape: graph[loan.choices] };
+
+        let mut long: Vec<Task<'a>> = inputs
+            .iter()
+            .map(|(value, from)| Task::Copy { from: *from, to: spot(value), shape: graph[*value] })
+            .collect();
+        for part in &loan.parts {
+            let segment = &part.piece.segment;
+            let mut bindings = Bindings::new(at(part.working));
+            bindings.inputs = segment.inputs.iter().map(spot).collect();
+            bindings.outputs = segment.outputs.iter().map(spot).collect();
+            for (&id, &offset) in segment.weights.iter().zip(&part.weights) {
+                let (weight, source) = (graph[id], &stage.sources[piece.segment.weights[id.index()].index()]);
+                long.push(Task::Upload { choices, weight, source, to: at(offset) });
+                bindings.weights.push(at(offset));
+                if weight.experts > 0 {
+                    bindings.slot_tables.push(self.in_scratch(loan.lender, self.layout.handover.identity));
+                    bindings.slot_counts.push(weight.experts);
+                }
+            }
+            long.push(Task::Run { lowered: &part.piece.lowered, bindings });
+        }
+        let outputs = graph.outputs().iter().zip(&on_host.outputs);
+        long.extend(outputs.map(|(value, &to)| Task::Copy { from: spot(value), to, shape: graph[*value] }));
+        let short = vec![Task::Run { lowered: &piece.lowered, bindings: on_host }];
+        Task::Either { from: loan.from, shape: choices.shape, long, short }
+    }
+}

@@ -1,0 +1,71 @@
+//! The devices of a plan, and copies among them.
+
+use plimsoll_backend_api::{self as api, Address, host};
+
+use crate::{Error, Result};
+
+/// A device of the plan. One that the plan leaves empty is not open.
+pub(crate) struct Opened {
+    pub(crate) id: String,
+    pub(crate) profile: String,
+    pub(crate) device: Option<host::Device>,
+    /// The most that it held under earlier plans.
+    pub(crate) earlier_peak: u64,
+}
+
+impl Opened {
+    /// Makes a call on the device, and names it in an error.
+    pub(crate) fn call<T>(&mut self, call: impl FnOnce(&mut host::Device) -> api::Result<T>) -> Result<T> {
+        call(self.open()).map_err(Error::on(&self.id))
+    }
+
+    fn open(&mut self) -> &mut host::Device {
+        self.device.as_mut().expect("the plan puts nothing on a closed device")
+    }
+
+    /// The most that its allocator has held under this plan.
+    pub(crate) fn peak(&mut self) -> Result<u64> {
+        let Some(memory) = self.device.is_some().then(|| self.call(|device| device.memory())).transpose()?
+        else {
+            return Ok(0);
+        };
+        Ok(if memory.peak > self.earlier_peak { memory.peak } else { memory.allocated })
+    }
+}
+
+/// An address on the device with this index.
+pub(crate) type Location = (usize, Address);
+
+/// The place `bytes` further on.
+pub(crate) fn after((device, address): Location, bytes: u64) -> Location {
+    (device, address.buffer.at(address.offset + bytes))
+}
+
+#[derive(Default)]
+pub(crate) struct Devices {
+    pub(crate) all: Vec<Opened>,
+}
+
+impl Devices {
+    pub(crate) fn read(&mut self, (device, address): Location, bytes: &mut [u8]) -> Result<()> {
+        self.all[device].call(|device| device.read(address, bytes))
+    }
+
+    pub(crate) fn write(&mut self, (device, address): Location, bytes: &[u8]) -> Result<()> {
+        self.all[device].call(|device| device.write(address, bytes))
+    }
+
+    pub(crate) fn copy(
+        &mut self,
+        (source, from): Location,
+        (target, to): Location,
+        bytes: u64,
+    ) -> Result<()> {
+        let Ok([source, target]) = self.all.get_disjoint_mut([source, target]) else {
+            return self.all[target].call(|device| device.copy(from, to, bytes));
+        };
+        // A fault in earlier work may come to light here, on either side.
+        let outcome = target.open().copy_from(source.open(), from, to, bytes);
+        outcome.map_err(|error| Error::Device { device: format!("{} to {}", source.id, target.id), error })
+    }
+}

@@ -1,0 +1,97 @@
+//! A piece of the host's experts, lowered once more for the GPU that a long step borrows.
+//!
+//! The GPU takes one expert tensor at a time, in the part of its scratch that is idle while the host would run.
+
+use std::collections::HashMap;
+
+use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::{ALIGNMENT, ErrorKind, Limits};
+use plimsoll_placement::{Bytes, Errand};
+
+use crate::cut::{Piece, Target};
+use crate::handover::room;
+use crate::{Error, Result};
+
+/// Offsets are from the start of the lender's working memory.
+#[derive(Debug)]
+pub(crate) struct Loan {
+    pub(crate) lender: usize,
+    /// The fewest rows for which it is used.
+    pub(crate) from: u32,
+    /// The input that names the experts.
+    pub(crate) choices: ValueId,
+    /// Where the piece's inputs and outputs are, and what passes between the parts.
+    pub(crate) values: HashMap<ValueId, u64>,
+    pub(crate) parts: Vec<Part>,
+}
+
+/// The ops from one product with experts up to the next.
+#[derive(Debug)]
+pub(crate) struct Part {
+    pub(crate) piece: Piece,
+    pub(crate) weights: Vec<u64>,
+    /// Where its own working memory starts.
+    pub(crate) working: u64,
+}
+
+/// The input by which `graph` chooses its experts, and the work, unless it is more than a network of them.
+pub(crate) fn errand(graph: &Graph, model_bytes: Bytes) -> Option<(ValueId, Errand)> {
+    let mut errand = Errand { bytes: Bytes::ZERO, work: 0, model_bytes };
+    let mut routing = None;
+    for op in graph.ops() {
+        let Op::ExpertMatMul { choices, weight, .. } = *op else { continue };
+        let weight = graph[weight];
+        if routing.replace(choices).is_some_and(|earlier| earlier != choices) {
+            return None;
+        }
+        errand.bytes += Bytes(weight.row_bytes() as u64) * weight.rows.into() * weight.experts.into();
+        errand.work += u64::from(weight.columns) * u64::from(weight.rows) * u64::from(graph[choices].width);
+    }
+    routing.filter(|&choices| graph.op(choices).is_input() && graph.caches().is_empty()).zip(Some(errand))
+}
+
+impl Loan {
+    /// `None` if the lender cannot run all of `graph`.
+    pub(crate) fn new(
+        graph: &Graph,
+        choices: ValueId,
+        from: u32,
+        (lender, target): (usize, &Target),
+        limits: &Limits,
+    ) -> Result<Option<Self>> {
+        match target.plugin.supports(&target.profile, graph) {
+            Err(error) if error.kind() == ErrorKind::UNSUPPORTED => return Ok(None),
+            verdict => verdict.map_err(Error::on(&target.id))?,
+        }
+        let mut runs: Vec<Vec<ValueId>> = Vec::new();
+        for (value, op) in graph.nodes().filter(|(_, op)| !op.is_input()) {
+            match runs.last_mut() {
+                Some(members) if !matches!(op, Op::ExpertMatMul { .. }) => members.push(value),
+                _ => runs.push(vec![value]),
+            }
+        }
+        let lower = |members: &Vec<ValueId>| Piece::new(graph, members, (lender, target), limits);
+        let pieces = runs.iter().map(lower).collect::<Result<Vec<_>>>()?;
+
+        let (mut values, mut end) = (HashMap::new(), 0);
+        for &value in pieces.iter().flat_map(Piece::boundary) {
+            values.entry(value).or_insert_with(|| {
+                let offset = end;
+                end += room(graph[value], limits);
+                offset
+            });
+        }
+        let part = |piece: Piece| {
+            let mut working = end;
+            let weights =
+                piece.segment.graph.weights().iter().zip(piece.lowered.weights()).map(|(weight, layout)| {
+                    let offset = working;
+                    working +=
+                        (layout.matrix_bytes * u64::from(weight.experts.max(1))).next_multiple_of(ALIGNMENT);
+                    offset
+                });
+            Part { weights: weights.collect(), working, piece }
+        };
+        Ok(Some(Self { lender, from, choices, values, parts: pieces.into_iter().map(part).collect() }))
+    }
+}

@@ -1,0 +1,51 @@
+//! Which device each op of a stage goes to, in one placing.
+
+use std::collections::HashMap;
+
+use plimsoll_backend_api::graph::Op;
+use plimsoll_model::Stage;
+use plimsoll_placement::{Placing, Request};
+
+pub(crate) struct Locator<'a> {
+    request: &'a Request,
+    /// The tensors that an override sends somewhere.
+    pins: HashMap<&'a str, usize>,
+    /// The stage's expert tensors, last first: what stays on the GPU is then still one piece.
+    pub(crate) experts: Vec<String>,
+}
+
+impl<'a> Locator<'a> {
+    pub(crate) fn new(request: &'a Request, whole: &'a Stage) -> Self {
+        let names = whole.sources.iter().map(|source| source.tensor.name());
+        let routed = whole.sources.iter().filter(|source| source.routed);
+        let mut experts: Vec<String> = routed.rev().map(|source| source.tensor.name().into()).collect();
+        // A fused tensor is two weights.
+        experts.dedup();
+        Self {
+            request,
+            pins: names.filter_map(|name| Some((name, request.pinned(name)?))).collect(),
+            experts,
+        }
+    }
+
+    /// The device of each op. An op goes where its weights or its cache go, or else with the product before it.
+    pub(crate) fn devices(&self, stage: &Stage, placing: Placing) -> Vec<usize> {
+        let mut devices: Vec<usize> = Vec::new();
+        for (op, &lane) in stage.graph.ops().iter().zip(&stage.lanes) {
+            devices.push(match *op {
+                _ if !op.caches().is_empty() => self.request.cache_device(placing, lane),
+                Op::Gate { up: Some(x), .. } | Op::Mix { x, .. } | Op::Scale { x, choices: Some(_), .. } => {
+                    devices[x.index()]
+                }
+                _ => {
+                    let tensors: Vec<&str> =
+                        op.weights().iter().map(|id| stage.sources[id.index()].tensor.name()).collect();
+                    let pinned = tensors.iter().find_map(|name| self.pins.get(name).copied());
+                    let rank = self.experts.iter().position(|name| tensors.contains(&name.as_str()));
+                    self.request.tensor_device(placing, lane, pinned, rank)
+                }
+            });
+        }
+        devices
+    }
+}

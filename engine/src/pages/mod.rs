@@ -1,0 +1,236 @@
+//! Which pages of each KV pool belong to which sequence, and the points that a sequence can go back to.
+//!
+//! Sequences may share whole pages. The page that a sequence writes next is always its own.
+
+use std::ops::Range;
+
+use plimsoll_backend_api::{NO_PAGE, PAGE_TOKENS, Span};
+
+use crate::{Error, Result};
+
+/// A unit to copy in every cache of a pool, or in every recurrent state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Move {
+    pub(crate) pool: Option<u32>,
+    pub(crate) from: u32,
+    pub(crate) to: u32,
+}
+
+/// A length whose window and whose recurrent state are kept.
+#[derive(Clone, Copy)]
+struct Checkpoint {
+    len: u32,
+    /// The unit that has the state.
+    unit: u32,
+}
+
+#[derive(Clone, Default)]
+struct Sequence {
+    len: u32,
+    /// The shortest first.
+    checkpoints: Vec<Checkpoint>,
+}
+
+struct Pool {
+    window: Option<u32>,
+    /// The lowest pages are taken first, so that a short context touches little of the pool.
+    free: Vec<u32>,
+    /// For each page, the number of tables that have it.
+    users: Vec<u16>,
+    /// For each sequence, a page for each run of its positions.
+    tables: Vec<Vec<u32>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Pages {
+    pools: Vec<Pool>,
+    sequences: Vec<Sequence>,
+    context: u32,
+    /// The most checkpoints that a sequence keeps.
+    checkpoints: u32,
+    recurrent: bool,
+}
+
+/// The entries of a page table that cover `positions`.
+fn entries(positions: Range<u32>) -> Range<usize> {
+    (positions.start / PAGE_TOKENS) as usize..positions.end.div_ceil(PAGE_TOKENS) as usize
+}
+
+impl Pool {
+    /// The entries that a sequence of `len` tokens needs to go on.
+    fn needed(&self, len: u32) -> Range<usize> {
+        entries(Span { sequence: 0, position: len, len: 1 }.visible(self.window).start..len)
+    }
+
+    fn take(&mut self) -> Option<u32> {
+        self.free.pop().inspect(|&page| self.users[page as usize] = 1)
+    }
+
+    fn release(&mut self, page: u32) {
+        let Some(users) = self.users.get_mut(page as usize) else { return };
+        *users -= 1;
+        self.free.extend((*users == 0).then_some(page));
+    }
+
+    /// Releases the pages that have left the window of a sequence, and of all its checkpoints.
+    fn sweep(&mut self, index: usize, sequence: &Sequence) {
+        for entry in (0..self.needed(sequence.len).start).rev() {
+            let kept = |checkpoint: &Checkpoint| self.needed(checkpoint.len).contains(&entry);
+            if self.tables[index][entry] != NO_PAGE && !sequence.checkpoints.iter().any(kept) {
+                let page = std::mem::replace(&mut self.tables[index][entry], NO_PAGE);
+                self.release(page);
+            }
+        }
+    }
+
+    /// The page in which a sequence of `len` tokens goes on, if another has it too.
+    fn contested(&self, index: usize, len: u32) -> Option<u32> {
+        let page = *self.tables[index].get((len / PAGE_TOKENS) as usize)?;
+        self.users.get(page as usize).is_some_and(|&users| users > 1).then_some(page)
+    }
+}
+
+impl Pages {
+    /// `pools` gives each one's window and its number of pages. The first has no window.
+    pub(crate) fn new(
+        pools: impl Iterator<Item = (Option<u32>, u32)>,
+        context: u32,
+        sequences: u32,
+        checkpoints: u32,
+        recurrent: bool,
+    ) -> Self {
+        let pool = |(window, pages): (Option<u32>, u32)| Pool {
+            window,
+            free: (0..pages).rev().collect(),
+            users: vec![0; pages as usize],
+            tables: vec![Vec::new(); sequences as usize],
+        };
+        let sequences = vec![Sequence::default(); sequences as usize];
+        Self { pools: pools.map(pool).collect(), sequences, context, checkpoints, recurrent }
+    }
+
+    pub(crate) fn len(&self, sequence: u32) -> Option<u32> {
+        self.sequences.get(sequence as usize).map(|sequence| sequence.len)
+    }
+
+    /// The positions in the pages that are free. A windowed pool never runs out sooner.
+    pub(crate) fn room(&self) -> u32 {
+        self.pools.first().map_or(0, |pool| pool.free.len() as u32 * PAGE_TOKENS)
+    }
+
+    /// Gives each span, which starts at its sequence's end, the pages that it needs, and returns the step's page
+    /// tables. If there is no room, no length changes.
+    pub(crate) fn extend(&mut self, spans: &[Span]) -> Result<Vec<u32>> {
+        let context = self.context;
+        let mut ends = spans.iter().map(|span| span.position as usize + span.len as usize);
+        if let Some(needed) = ends.find(|&end| end > context as usize) {
+            return Err(Error::ContextFull { needed, context });
+        }
+        for pool in &mut self.pools {
+            let mut wanted = 0;
+            for span in spans {
+                let index = span.sequence as usize;
+                wanted += span.table_len() - pool.tables[index].len();
+                pool.sweep(index, &self.sequences[index]);
+            }
+            if pool.free.len() < wanted {
+                let lengths =
+                    self.sequences.iter().map(|held| held.len).chain(spans.iter().map(|span| span.len));
+                return Err(Error::ContextFull { needed: lengths.map(|len| len as usize).sum(), context });
+            }
+        }
+        spans.iter().for_each(|span| self.sequences[span.sequence as usize].len += span.len);
+        let mut all = Vec::new();
+        for pool in &mut self.pools {
+            for span in spans {
+                let index = span.sequence as usize;
+                let new: Vec<u32> =
+                    (pool.tables[index].len()..span.table_len()).filter_map(|_| pool.take()).collect();
+                pool.tables[index].extend(new);
+                all.extend_from_slice(&pool.tables[index]);
+            }
+        }
+        Ok(all)
+    }
+
+    /// Makes a sequence's present length a checkpoint, in place of its shortest if it has as many as it may.
+    pub(crate) fn checkpoint(&mut self, sequence: u32) -> Option<Move> {
+        let first = self.sequences.len() as u32 + sequence * self.checkpoints;
+        let Sequence { len, checkpoints } = &mut self.sequences[sequence as usize];
+        if self.checkpoints == 0 || *len == checkpoints.last().map_or(0, |last| last.len) {
+            return None;
+        }
+        let unused =
+            (first..first + self.checkpoints).find(|&unit| checkpoints.iter().all(|held| held.unit != unit));
+        let unit = unused.unwrap_or_else(|| checkpoints.remove(0).unit);
+        checkpoints.push(Checkpoint { len: *len, unit });
+        self.recurrent.then_some(Move { pool: None, from: sequence, to: unit })
+    }
+
+    /// Makes sequence `to` the longest start of `from`, up to `len` tokens, from which it can go on. They may be
+    /// the same sequence. Returns the copies that this needs.
+    pub(crate) fn fork(&mut self, from: u32, to: u32, len: u32) -> Vec<Move> {
+        let (source, index) = (from as usize, to as usize);
+        let Checkpoint { len, unit } = self.latest(from, len);
+        if from != to {
+            self.shorten(index, 0);
+            for Pool { users, tables, .. } in &mut self.pools {
+                tables[index] = tables[source][entries(0..len)].to_vec();
+                tables[index]
+                    .iter()
+                    .filter(|&&page| page != NO_PAGE)
+                    .for_each(|&page| users[page as usize] += 1);
+            }
+        }
+        self.shorten(index, len);
+        if from != to {
+            self.pools.iter_mut().for_each(|pool| pool.sweep(index, &self.sequences[index]));
+        }
+        if self.pools.iter().any(|pool| pool.free.is_empty() && pool.contested(index, len).is_some()) {
+            // Recurrent state is only known at `len`, so this goes on to an earlier checkpoint or to nothing.
+            return self.fork(to, to, len - len % PAGE_TOKENS);
+        }
+
+        let mut moves = Vec::from_iter((self.recurrent && len > 0 && unit != to).then_some(Move {
+            pool: None,
+            from: unit,
+            to,
+        }));
+        for (number, pool) in (0..).zip(&mut self.pools) {
+            let Some((shared, own)) = pool.contested(index, len).and_then(|page| Some((page, pool.take()?)))
+            else {
+                continue;
+            };
+            pool.tables[index][(len / PAGE_TOKENS) as usize] = own;
+            pool.release(shared);
+            moves.push(Move { pool: Some(number), from: shared, to: own });
+        }
+        moves
+    }
+
+    /// The longest start of a sequence, up to `len`, whose windows and state are still held.
+    fn latest(&self, sequence: u32, len: u32) -> Checkpoint {
+        let held = &self.sequences[sequence as usize];
+        let len = len.min(held.len);
+        let windowed = |pool: &Pool| !pool.tables[sequence as usize][pool.needed(len)].contains(&NO_PAGE);
+        if (len == held.len || !self.recurrent) && self.pools.iter().all(windowed) {
+            return Checkpoint { len, unit: sequence };
+        }
+        let earlier = held.checkpoints.iter().rfind(|checkpoint| checkpoint.len <= len);
+        earlier.copied().unwrap_or(Checkpoint { len: 0, unit: sequence })
+    }
+
+    fn shorten(&mut self, index: usize, len: u32) {
+        let sequence = &mut self.sequences[index];
+        sequence.len = len;
+        sequence.checkpoints.retain(|checkpoint| checkpoint.len <= len);
+        for pool in &mut self.pools {
+            let dropped = pool.tables[index].split_off(entries(0..len).end);
+            dropped.into_iter().rev().for_each(|page| pool.release(page));
+            pool.tables[index].shrink_to_fit();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

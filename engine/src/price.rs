@@ -1,0 +1,149 @@
+//! Gives the weights and caches of a cut stage their buffers, and charges each device for them.
+
+use plimsoll_backend_api::ALIGNMENT;
+use plimsoll_backend_api::graph::{Op, Weight};
+use plimsoll_model::{Source, Stage};
+use plimsoll_placement::{Bytes, CacheCost, Charge, HOST, HostMemory, Request, SlotClass, Streaming, Units};
+
+use crate::cut::{Cut, Piece};
+
+/// Where one weight of a piece lives.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Residence {
+    /// At this offset in its stage's buffer on that device.
+    Packed(u64),
+    /// In a buffer of its own: the mapped file, or else a copy. Stages that use one tensor share it by its id.
+    Alone { bytes: Bytes, mapped: bool, shared: Option<u8> },
+    /// In the slots of a class, a few experts at a time. Its slot table is packed.
+    Streamed { class: usize, table: u64 },
+}
+
+/// The memory of one stage, apart from scratch.
+#[derive(Debug)]
+pub(crate) struct Buffers {
+    /// For each device, the size of the buffer that has the packed weights.
+    pub(crate) packed: Vec<Bytes>,
+    /// For each piece, one for each of its weights.
+    pub(crate) weights: Vec<Vec<Residence>>,
+    /// For each piece, one for each of its caches.
+    pub(crate) caches: Vec<Vec<CacheCost>>,
+}
+
+pub(crate) struct Pricer<'a> {
+    pub(crate) request: &'a Request,
+    /// For each pool, its number of pages.
+    pub(crate) pools: &'a [Units],
+    /// The parts of tensors that the model uses more than once.
+    pub(crate) shared: Vec<&'a Source>,
+    pub(crate) classes: Vec<(Weight, SlotClass)>,
+}
+
+impl Pricer<'_> {
+    /// `charges` has one for each device.
+    pub(crate) fn price(&mut self, stage: &Stage, cut: &Cut, charges: &mut [Charge]) -> Buffers {
+        let mut buffers =
+            Buffers { packed: vec![Bytes::ZERO; charges.len()], weights: Vec::new(), caches: Vec::new() };
+        for piece in &cut.pieces {
+            let (charge, packed) = (&mut charges[piece.device], &mut buffers.packed[piece.device]);
+            let weights = 0..piece.segment.weights.len();
+            buffers
+                .weights
+                .push(weights.map(|index| self.weight(stage, piece, index, packed, charge)).collect());
+            buffers.caches.push(self.caches(stage, piece, charge));
+        }
+        for Piece { device, lowered, .. } in &cut.pieces {
+            buffers.packed[*device] = buffers.packed[*device].round_up(lowered.granule());
+        }
+        for ((charge, &packed), &scratch) in charges.iter_mut().zip(&buffers.packed).zip(&cut.scratch) {
+            charge.weights += packed;
+            charge.scratch = scratch;
+        }
+        buffers
+    }
+
+    /// Each tensor of experts has its own buffer, so that it can move while the rest of its layer stays.
+    fn weight(
+        &mut self,
+        stage: &Stage,
+        piece: &Piece,
+        index: usize,
+        packed: &mut Bytes,
+        charge: &mut Charge,
+    ) -> Residence {
+        let Piece { device, segment, lowered, .. } = piece;
+        let (weight, layout) = (&segment.graph.weights()[index], lowered.weights()[index]);
+        let source = &stage.sources[segment.weights[index].index()];
+        let (matrix, read) = (Bytes(layout.matrix_bytes), matrices_read(piece, index));
+        charge.touched += matrix * read.into();
+        let mut pack = |bytes: Bytes| {
+            let offset = packed.round_up(ALIGNMENT);
+            *packed = offset + bytes;
+            offset.0
+        };
+        if source.routed && *device == HOST && self.request.streaming == Streaming::On {
+            let class = self.slot_class(piece, weight, matrix, read);
+            charge.streamed.push(class);
+            return Residence::Streamed { class, table: pack(Bytes(4) * weight.experts.into()) };
+        }
+        let bytes = matrix * weight.experts.max(1).into();
+        let mapped = *device == HOST
+            && layout.importable
+            && self.request.host_memory != HostMemory::Resident
+            && can_map(source, bytes);
+        let shared = self.shared.iter().take(64).position(|other| *other == source).map(|id| id as u8);
+        if !mapped && !source.routed && shared.is_none() {
+            return Residence::Packed(pack(bytes));
+        }
+        let bytes = bytes.round_up(if mapped { 1 } else { lowered.granule() });
+        match shared {
+            Some(id) => charge.shared.push((id, bytes)),
+            None => charge.weights += bytes,
+        }
+        Residence::Alone { bytes, mapped, shared }
+    }
+
+    fn caches(&self, stage: &Stage, piece: &Piece, charge: &mut Charge) -> Vec<CacheCost> {
+        let Piece { segment, lowered, .. } = piece;
+        let each = segment.caches.iter().zip(lowered.cache_unit_bytes()).map(|(&id, &unit)| {
+            let units = stage.graph[id].pool.map_or(self.request.states(), |pool| self.pools[pool as usize]);
+            let cost = CacheCost { unit: Bytes(unit), units, granule: lowered.granule() };
+            match stage.shared_caches[id.index()] {
+                Some(shared) => charge.shared_caches.push((shared, cost)),
+                None => charge.caches.push(cost),
+            }
+            cost
+        });
+        each.collect()
+    }
+
+    /// The class for a streamed weight, with room for all that its piece can need at once.
+    fn slot_class(&mut self, piece: &Piece, weight: &Weight, slot: Bytes, used: u32) -> usize {
+        let alike = piece.segment.graph.weights().iter().filter(|other| *other == weight).count() as u32;
+        let least = alike * weight.experts.min(used.saturating_mul(self.request.ubatch));
+        let index = self.classes.iter().position(|(other, _)| other == weight).unwrap_or(self.classes.len());
+        match self.classes.get_mut(index) {
+            Some((_, class)) => class.least = class.least.max(least),
+            None => self.classes.push((*weight, SlotClass { slot, experts: weight.experts, used, least })),
+        }
+        index
+    }
+}
+
+/// How many of a weight's matrices one token reads in full.
+fn matrices_read(piece: &Piece, weight: usize) -> u32 {
+    let graph = &piece.segment.graph;
+    let read = |op: &Op| match *op {
+        Op::MatMul { weight: id, .. } if id.index() == weight => 1,
+        Op::ExpertMatMul { weight: id, choices, .. } if id.index() == weight => graph[choices].width,
+        _ => 0,
+    };
+    graph.ops().iter().map(read).sum()
+}
+
+/// Whether a weight is all of its tensor and well aligned. A lone row is copied, since mapping it would bring in
+/// the pages around it.
+fn can_map(source: &Source, bytes: Bytes) -> bool {
+    source.rows.len() > 1
+        && source.tensor.bytes() == bytes.0
+        && source.tensor.range().start.is_multiple_of(32)
+}

@@ -1,0 +1,103 @@
+//! The open devices of a loaded model and their buffers, from which a new plan keeps what it can use.
+
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+
+use plimsoll_backend_api::{BufferId, host};
+use plimsoll_gguf::Gguf;
+use plimsoll_placement::{Bytes, HOST, HostMemory, Request};
+
+use crate::blueprint::{Buffer, Contents};
+use crate::cut::Target;
+use crate::devices::{Devices, Opened};
+use crate::upload::Uploader;
+use crate::{Error, Result};
+
+/// All that must be the same for buffers to be of use to another plan.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Provenance {
+    /// For each shard: its device, inode, size and time of change.
+    files: Vec<(u64, u64, u64, i64, i64)>,
+    /// The host's device is opened for a number of threads, and its buffers may be locked.
+    host: Option<(u32, HostMemory)>,
+}
+
+impl Provenance {
+    pub(crate) fn new(file: &Gguf, request: &Request) -> Self {
+        let found = file.shards().iter().filter_map(|shard| shard.mapping()?.file().metadata().ok());
+        let files = found.map(|file| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
+        Self { files: files.collect(), host: Some((request.threads, request.host_memory)) }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Stock {
+    pub(crate) provenance: Provenance,
+    pub(crate) buffers: Vec<(Buffer, BufferId)>,
+}
+
+impl Stock {
+    /// Frees every buffer that `wanted` has no use for, and closes every device on which it has none. Returns the
+    /// devices of `targets` that stay open, by id, and for each wanted buffer the one that is kept.
+    pub(crate) fn thin(
+        self,
+        mut old: Devices,
+        targets: &[Target],
+        provenance: &Provenance,
+        wanted: &[Buffer],
+    ) -> Result<(HashMap<String, host::Device>, Vec<Option<BufferId>>)> {
+        let successor = |(index, opened): (usize, &Opened)| {
+            let same = |target: &Target| (&target.id, &target.profile) == (&opened.id, &opened.profile);
+            let new = targets.iter().position(same)?;
+            let usable = index != HOST || self.provenance.host == provenance.host;
+            (usable && wanted.iter().any(|buffer| buffer.device == new)).then_some(new)
+        };
+        let successors: Vec<Option<usize>> = old.all.iter().enumerate().map(successor).collect();
+        let same_files = !provenance.files.is_empty() && self.provenance.files == provenance.files;
+
+        let mut kept = vec![None; wanted.len()];
+        for (buffer, id) in self.buffers {
+            let Some(device) = successors[buffer.device] else { continue };
+            // Freeing the scratch ends the old programs, since all of them are bound to it.
+            let reusable = same_files && buffer.contents != Contents::Scratch;
+            let serves = |(other, kept): &(&Buffer, &mut Option<BufferId>)| {
+                reusable
+                    && kept.is_none()
+                    && (other.device, other.bytes, &other.contents)
+                        == (device, buffer.bytes, &buffer.contents)
+            };
+            match wanted.iter().zip(&mut kept).find(serves) {
+                Some((_, kept)) => *kept = Some(id),
+                None => old.all[buffer.device].call(|device| device.free(id))?,
+            }
+        }
+        let mut open = HashMap::new();
+        for (Opened { id, device, .. }, _) in
+            old.all.into_iter().zip(successors).filter(|(_, new)| new.is_some())
+        {
+            let Some(mut device) = device else { continue };
+            device.reopen().map_err(Error::on(&id))?;
+            open.insert(id, device);
+        }
+        Ok((open, kept))
+    }
+
+    /// The bytes on the host that are the file's pages or empty slots, and so look free to other processes.
+    pub(crate) fn unfilled(&self) -> Bytes {
+        let unfilled = |buffer: &&Buffer| matches!(buffer.contents, Contents::Mapped(_) | Contents::Slots);
+        self.buffers.iter().map(|(buffer, _)| buffer).filter(unfilled).map(|buffer| buffer.bytes).sum()
+    }
+}
+
+/// Allocates `buffer`, or maps it.
+pub(crate) fn obtain(buffer: &Buffer, devices: &mut Devices, uploader: &Uploader) -> Result<BufferId> {
+    devices.all[buffer.device].call(|device| match &buffer.contents {
+        Contents::Mapped(source) => {
+            let range = source.tensor.range();
+            device
+                .import(Arc::new(uploader.mapping(source).clone()), range.start as usize..range.end as usize)
+        }
+        _ => device.alloc(buffer.bytes.0),
+    })
+}

@@ -1,0 +1,45 @@
+//! When a long step is quicker on a GPU that must first be sent the host's experts.
+
+use crate::slots::FILE_BANDWIDTH;
+use crate::{Bytes, DeviceKind, HOST, Request, Streaming};
+
+/// The multiply-adds that one host thread is taken to do in a second, on a prompt.
+const THREAD_PACE: f64 = 60e9;
+/// The bytes per second at which weights are taken to reach a GPU from the page cache.
+const UPLOAD_BANDWIDTH: f64 = 8e9;
+/// The share of the host's time that a GPU is taken to save, once it has the weights.
+const SAVING: f64 = 0.9;
+
+/// Experts on the host, as the work that a GPU might do in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errand {
+    /// The size of all the experts.
+    pub bytes: Bytes,
+    /// The multiply-adds for one token.
+    pub work: u64,
+    /// The size of the model's files.
+    pub model_bytes: Bytes,
+}
+
+impl Request {
+    /// The fewest tokens for which a step sends `errand` to the device `gpu`; `None` if no step is that long.
+    ///
+    /// It does not depend on free memory, so more memory never takes room from a plan.
+    pub fn borrows_from(&self, gpu: usize, errand: Errand) -> Option<u32> {
+        let from = match self.borrow_gpu {
+            _ if gpu == HOST || self.streaming == Streaming::On => return None,
+            Some(0) => return None,
+            Some(stated) => stated,
+            None if self.devices[gpu].kind == DeviceKind::Software => return None,
+            None => {
+                // The host keeps its experts in its own layout, so the GPU's come from the file.
+                let cached = errand.model_bytes * 2 <= self.devices[HOST].total;
+                let upload =
+                    errand.bytes.0 as f64 / if cached { UPLOAD_BANDWIDTH } else { FILE_BANDWIDTH as f64 };
+                let saved = SAVING * errand.work as f64 / (THREAD_PACE * f64::from(self.threads));
+                ((upload / saved).ceil() as u32).max(2)
+            }
+        };
+        (from <= self.ubatch).then_some(from)
+    }
+}
