@@ -69,6 +69,10 @@ impl Header<'_> {
         if biased {
             self.tensor(&format!("{stem}.bias"), &shape[1..]);
         }
+        let multiplied = shape.len() > 1 && !["ffn_gate_inp", "ssm_conv1d"].contains(&stem);
+        if self.spec.factors && multiplied && !self.prefix.is_empty() {
+            self.tensor(&format!("{stem}.scale"), &[shape.get(2).copied().unwrap_or(1)]);
+        }
     }
 
     fn common_keys(&mut self) {
@@ -164,11 +168,15 @@ impl Header<'_> {
     /// With extras it is like V3, and without them like V2-Lite.
     fn deepseek_keys(&mut self) {
         let ([latent, turned, rank], spec, head) = (LATENT, self.spec, self.head());
-        self.key("vocab_size", VOCABULARY as u32)
-            .key("attention.head_count_kv", 1u32)
-            .key("rope.dimension_count", turned);
-        self.key("attention.key_length", latent + turned).key("attention.value_length", latent);
-        self.key("attention.key_length_mla", head + turned).key("attention.value_length_mla", head);
+        self.key("vocab_size", VOCABULARY as u32).key("rope.dimension_count", turned);
+        if spec.unsplit {
+            self.key("attention.head_count_kv", spec.heads);
+            self.key("attention.key_length", head + turned).key("attention.value_length", head);
+        } else {
+            self.key("attention.head_count_kv", 1u32);
+            self.key("attention.key_length", latent + turned).key("attention.value_length", latent);
+            self.key("attention.key_length_mla", head + turned).key("attention.value_length_mla", head);
+        }
         self.key("attention.kv_lora_rank", latent)
             .key("attention.q_lora_rank", if spec.extras { rank } else { 0 });
         self.key("leading_dense_block_count", 1u32)
@@ -196,8 +204,12 @@ impl Header<'_> {
         self.weight(stem, &[columns, heads * (head + turned)], false);
         self.weight("attn_kv_a_mqa", &[width, latent + turned], false);
         self.weight("attn_kv_a_norm", &[latent], false);
-        self.weight("attn_k_b", &[head, latent, heads], false);
-        self.weight("attn_v_b", &[latent, head, heads], false);
+        if self.spec.unsplit {
+            self.weight("attn_kv_b", &[latent, heads * 2 * head], false);
+        } else {
+            self.weight("attn_k_b", &[head, latent, heads], false);
+            self.weight("attn_v_b", &[latent, head, heads], false);
+        }
         self.weight("attn_output", &[width, width], false);
     }
 

@@ -34,6 +34,10 @@ pub struct Spec {
     pub tied: bool,
     /// Whether it has its architecture's optional parts, such as biases, rope scaling or fused tensors.
     pub extras: bool,
+    /// Whether each matrix of its blocks has a separate factor, as in NVFP4 files.
+    pub factors: bool,
+    /// Whether DeepSeek's matrices for keys and values are one, as in older files.
+    pub unsplit: bool,
     /// The encoding of the matrices.
     pub encoding: Encoding,
     /// The trained context.
@@ -67,6 +71,8 @@ impl Spec {
             experts: 0,
             tied: false,
             extras: false,
+            factors: false,
+            unsplit: false,
             encoding,
             context: 512,
             seed: 1,
@@ -103,7 +109,12 @@ impl Spec {
                 )
             })
         };
-        bases.flat_map(both).collect()
+        let rare = [
+            ("qwen3-factors", Self { architecture: "qwen3", factors: true, ..Self::llama() }),
+            ("qwen35moe-factors", Self { architecture: "qwen35moe", factors: true, ..Self::mixtral() }),
+            ("deepseek2-unsplit", Self { architecture: "deepseek2", unsplit: true, ..Self::mixtral() }),
+        ];
+        bases.flat_map(both).chain(rare.map(|(name, spec)| (name.into(), spec))).collect()
     }
 
     /// The header.

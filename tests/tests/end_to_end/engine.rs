@@ -7,10 +7,14 @@ use plimsoll_tests::{Spec, relative_error};
 
 use crate::sandbox::Sandbox;
 
-fn load(spec: &Spec, flags: &[(&str, &str)]) -> (Engine, Text) {
-    let file = Gguf::open(Sandbox::new(spec).path("m.gguf")).unwrap();
+pub fn settings(flags: &[(&str, &str)]) -> Settings {
     let mut settings = Settings::default();
     flags.iter().for_each(|(flag, value)| settings.set(flag, value).unwrap());
+    settings
+}
+
+pub fn load(spec: &Spec, flags: &[(&str, &str)]) -> (Engine, Text) {
+    let (file, settings) = (Gguf::open(Sandbox::new(spec).path("m.gguf")).unwrap(), settings(flags));
     let host = Host::new(Plugins::search(&[], &Host::built_ins(), &[]), None);
     let validated = host.validate(&file, &settings).unwrap();
     let engine = host.admit(&file, &settings).unwrap().load(&mut |_, _| ()).unwrap();
@@ -51,7 +55,9 @@ fn interleave_three_sequences(spec: &Spec) {
         engine.step(&[feed(2), feed(0), feed(1)]).unwrap();
     }
     for (row, sequence) in [2, 0, 1].into_iter().enumerate() {
-        assert!(relative_error(engine.logits(row).unwrap(), &alone[sequence]) < 1e-3);
+        let (token, logits) = (engine.greedy(row).unwrap(), engine.logits(row).unwrap());
+        assert!(relative_error(logits, &alone[sequence]) < 1e-3);
+        assert!(logits.iter().all(|&logit| logit <= logits[token as usize]));
     }
 }
 

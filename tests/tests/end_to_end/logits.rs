@@ -7,18 +7,6 @@ use crate::sandbox::Sandbox;
 
 const ROW: usize = VOCABULARY as usize;
 
-/// The file has llama.cpp's (b9222) first 32 logits at the last of the same 48 tokens, for the models that
-/// `examples/generate.rs` writes.
-#[test]
-fn every_architecture_agrees_with_llama_cpp() {
-    let expected: serde_json::Value = serde_json::from_str(include_str!("llama_cpp_logits.json")).unwrap();
-    for (name, spec) in Spec::gallery() {
-        let expected: Vec<f32> = serde_json::from_value(expected[&name].clone()).unwrap();
-        let error = relative_error(&Sandbox::new(&spec).logits(48, "").0[47 * ROW..][..32], &expected);
-        assert!(error < 0.003, "{name}: {error}");
-    }
-}
-
 #[test]
 fn steps_threads_and_residency_change_nothing() {
     for spec in [Spec::llama(), Spec { encoding: Encoding::Q4_0, ..Spec::granite() }] {

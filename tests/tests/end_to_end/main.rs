@@ -1,12 +1,17 @@
 //! The `plimsoll` command and the engine, as users call them.
 
+mod adjusting;
 mod bad_input;
+mod borrowing;
+mod cache_sizes;
 mod commands;
 mod engine;
 mod holds;
 mod hub;
 mod logits;
 mod offload;
+mod oracle;
 mod planning;
 mod plugins;
 mod sandbox;
+mod sharing;
