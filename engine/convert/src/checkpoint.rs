@@ -11,15 +11,28 @@ use serde::Deserialize;
 
 use crate::Error;
 use crate::folder::{self, WEIGHTS, WEIGHTS_INDEX};
-use crate::recipe::{Input, Span};
+use crate::quantization::Quantization;
+use crate::source::{Input, Source, Storage};
+use crate::view::View;
+
+/// Where multimodal models keep their language model, and the names that it has on its own.
+const WRAPPED: [(&str, &str); 5] = [
+    ("model.language_model.model.", "model."),
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model."),
+];
 
 /// The tensors that have not been taken yet. An architecture must take them all, so none is lost unnoticed.
-#[derive(Default)]
 pub struct Checkpoint {
+    quantization: Quantization,
+    /// By the names that they would have in a model that is not wrapped.
     tensors: BTreeMap<String, Stored>,
 }
 
 struct Stored {
+    name: String,
     input: Arc<Input>,
     offset: u64,
     dtype: Dtype,
@@ -33,8 +46,8 @@ struct Index {
 
 impl Checkpoint {
     /// Reads the headers. As in transformers, a single file wins over an index.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let mut checkpoint = Self::default();
+    pub fn open(folder: &Path, quantization: Quantization) -> Result<Self, Error> {
+        let mut checkpoint = Self { quantization, tensors: BTreeMap::new() };
         if folder.join(WEIGHTS).exists() {
             checkpoint.add_file(&folder.join(WEIGHTS))?;
             return Ok(checkpoint);
@@ -82,13 +95,15 @@ impl Checkpoint {
 
         let input = Input::new(path, file);
         for (name, info) in table.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-            if let Some(earlier) = self.tensors.get(&name) {
+            let unwrap = |(from, to): &(&str, &str)| Some(format!("{to}{}", name.strip_prefix(from)?));
+            let key = WRAPPED.iter().find_map(unwrap).unwrap_or_else(|| name.clone());
+            if let Some(earlier) = self.tensors.get(&key) {
                 let earlier = earlier.input.path.display();
                 return Err(Error::invalid(path, format!("tensor {name:?} is also in {earlier}")));
             }
             let shape = info.shape.iter().map(|&n| n as u64).collect();
             let offset = data + info.data_offsets.0 as u64;
-            self.tensors.insert(name, Stored { input: input.clone(), offset, dtype: info.dtype, shape });
+            self.tensors.insert(key, Stored { name, input: input.clone(), offset, dtype: info.dtype, shape });
         }
         Ok(())
     }
@@ -98,31 +113,89 @@ impl Checkpoint {
     }
 
     /// Takes a tensor that must have `shape`, in PyTorch's order: the length of a row comes last.
-    pub fn take(&mut self, name: &str, shape: &[u64]) -> Result<Span, Error> {
-        let stored = self.tensors.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
-        let encoding = match stored.dtype {
-            Dtype::F32 => Encoding::F32,
-            Dtype::F16 => Encoding::F16,
-            Dtype::BF16 => Encoding::BF16,
-            other => {
-                let what = format!("the type {other:?} of tensor {name:?}");
-                return Err(Error::unsupported(&stored.input.path, what, &["F32", "F16", "BF16"]));
-            }
+    pub fn take(&mut self, name: &str, shape: &[u64]) -> Result<View, Error> {
+        let stored = self.remove(name)?;
+        let storage = match stored.dtype {
+            Dtype::F8_E4M3 => None,
+            _ => Some(stored.floats()?),
         };
-        if stored.shape != shape {
-            return Err(Error::Shape { tensor: name.into(), found: stored.shape, expected: shape.into() });
-        }
-        let values = shape.iter().product();
-        Ok(Span { input: stored.input, tensor: name.into(), offset: stored.offset, encoding, values })
+        stored.check(shape)?;
+        let storage = storage.map_or_else(|| self.take_scales(name, shape), Ok)?;
+        Ok(View::new(stored.into_source(storage), shape))
     }
 
-    /// Drops the tensors that the model does not need.
-    pub fn discard(&mut self, unneeded: impl Fn(&str) -> bool) {
+    /// Both names mean a factor. The first is the inverse of the one that the weights were quantized with.
+    fn take_scales(&mut self, name: &str, shape: &[u64]) -> Result<Storage, Error> {
+        let [usual, other] = ["scale_inv", "scale"].map(|end| format!("{name}_{end}"));
+        let scales = self.remove(if self.has(&other) { &other } else { &usual })?;
+        let Some(tiles) = self.quantization.tiles(shape, &scales.shape) else {
+            let Stored { name, shape: found, input, .. } = scales;
+            let problem = format!("the scales {name:?} of shape {found:?} do not suit weights of {shape:?}");
+            return Err(Error::invalid(&input.path, problem));
+        };
+        let storage = scales.floats()?;
+        Ok(Storage::Fp8 { scales: Box::new(scales.into_source(storage)), tiles })
+    }
+
+    /// Takes `{name}_blocks` and `{name}_scales`, which together are a tensor of `shape` in MXFP4.
+    pub fn take_mxfp4(&mut self, name: &str, [count, rows, row]: [u64; 3]) -> Result<View, Error> {
+        let (codes, exponents) =
+            (self.remove(&format!("{name}_blocks"))?, self.remove(&format!("{name}_scales"))?);
+        if !row.is_multiple_of(32) {
+            let problem = format!("tensor {:?} cannot hold rows of {row} values in blocks of 32", codes.name);
+            return Err(Error::invalid(&codes.input.path, problem));
+        }
+        let blocks = [count, rows, row / 32];
+        for (stored, shape) in [(&codes, &[count, rows, row / 32, 16][..]), (&exponents, &blocks)] {
+            if stored.dtype != Dtype::U8 {
+                return Err(stored.wrong_type(&["U8"]));
+            }
+            stored.check(shape)?;
+        }
+        let exponents = Box::new(exponents.into_source(Storage::Plain(Encoding::I8)));
+        Ok(View::new(codes.into_source(Storage::Mxfp4 { exponents }), &blocks))
+    }
+
+    fn remove(&mut self, name: &str) -> Result<Stored, Error> {
+        self.tensors.remove(name).ok_or_else(|| Error::MissingTensor(name.into()))
+    }
+
+    /// Drops the tensors that the model does not need, and counts them.
+    pub fn discard(&mut self, unneeded: impl Fn(&str) -> bool) -> usize {
+        let before = self.tensors.len();
         self.tensors.retain(|name, _| !unneeded(name));
+        before - self.tensors.len()
     }
 
     /// Checks that nothing is left.
     pub fn finish(self) -> Result<(), Error> {
-        self.tensors.into_keys().next().map_or(Ok(()), |name| Err(Error::UnexpectedTensor(name)))
+        self.tensors.into_values().next().map_or(Ok(()), |left| Err(Error::UnexpectedTensor(left.name)))
+    }
+}
+
+impl Stored {
+    fn floats(&self) -> Result<Storage, Error> {
+        match self.dtype {
+            Dtype::F32 => Ok(Storage::Plain(Encoding::F32)),
+            Dtype::F16 => Ok(Storage::Plain(Encoding::F16)),
+            Dtype::BF16 => Ok(Storage::Plain(Encoding::BF16)),
+            _ => Err(self.wrong_type(&["F32", "F16", "BF16", "F8_E4M3 with scales in one of those"])),
+        }
+    }
+
+    fn wrong_type(&self, supported: &[&str]) -> Error {
+        let what = format!("the type {:?} of tensor {:?}", self.dtype, self.name);
+        Error::unsupported(&self.input.path, what, supported)
+    }
+
+    fn check(&self, shape: &[u64]) -> Result<(), Error> {
+        if self.shape == shape {
+            return Ok(());
+        }
+        Err(Error::Shape { tensor: self.name.clone(), found: self.shape.clone(), expected: shape.into() })
+    }
+
+    fn into_source(self, storage: Storage) -> Source {
+        Source { input: self.input, name: self.name, offset: self.offset, storage }
     }
 }

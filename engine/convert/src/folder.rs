@@ -17,21 +17,32 @@ pub const SENTENCEPIECE: &str = "tokenizer.model";
 pub const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const PROCESSOR_TEMPLATE: &str = "chat_template.json";
+pub const NAMED_TEMPLATES: &str = "additional_chat_templates";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The most that is read into memory from one file. The largest real tokenizers are an eighth of this.
 pub const SMALL_FILE_BYTES: u64 = 256 << 20;
 
+/// The largest size in a configuration, so that the products of sizes cannot overflow.
+const MAX_SIZE: u32 = 1 << 22;
+
 /// Whether a conversion reads the file of this name, at the top of a model's repository.
 pub fn is_input_file(name: &str) -> bool {
-    let settings = [CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE];
+    let settings = [CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE, PROCESSOR_TEMPLATE];
     let tokenizer = [TOKENIZER, TOKENIZER_CONFIG, SENTENCEPIECE, SPECIAL_TOKENS, ADDED_TOKENS];
     let is_shard = ["model-", "model_", "model.safetensors-"].iter().any(|start| name.starts_with(start))
         && name.contains("-of-")
         && name.ends_with(".safetensors")
         && is_plain_name(name);
-    is_shard || [WEIGHTS, WEIGHTS_INDEX].iter().chain(&settings).chain(&tokenizer).any(|known| *known == name)
+    // Some models have the layer that predicts further tokens in a shard of its own.
+    is_shard
+        || [WEIGHTS, WEIGHTS_INDEX, "mtp.safetensors"]
+            .iter()
+            .chain(&settings)
+            .chain(&tokenizer)
+            .any(|known| *known == name)
 }
 
 /// Whether `name` stays inside the folder that it is joined to.
@@ -99,6 +110,7 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
 }
 
 /// A JSON object whose errors name the file and the key. A null counts as absent.
+#[derive(Clone)]
 pub struct Json {
     pub path: PathBuf,
     entries: Map<String, Value>,
@@ -140,6 +152,72 @@ impl Json {
         match self.get(key)?.or(default).map_or_else(|| self.require(key), Ok)? {
             0 => Err(self.invalid(format!("{key} is 0, but must be at least 1"))),
             count => Ok(count),
+        }
+    }
+
+    /// A required count of layers, heads, rows or the like.
+    pub fn size(&self, key: &str) -> Result<u64, Error> {
+        match self.count(key, None)? {
+            size @ ..=MAX_SIZE => Ok(size.into()),
+            size => Err(self.invalid(format!("{key} is {size}, and the limit is {MAX_SIZE}"))),
+        }
+    }
+
+    /// A size, or `absent` if there is none.
+    pub fn size_or(&self, key: &str, absent: u64) -> Result<u64, Error> {
+        if self.has(key) { self.size(key) } else { Ok(absent) }
+    }
+
+    /// A size that may be 0, as it is if absent.
+    pub fn size_or_zero(&self, key: &str) -> Result<u64, Error> {
+        if self.get::<u32>(key)?.unwrap_or(0) == 0 { Ok(0) } else { self.size(key) }
+    }
+
+    /// A switch that is off if absent.
+    pub fn flag(&self, key: &str) -> Result<bool, Error> {
+        Ok(self.get(key)?.unwrap_or(false))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.entries.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    /// Which of a key's two names to read: `first` if it is there.
+    pub fn either<'k>(&self, first: &'k str, second: &'k str) -> &'k str {
+        if self.has(first) { first } else { second }
+    }
+
+    /// Refuses a setting that is there and has another value than the only one that GGUF can record.
+    pub fn only(&self, key: &str, supported: impl Into<Value>) -> Result<(), Error> {
+        let supported = supported.into();
+        let same = |value: &Value| {
+            *value == supported || (value.is_number() && value.as_f64() == supported.as_f64())
+        };
+        match self.get::<Value>(key)?.filter(|value| !same(value)) {
+            Some(value) => {
+                Err(Error::unsupported(&self.path, format!("{key} = {value}"), &[&supported.to_string()]))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// An object with no entries, whose errors name the same file.
+    pub fn emptied(&self) -> Self {
+        Self { path: self.path.clone(), entries: Map::new() }
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.entries.insert(key.into(), value.into());
+    }
+
+    /// Adds the entries whose keys are missing. A null stays, as it does in Python.
+    pub fn add_defaults(&mut self, defaults: Map<String, Value>) {
+        for (key, value) in defaults {
+            self.entries.entry(key).or_insert(value);
         }
     }
 

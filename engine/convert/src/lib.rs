@@ -8,8 +8,11 @@ mod file_type;
 mod folder;
 mod mix;
 mod output;
+mod quantization;
 mod recipe;
+mod source;
 mod stream;
+mod view;
 mod vocabulary;
 
 use std::path::Path;
@@ -21,12 +24,12 @@ pub use file_type::{FileType, UnknownFileType};
 pub use folder::is_input_file;
 pub use output::Output;
 
-use crate::architecture::Architecture;
+use crate::architecture::Model;
 use crate::folder::Json;
 use crate::recipe::Recipe;
 
 /// Goes up whenever the same source would convert to different bytes, so it belongs in a cache key.
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 
 /// What a conversion wrote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +88,15 @@ pub fn preview(source: &Path, file_type: FileType) -> Result<Gguf, Error> {
         .map_err(|error| Error::invalid(source, error.error))
 }
 
+/// What a conversion of `source` leaves out, and where its result would differ from transformers: a line for each,
+/// to show to the user. No weight is read.
+pub fn notes(source: &Path) -> Result<Vec<String>, Error> {
+    if !source.is_dir() {
+        return Ok(Vec::new());
+    }
+    Ok(Model::of(&Json::read(source, folder::CONFIG)?)?.describe(source)?.notes)
+}
+
 /// The output's metadata and tensor table.
 fn design(source: &Path, file_type: FileType) -> Result<(Recipe, Vec<TensorSpec>), Error> {
     let mut recipe = if source.is_dir() { Recipe::from_folder(source) } else { Recipe::from_gguf(source) }?;
@@ -99,10 +111,11 @@ fn design(source: &Path, file_type: FileType) -> Result<(Recipe, Vec<TensorSpec>
 pub fn convert_vocabulary(folder: &Path) -> Result<Vec<u8>, Error> {
     let config = Json::read_or_empty(folder, folder::CONFIG)?;
     let mut metadata = Metadata::new();
-    if let Ok(architecture) = Architecture::of(&config) {
-        metadata.set("general.architecture", architecture.name);
+    let (name, config) = Model::of(&config).map_or(("", config), |model| (model.name, model.config));
+    if !name.is_empty() {
+        metadata.set("general.architecture", name);
     }
-    vocabulary::describe(folder, &config, &mut metadata)?;
+    vocabulary::describe(folder, &config, name, &mut metadata)?;
     let file = Writer::new(Vec::new(), &metadata, &[]).and_then(Writer::finish);
     file.map_err(|error| Error::invalid(folder, error))
 }

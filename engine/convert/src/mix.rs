@@ -68,6 +68,10 @@ impl Mix {
         if !is_matrix || KEPT_EXACT.iter().any(|part| name.contains(part)) {
             return *exact;
         }
+        // Experts that were trained in MXFP4 lose nothing by staying so, and any other encoding is larger.
+        if *exact == Encoding::MXFP4 && name.ends_with("_exps.weight") && self.file_type != FileType::F32 {
+            return *exact;
+        }
         let usual = self.file_type.usual_encoding();
         if usual.block_values() == 1 {
             return usual;
@@ -85,7 +89,9 @@ impl Mix {
 
     /// The encoding of a matrix that gets more bits than most.
     fn promoted(&self, name: &str) -> Option<Encoding> {
-        if name == "output.weight" || (self.tied && name == "token_embd.weight") {
+        if name == "output.weight"
+            || (self.tied && matches!(name, "token_embd.weight" | "per_layer_token_embd.weight"))
+        {
             return (self.file_type != FileType::Q8_0).then_some(Encoding::Q6_K);
         }
         let (layer, role) = split_layer(name)?;

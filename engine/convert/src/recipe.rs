@@ -1,20 +1,22 @@
 //! What to write, and where each value comes from. A recipe is made from headers alone, so a source
 //! that is wrong in anything but its weights is refused before the output is touched.
 
-use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::Path;
 
 use plimsoll_gguf::{Encoding, Gguf, Metadata};
 
-use crate::architecture::Architecture;
+use crate::architecture::Model;
 use crate::folder::{CONFIG, Json};
+use crate::source::{Input, Source, Storage};
+use crate::view::View;
 use crate::{Error, vocabulary};
 
+#[derive(Default)]
 pub struct Recipe {
     pub metadata: Metadata,
     pub tensors: Vec<Tensor>,
+    /// What the output lacks, or does otherwise than the source, a line for each.
+    pub notes: Vec<String>,
 }
 
 /// One tensor of the output, before its encoding is chosen.
@@ -29,68 +31,62 @@ pub struct Tensor {
 
 /// Where a tensor's values come from.
 pub enum Values {
-    /// These spans, one after another.
-    Joined(Vec<Span>),
-    /// A span of attention heads, each of `rows` rows of `row` values. Transformers rotates row `i`
-    /// with row `i + rows / 2`, and GGUF's `llama` rotates neighbours, so the halves are interleaved.
-    Interleaved { span: Span, rows: usize, row: usize },
+    /// These views, one after another. Each is whole rows, unless the tensor is a vector.
+    Stored(Vec<View>, Change),
     /// Values that follow from the configuration.
     Computed(Vec<f32>),
 }
 
-/// A run of values in a file, known to lie inside it.
-#[derive(Clone)]
-pub struct Span {
-    pub input: Arc<Input>,
-    /// The source's name for the tensor, for messages.
-    pub tensor: Arc<str>,
-    pub offset: u64,
-    pub encoding: Encoding,
-    pub values: u64,
+/// What is done to each stored value.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    None,
+    /// `(1 + x) * factor`, for a norm whose gains are stored as their distance from 1.
+    OnePlus {
+        factor: f32,
+    },
+    /// `-exp(x)`, for a rate of decay that is stored as its logarithm.
+    MinusExp,
 }
 
-impl Span {
-    /// The part with `values` values from `start` on. Both are whole blocks.
-    pub fn part(&self, start: u64, values: u64) -> Self {
-        debug_assert!(start + values <= self.values);
-        Self { offset: self.offset + self.size_of(start), values, ..self.clone() }
-    }
+impl Change {
+    pub const ONE_PLUS: Self = Self::OnePlus { factor: 1.0 };
 
-    /// Reads the stored bytes. They are not mapped, so they never count as this process's memory.
-    pub fn read(&self) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0; self.size_of(self.values) as usize];
-        self.input.read_at(self.offset, &mut bytes).map_err(|error| Error::read(&self.input.path, error))?;
-        Ok(bytes)
-    }
-
-    fn size_of(&self, values: u64) -> u64 {
-        values / self.encoding.block_values() as u64 * self.encoding.block_bytes() as u64
+    pub fn apply(self, values: &mut [f32]) {
+        match self {
+            Self::None => {}
+            Self::OnePlus { factor } => values.iter_mut().for_each(|x| *x = (1.0 + *x) * factor),
+            Self::MinusExp => values.iter_mut().for_each(|x| *x = -f64::from(*x).exp() as f32),
+        }
     }
 }
 
-/// A file of weights. It stays open, so replacing it does not disturb a conversion.
-pub struct Input {
-    pub path: PathBuf,
-    file: Mutex<File>,
+impl Values {
+    pub fn views(&self) -> &[View] {
+        match self {
+            Self::Stored(views, _) => views,
+            Self::Computed(_) => &[],
+        }
+    }
 }
 
-impl Input {
-    pub fn new(path: &Path, file: File) -> Arc<Self> {
-        Arc::new(Self { path: path.into(), file: Mutex::new(file) })
+impl From<Vec<View>> for Values {
+    fn from(views: Vec<View>) -> Self {
+        Self::Stored(views, Change::None)
     }
+}
 
-    fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(bytes)
+impl From<View> for Values {
+    fn from(view: View) -> Self {
+        vec![view].into()
     }
 }
 
 impl Recipe {
     pub fn from_folder(folder: &Path) -> Result<Self, Error> {
-        let config = Json::read(folder, CONFIG)?;
-        let mut recipe = Architecture::of(&config)?.describe(folder, &config)?;
-        vocabulary::describe(folder, &config, &mut recipe.metadata)?;
+        let model = Model::of(&Json::read(folder, CONFIG)?)?;
+        let mut recipe = model.describe(folder)?;
+        vocabulary::describe(folder, &model.config, model.name, &mut recipe.metadata)?;
         Ok(recipe)
     }
 
@@ -109,18 +105,13 @@ impl Recipe {
                 mapping.file().try_clone().map_err(|error| Error::read(path, error))?,
             ));
         }
-        let tensors = model.tensors().iter().map(|tensor| Tensor {
-            name: tensor.name().into(),
-            shape: tensor.shape().into(),
-            exact: tensor.encoding(),
-            values: Values::Joined(vec![Span {
-                input: inputs[tensor.shard()].clone(),
-                tensor: tensor.name().into(),
-                offset: tensor.range().start,
-                encoding: tensor.encoding(),
-                values: tensor.values(),
-            }]),
+        let tensors = model.tensors().iter().map(|tensor| {
+            let (name, exact) = (tensor.name(), tensor.encoding());
+            let (input, offset) = (inputs[tensor.shard()].clone(), tensor.range().start);
+            let source = Source { input, name: name.into(), offset, storage: Storage::Plain(exact) };
+            let values = View::new(source, &[tensor.values() / exact.block_values() as u64]).into();
+            Tensor { name: name.into(), shape: tensor.shape().into(), exact, values }
         });
-        Ok(Self { metadata, tensors: tensors.collect() })
+        Ok(Self { metadata, tensors: tensors.collect(), notes: Vec::new() })
     }
 }

@@ -10,30 +10,30 @@ use std::thread;
 use plimsoll_gguf::{Encoding, TensorSpec};
 
 use crate::Error;
-use crate::recipe::{Recipe, Span, Values};
+use crate::recipe::{Change, Recipe, Tensor, Values};
+use crate::view::View;
 
-/// The values in a piece: whole blocks of every encoding, and few enough to stay in a core's cache.
-const PIECE_VALUES: u64 = 1 << 16;
 /// The finished pieces that a worker may have waiting.
 const QUEUED_PIECES: usize = 4;
 
 /// One tensor's values and the encoding to give them.
 pub struct Job<'a> {
-    name: &'a str,
-    values: &'a Values,
+    tensor: &'a Tensor,
     encoding: Encoding,
 }
 
 /// Pairs each tensor with its encoding, and checks that there is a way from the one it has.
 pub fn prepare<'a>(recipe: &'a Recipe, specs: &[TensorSpec]) -> Result<Vec<Job<'a>>, Error> {
-    let pair = |(tensor, spec): (&'a crate::recipe::Tensor, &TensorSpec)| {
-        let job = Job { name: &tensor.name, values: &tensor.values, encoding: spec.encoding() };
-        let stuck = |span: &&Span| span.encoding != job.encoding && span.encoding.decoder().is_none();
-        let Some(span) = job.spans().iter().find(stuck) else { return Ok(job) };
+    let pair = |(tensor, spec): (&'a Tensor, &TensorSpec)| {
+        let stuck = |from: Encoding| from != spec.encoding() && from.decoder().is_none();
+        let mut sources = tensor.values.views().iter().map(|view| &view.source);
+        let Some(source) = sources.find(|source| stuck(source.encoding())) else {
+            return Ok(Job { tensor, encoding: spec.encoding() });
+        };
         let readable: Vec<_> =
             Encoding::ALL.iter().filter(|e| e.decoder().is_some()).map(|e| e.name()).collect();
-        let what = format!("converting tensor {:?} from {}", span.tensor, span.encoding);
-        Err(Error::unsupported(&span.input.path, what, &readable))
+        let what = format!("converting tensor {:?} from {}", source.name, source.encoding());
+        Err(Error::unsupported(&source.input.path, what, &readable))
     };
     recipe.tensors.iter().zip(specs).map(pair).collect()
 }
@@ -64,49 +64,37 @@ pub fn run(jobs: &[Job], write: &mut dyn FnMut(&[u8]) -> Result<(), Error>) -> R
 
 /// Part of a job's values.
 enum Piece<'a> {
-    Stored { span: &'a Span, start: u64, values: u64 },
+    Stored(View, Change),
     Computed(&'a [f32]),
 }
 
 impl<'a> Job<'a> {
-    fn spans(&self) -> &'a [Span] {
-        match self.values {
-            Values::Joined(spans) => spans,
-            Values::Interleaved { span, .. } => std::slice::from_ref(span),
-            Values::Computed(_) => &[],
-        }
-    }
-
     fn pieces(&self) -> impl Iterator<Item = Piece<'a>> + use<'a> {
-        let (size, computed) = match self.values {
-            Values::Joined(_) => (PIECE_VALUES, None),
-            Values::Interleaved { rows, row, .. } => {
-                (PIECE_VALUES.next_multiple_of((rows * row) as u64), None)
-            }
-            Values::Computed(values) => (PIECE_VALUES, Some(Piece::Computed(values))),
+        let Tensor { shape, values, .. } = self.tensor;
+        let (change, computed) = match values {
+            Values::Stored(_, change) => (*change, None),
+            Values::Computed(values) => (Change::None, Some(Piece::Computed(values))),
         };
-        let split = move |span: &'a Span| {
-            let starts = (0..span.values).step_by(size as usize);
-            starts.map(move |start| Piece::Stored { span, start, values: size.min(span.values - start) })
-        };
-        self.spans().iter().flat_map(split).chain(computed)
+        let (row, block) = (shape.first().copied().unwrap_or(1), self.encoding.block_values() as u64);
+        let stored = values.views().iter().flat_map(move |view| view.pieces(row, block));
+        stored.map(move |view| Piece::Stored(view, change)).chain(computed)
     }
 
     fn convert(&self, piece: Piece, values: &mut Vec<f32>) -> Result<Vec<u8>, Error> {
-        let span = match piece {
-            Piece::Stored { span, start, values } => span.part(start, values),
-            Piece::Computed(values) => return self.check(self.name, values).map(|()| self.encode(values)),
+        let (view, change) = match piece {
+            Piece::Stored(view, change) => (view, change),
+            Piece::Computed(values) => {
+                return self.check(&self.tensor.name, values).map(|()| self.encode(values));
+            }
         };
-        let mut bytes = span.read()?;
-        if let Values::Interleaved { rows, row, .. } = *self.values {
-            bytes = interleave(&bytes, rows, row * span.encoding.block_bytes());
-        }
+        let (bytes, stored_as) = (view.read()?, view.source.encoding());
         // `prepare` lets an encoding without a decoder through only to be copied.
-        let Some(decoder) = span.encoding.decoder() else { return Ok(bytes) };
-        values.resize(span.values as usize, 0.0);
+        let Some(decoder) = stored_as.decoder() else { return Ok(bytes) };
+        values.resize(view.values() as usize, 0.0);
         decoder.decode(&bytes, values);
-        self.check(&span.tensor, values)?;
-        Ok(if span.encoding == self.encoding { bytes } else { self.encode(values) })
+        change.apply(values);
+        self.check(&view.source.name, values)?;
+        Ok(if stored_as == self.encoding && change == Change::None { bytes } else { self.encode(values) })
     }
 
     fn encode(&self, values: &[f32]) -> Vec<u8> {
@@ -134,17 +122,4 @@ impl<'a> Job<'a> {
             false => Error::NotFinite { tensor, value },
         })
     }
-}
-
-/// Within each head of `rows` rows, alternates the rows of the first half with those of the second.
-fn interleave(heads: &[u8], rows: usize, row_bytes: usize) -> Vec<u8> {
-    let mut result = Vec::with_capacity(heads.len());
-    for head in heads.chunks(rows * row_bytes) {
-        let (first, second) = head.split_at(head.len() / 2);
-        for (first, second) in first.chunks(row_bytes).zip(second.chunks(row_bytes)) {
-            result.extend_from_slice(first);
-            result.extend_from_slice(second);
-        }
-    }
-    result
 }

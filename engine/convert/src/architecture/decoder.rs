@@ -1,85 +1,79 @@
-//! The parts that decoder-only transformers share: sizes, embeddings, attention and the output.
+//! The parts that decoder-only models share: sizes, embeddings, and moving tensors to the output.
 //!
 //! Shapes are given in PyTorch's order, as the checkpoint has them, and reversed for GGUF.
 
 use std::path::Path;
 
-use plimsoll_gguf::{Encode, Encoding, Metadata};
+use plimsoll_gguf::{Encode, Encoding};
 
-use super::Architecture;
-use super::rope::{Rope, Scaling};
+use super::attention::Attention;
 use crate::Error;
 use crate::checkpoint::Checkpoint;
 use crate::folder::Json;
-use crate::recipe::{Recipe, Span, Tensor, Values};
+use crate::quantization::{Quantization, scales_activations};
+use crate::recipe::{Change, Recipe, Tensor, Values};
+use crate::view::View;
 
 const EMBEDDINGS: &str = "model.embed_tokens.weight";
 const OUTPUT: &str = "lm_head.weight";
 
+/// The parts of multimodal models that see and hear.
+const SENSES: [&str; 7] = [
+    "visual.",
+    "vision_tower.",
+    "vision_embedder.",
+    "embed_vision.",
+    "audio_tower.",
+    "embed_audio.",
+    "multi_modal_projector.",
+];
+
 /// A recipe under construction, and the checkpoint that it draws on.
 pub struct Decoder<'a> {
     pub config: &'a Json,
-    pub layers: u32,
+    pub layers: u64,
     pub width: u64,
-    pub feed_forward: u64,
-    head_size: u64,
-    heads: u64,
-    kv_heads: u64,
-    vocabulary: u64,
-    rope: Rope,
+    pub vocabulary: u64,
+    /// Attention as the configuration's usual keys have it.
+    pub attention: Attention,
+    /// What [`norm`](Self::norm) does to the gains.
+    pub gains: Change,
     name: &'static str,
+    /// What the names of tensors start with, in the checkpoint and in the output.
+    from: String,
+    to: String,
     checkpoint: Checkpoint,
     recipe: Recipe,
 }
 
 impl<'a> Decoder<'a> {
-    pub fn open(architecture: &Architecture, folder: &Path, config: &'a Json) -> Result<Self, Error> {
-        refuse_variants(config)?;
-        let Architecture { name, defaults, .. } = architecture;
-        let layers = config.count("num_hidden_layers", None)?;
-        let width = config.count("hidden_size", None)?;
-        let feed_forward = config.count("intermediate_size", None)?;
-        let vocabulary = config.count("vocab_size", None)?;
-        let heads = config.count("num_attention_heads", None)?;
-        let kv_heads = config.count("num_key_value_heads", Some(heads))?;
-        let head_size = config.count("head_dim", Some(width / heads))?;
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(config.invalid(format!("{heads} attention heads cannot share {kv_heads} key heads")));
-        }
-        if !head_size.is_multiple_of(2) {
-            return Err(config.invalid(format!("heads of {head_size} values cannot be rotated in pairs")));
-        }
-        let context = config.count("max_position_embeddings", Some(defaults.context))?;
-        let norm_epsilon = config.positive("rms_norm_eps", Some(defaults.norm_epsilon))?;
-
-        let mut decoder = Self {
+    pub fn open(name: &'static str, folder: &Path, config: &'a Json) -> Result<Self, Error> {
+        let width = config.size("hidden_size")?;
+        let mut model = Self {
             config,
-            layers,
-            width: width.into(),
-            feed_forward: feed_forward.into(),
-            head_size: head_size.into(),
-            heads: heads.into(),
-            kv_heads: kv_heads.into(),
-            vocabulary: vocabulary.into(),
-            rope: Rope::read(config, defaults.rope_theta)?,
+            layers: config.size("num_hidden_layers")?,
+            width,
+            vocabulary: config.size("vocab_size")?,
+            attention: Attention::read(config, width)?,
+            gains: Change::None,
             name,
-            checkpoint: Checkpoint::open(folder)?,
-            recipe: Recipe { metadata: Metadata::new(), tensors: Vec::new() },
+            from: String::new(),
+            to: String::new(),
+            checkpoint: Checkpoint::open(folder, Quantization::read(config)?)?,
+            recipe: Recipe::default(),
         };
-        decoder.recipe.metadata.set("general.architecture", name).set("general.type", "model");
-        decoder.set("block_count", layers);
-        decoder.set("context_length", context);
-        decoder.set("embedding_length", width);
-        decoder.set("feed_forward_length", feed_forward);
-        decoder.set("vocab_size", vocabulary);
-        decoder.set("attention.head_count", heads);
-        decoder.set("attention.head_count_kv", kv_heads);
-        decoder.set("attention.key_length", head_size);
-        decoder.set("attention.value_length", head_size);
-        decoder.set("attention.layer_norm_rms_epsilon", norm_epsilon);
-        decoder.set("rope.dimension_count", head_size);
-        decoder.set("rope.freq_base", decoder.rope.theta);
-        Ok(decoder)
+        model.recipe.metadata.set("general.architecture", name).set("general.type", "model");
+        model.set_size("block_count", model.layers);
+        model.set("context_length", config.count("max_position_embeddings", None)?);
+        model.set_size("embedding_length", width);
+        if config.has("intermediate_size") {
+            model.record("intermediate_size", "feed_forward_length")?;
+        }
+        model.set_size("vocab_size", model.vocabulary);
+        model.attention.describe(&mut model);
+        let epsilon = config.positive(config.either("norm_eps", "rms_norm_eps"), None)?;
+        model.set("attention.layer_norm_rms_epsilon", epsilon);
+        Ok(model)
     }
 
     /// Sets a key under the architecture's name.
@@ -87,134 +81,199 @@ impl<'a> Decoder<'a> {
         self.recipe.metadata.set(format!("{}.{key}", self.name), value);
     }
 
-    /// Records how many experts a layer has and how many a token uses, and gives the former.
-    pub fn experts(&mut self) -> Result<u64, Error> {
-        let experts = self.config.count("num_local_experts", Some(8))?;
-        let used = self.config.count("num_experts_per_tok", Some(2))?;
-        if used > experts {
-            return Err(self.config.invalid(format!("a token cannot use {used} of {experts} experts")));
+    /// Takes back a key that was set.
+    pub fn unset(&mut self, key: &str) {
+        self.recipe.metadata.remove(&format!("{}.{key}", self.name));
+    }
+
+    /// Sets a count. One that a 32-bit key cannot hold does not suit any tensor either, and is refused there.
+    pub fn set_size(&mut self, key: &str, size: u64) {
+        self.set(key, size as u32);
+    }
+
+    /// Sets a count for each layer.
+    pub fn set_sizes(&mut self, key: &str, sizes: impl Iterator<Item = u64>) {
+        self.set(key, sizes.map(|size| size as i32).collect::<Vec<_>>());
+    }
+
+    /// Copies a size from the configuration to the metadata, and gives it.
+    pub fn record(&mut self, from: &str, to: &str) -> Result<u64, Error> {
+        self.config.size(from).inspect(|&size| self.set_size(to, size))
+    }
+
+    /// Tells the user of something that the output lacks or does differently.
+    pub fn note(&mut self, line: String) {
+        self.recipe.notes.push(line);
+    }
+
+    /// Refuses any activation but the architecture's own, which GGUF does not record.
+    pub fn activation(&self, key: &str, names: &[&str]) -> Result<(), Error> {
+        match self.config.get::<String>(key)?.filter(|name| !names.contains(&name.as_str())) {
+            Some(other) => {
+                Err(Error::unsupported(&self.config.path, format!("the activation {other:?}"), names))
+            }
+            None => Ok(()),
         }
-        self.set("expert_count", experts);
-        self.set("expert_used_count", used);
-        Ok(experts.into())
     }
 
-    /// Takes one of a layer's tensors from the checkpoint.
-    pub fn take(&mut self, layer: u32, from: &str, shape: &[u64]) -> Result<Span, Error> {
-        self.checkpoint.take(&format!("model.layers.{layer}.{from}"), shape)
+    /// [`activation`](Self::activation), for nearly all architectures.
+    pub fn silu(&self) -> Result<(), Error> {
+        self.activation("hidden_act", &["silu", "swish"])
     }
 
-    /// Adds one of a layer's tensors to the output.
-    pub fn put(&mut self, layer: u32, to: &str, shape: &[u64], values: Values) {
-        self.push(format!("blk.{layer}.{to}"), shape, values);
+    /// For each layer, whether the list under `key` gives it one of the names in `yes` or one in `no`.
+    pub fn kinds(&self, key: &str, yes: &[&str], no: &[&str]) -> Result<Option<Vec<bool>>, Error> {
+        let Some(names) = self.config.get::<Vec<String>>(key)? else { return Ok(None) };
+        if names.len() as u64 != self.layers {
+            return Err(self.config.invalid(format!(
+                "{key} lists {} of {} layers",
+                names.len(),
+                self.layers
+            )));
+        }
+        let known = [yes, no].concat();
+        if let Some(other) = names.iter().find(|name| !known.contains(&name.as_str())) {
+            return Err(Error::unsupported(&self.config.path, format!("the layer type {other:?}"), &known));
+        }
+        Ok(Some(names.iter().map(|name| yes.contains(&name.as_str())).collect()))
     }
 
-    /// Moves one of a layer's tensors to the output unchanged.
-    pub fn rename(&mut self, layer: u32, from: &str, to: &str, shape: &[u64]) -> Result<(), Error> {
-        let span = self.take(layer, from, shape)?;
-        self.put(layer, to, shape, Values::Joined(vec![span]));
-        Ok(())
+    /// How often full attention comes among layers of the kind `other`, which must be at regular steps.
+    pub fn period(&self, other: &str, usual: u64) -> Result<u64, Error> {
+        let Some(full) = self.kinds("layer_types", &["full_attention"], &[other])? else { return Ok(usual) };
+        let period = 1 + full.iter().take_while(|&&full| !full).count() as u64;
+        if (1u64..).zip(full).any(|(count, full)| full != count.is_multiple_of(period)) {
+            let what = "layer_types with full attention at uneven steps";
+            return Err(Error::unsupported(&self.config.path, what, &["every nth layer"]));
+        }
+        Ok(period)
+    }
+
+    /// From now on, the names of tensors are those within a layer.
+    pub fn enter(&mut self, layer: u64) {
+        self.enter_as(&format!("model.layers.{layer}."), &format!("blk.{layer}."));
+    }
+
+    /// From now on, the names of tensors follow these prefixes.
+    pub fn enter_as(&mut self, from: &str, to: &str) {
+        (self.from, self.to) = (from.into(), to.into());
+    }
+
+    pub fn has(&self, from: &str) -> bool {
+        self.checkpoint.has(&format!("{}{from}", self.from))
+    }
+
+    /// Takes a tensor from the checkpoint.
+    pub fn take(&mut self, from: &str, shape: &[u64]) -> Result<View, Error> {
+        self.checkpoint.take(&format!("{}{from}", self.from), shape)
+    }
+
+    /// Takes a stack of matrices that the checkpoint has in MXFP4.
+    pub fn take_mxfp4(&mut self, from: &str, shape: [u64; 3]) -> Result<View, Error> {
+        self.checkpoint.take_mxfp4(&format!("{}{from}", self.from), shape)
+    }
+
+    /// Adds a tensor to the output.
+    pub fn put(&mut self, to: &str, shape: &[u64], values: impl Into<Values>) {
+        let (values, shape): (Values, Vec<_>) = (values.into(), shape.iter().rev().copied().collect());
+        let views = values.views();
+        debug_assert!(
+            views.is_empty() || views.iter().map(View::values).sum::<u64>() == shape.iter().product::<u64>()
+        );
+        let packed =
+            views.first().map(|view| view.source.encoding()).filter(|stored| stored.block_values() > 1);
+        let exact = packed.unwrap_or(Encoding::F32);
+        self.recipe.tensors.push(Tensor { name: format!("{}{to}", self.to), shape, exact, values });
+    }
+
+    /// Moves a tensor to the output unchanged.
+    pub fn rename(&mut self, from: &str, to: &str, shape: &[u64]) -> Result<(), Error> {
+        self.take(from, shape).map(|view| self.put(to, shape, view))
     }
 
     /// Moves a projection's weight, and its bias if it has one.
-    pub fn linear(
+    pub fn linear(&mut self, from: &str, to: &str, shape: [u64; 2], bias: bool) -> Result<(), Error> {
+        self.linear_with(from, to, shape, bias, |view| vec![view])
+    }
+
+    /// [`linear`](Self::linear), with the rows in the order that `arrange` gives them.
+    pub fn linear_with(
         &mut self,
-        layer: u32,
         from: &str,
         to: &str,
         shape: [u64; 2],
         bias: bool,
+        arrange: impl Fn(View) -> Vec<View>,
     ) -> Result<(), Error> {
-        for (part, shape) in parts(&shape, bias) {
-            self.rename(layer, &format!("{from}.{part}"), &format!("{to}.{part}"), shape)?;
+        for (part, shape) in [("weight", &shape[..])].into_iter().chain(bias.then_some(("bias", &shape[..1])))
+        {
+            let view = self.take(&format!("{from}.{part}"), shape)?;
+            self.put(&format!("{to}.{part}"), shape, arrange(view));
         }
         Ok(())
     }
 
-    /// Moves a layer's attention, with the norms before and after it.
-    pub fn attention(&mut self, layer: u32) -> Result<(), Error> {
-        let bias = self.config.get("attention_bias")?.unwrap_or(false);
-        let (width, queries, keys) =
-            (self.width, self.heads * self.head_size, self.kv_heads * self.head_size);
-        self.rename(layer, "input_layernorm.weight", "attn_norm.weight", &[width])?;
-        for (letter, outputs) in [('q', queries), ('k', keys)] {
-            for (part, shape) in parts(&[outputs, width], bias) {
-                let span = self.take(layer, &format!("self_attn.{letter}_proj.{part}"), shape)?;
-                let (rows, row) = (self.head_size as usize, (span.values / outputs) as usize);
-                self.put(
-                    layer,
-                    &format!("attn_{letter}.{part}"),
-                    shape,
-                    Values::Interleaved { span, rows, row },
-                );
-            }
-        }
-        self.linear(layer, "self_attn.v_proj", "attn_v", [keys, width], bias)?;
-        self.linear(layer, "self_attn.o_proj", "attn_output", [width, queries], bias)?;
-        self.rename(layer, "post_attention_layernorm.weight", "ffn_norm.weight", &[width])
+    /// Moves the gains of a norm over the model's width.
+    pub fn norm(&mut self, from: &str, to: &str) -> Result<(), Error> {
+        self.norm_of(from, to, self.width, self.gains)
+    }
+
+    /// Moves the gains of any norm.
+    pub fn norm_of(&mut self, from: &str, to: &str, size: u64, change: Change) -> Result<(), Error> {
+        let view = self.take(&format!("{from}.weight"), &[size])?;
+        self.put(&format!("{to}.weight"), &[size], Values::Stored(vec![view], change));
+        Ok(())
+    }
+
+    /// Moves the norm before the logits, and leaves the layers.
+    pub fn last_norm(&mut self) -> Result<(), Error> {
+        self.enter_as("", "");
+        self.norm("model.norm", "output_norm")
     }
 
     /// Moves the embedding table, and the output projection unless it is the same table.
     pub fn embeddings(&mut self) -> Result<(), Error> {
-        let shape = [self.vocabulary, self.width];
-        let has_output = self.checkpoint.has(OUTPUT);
-        if !self.config.get("tie_word_embeddings")?.unwrap_or(!has_output) {
-            self.rename_global(EMBEDDINGS, "token_embd.weight", &shape)?;
-            return self.rename_global(OUTPUT, "output.weight", &shape);
+        let (shape, has_output) = ([self.vocabulary, self.width], self.has(OUTPUT));
+        if !self
+            .config
+            .get(self.config.either("tie_embedding", "tie_word_embeddings"))?
+            .unwrap_or(!has_output)
+        {
+            self.rename(EMBEDDINGS, "token_embd.weight", &shape)?;
+            return self.rename(OUTPUT, "output.weight", &shape);
         }
         // A tied table is saved under either name, or under both.
-        let saved_as = if has_output && !self.checkpoint.has(EMBEDDINGS) { OUTPUT } else { EMBEDDINGS };
-        self.rename_global(saved_as, "token_embd.weight", &shape)?;
-        self.checkpoint.discard(|name| name == OUTPUT);
+        let saved_as = if has_output && !self.has(EMBEDDINGS) { OUTPUT } else { EMBEDDINGS };
+        self.rename(saved_as, "token_embd.weight", &shape)?;
+        self.leave_out("a second copy of the tied embeddings", |name| name.starts_with(OUTPUT));
         Ok(())
     }
 
-    /// Adds the last norm and the rope's scaling, and checks that the whole checkpoint was used.
-    pub fn finish(mut self) -> Result<Recipe, Error> {
-        self.rename_global("model.norm.weight", "output_norm.weight", &[self.width])?;
-        match self.rope.scaling {
-            Scaling::None => {}
-            Scaling::Linear { factor } => {
-                self.set("rope.scaling.type", "linear");
-                self.set("rope.scaling.factor", factor);
-            }
-            Scaling::Llama3(bands) => {
-                let divisors = bands.divisors(self.rope.theta, self.head_size);
-                self.push("rope_freqs.weight".into(), &[self.head_size / 2], Values::Computed(divisors));
-            }
+    /// Drops the tensors whose whole names are `unneeded`, and notes `what` they were if there are any.
+    pub fn leave_out(&mut self, what: &str, unneeded: impl Fn(&str) -> bool) {
+        match self.checkpoint.discard(unneeded) {
+            0 => {}
+            1 => self.note(format!("left out 1 tensor: {what}")),
+            count => self.note(format!("left out {count} tensors: {what}")),
         }
-        // Old checkpoints saved the rope's frequencies, which follow from the configuration.
-        self.checkpoint.discard(|name| name.ends_with(".rotary_emb.inv_freq"));
+    }
+
+    /// Checks that the whole checkpoint was used, but for what a model of text has no use for.
+    pub fn finish(mut self) -> Result<Recipe, Error> {
+        let senses =
+            |name: &str| SENSES.iter().any(|part| name.trim_start_matches("model.").starts_with(part));
+        self.leave_out("vision and audio, so the model takes text only", senses);
+        self.leave_out("scales for rounding activations to FP8, which are not rounded", scales_activations);
+        self.leave_out("rope's frequencies, which follow from the configuration", |name| {
+            name.ends_with(".rotary_emb.inv_freq")
+        });
         self.checkpoint.finish()?;
         Ok(self.recipe)
     }
-
-    fn rename_global(&mut self, from: &str, to: &str, shape: &[u64]) -> Result<(), Error> {
-        let span = self.checkpoint.take(from, shape)?;
-        self.push(to.into(), shape, Values::Joined(vec![span]));
-        Ok(())
-    }
-
-    fn push(&mut self, name: String, shape: &[u64], values: Values) {
-        let shape = shape.iter().rev().copied().collect();
-        self.recipe.tensors.push(Tensor { name, shape, exact: Encoding::F32, values });
-    }
 }
 
-/// The suffixes and shapes of a projection's tensors.
-fn parts(shape: &[u64; 2], bias: bool) -> impl Iterator<Item = (&'static str, &[u64])> {
-    [("weight", &shape[..])].into_iter().chain(bias.then_some(("bias", &shape[..1])))
-}
-
-/// Refuses settings that GGUF cannot record, and that would make the model wrong if ignored.
-fn refuse_variants(config: &Json) -> Result<(), Error> {
-    if let Some(quantization) = config.section("quantization_config")? {
-        let method: String = quantization.get("quant_method")?.unwrap_or_else(|| "another tool".into());
-        let what = format!("a checkpoint quantized with {method}");
-        return Err(Error::unsupported(&config.path, what, &["F32", "F16", "BF16"]));
-    }
-    match config.get::<String>("hidden_act")?.as_deref() {
-        None | Some("silu" | "swish") => Ok(()),
-        Some(other) => Err(Error::unsupported(&config.path, format!("the activation {other:?}"), &["silu"])),
-    }
+/// The number of the layer that a tensor of the checkpoint is in, and its name there.
+pub fn split_layer(name: &str) -> Option<(u64, &str)> {
+    let (layer, rest) = name.strip_prefix("model.layers.")?.split_once('.')?;
+    Some((layer.parse().ok()?, rest))
 }

@@ -1,35 +1,94 @@
-//! Llama and Mistral, and Mixtral, which GGUF treats as a Llama with experts.
+//! Llama, Mistral and Ministral, and Mixtral, which GGUF treats as a Llama with experts.
 
-use super::Decoder;
+use super::attention::{Attention, note_window};
+use super::network::{Experts, NUMBERED, Network};
+use super::rope::{self, Rope};
+use super::{Class, Decoder};
 use crate::Error;
-use crate::recipe::Values;
 
-pub fn dense(model: &mut Decoder) -> Result<(), Error> {
-    let (width, inner) = (model.width, model.feed_forward);
-    let bias = model.config.get("mlp_bias")?.unwrap_or(false);
+pub const LLAMA_DEFAULTS: &str = r#"{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+    "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6}"#;
+const MISTRAL_DEFAULTS: &str =
+    r#"{"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}"#;
+
+pub const LLAMA: Class = Class {
+    class: "LlamaForCausalLM",
+    model_type: "llama",
+    name: "llama",
+    defaults: &[LLAMA_DEFAULTS],
+    layers: dense,
+};
+
+pub const MISTRAL: Class = Class {
+    class: "MistralForCausalLM",
+    model_type: "mistral",
+    defaults: &[r#"{"sliding_window": 4096}"#, MISTRAL_DEFAULTS, LLAMA_DEFAULTS],
+    ..LLAMA
+};
+
+pub const MINISTRAL: Class = Class { class: "MinistralForCausalLM", model_type: "ministral", ..MISTRAL };
+
+pub const MINISTRAL_3: Class = Class {
+    class: "Ministral3ForCausalLM",
+    model_type: "ministral3",
+    name: "mistral3",
+    defaults: &[
+        r#"{"vocab_size": 131072, "num_hidden_layers": 34, "head_dim": 128, "max_position_embeddings": 262144,
+            "rms_norm_eps": 1e-5, "rope_parameters": {"type": "yarn", "rope_theta": 1e6, "factor": 16,
+            "original_max_position_embeddings": 16384, "beta_fast": 32, "beta_slow": 1, "mscale": 1,
+            "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}}"#,
+        MISTRAL_DEFAULTS,
+        LLAMA_DEFAULTS,
+    ],
+    layers: ministral3,
+};
+
+pub const MIXTRAL: Class = Class {
+    class: "MixtralForCausalLM",
+    model_type: "mixtral",
+    name: "llama",
+    defaults: &[
+        r#"{"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2}"#,
+        MISTRAL_DEFAULTS,
+        LLAMA_DEFAULTS,
+    ],
+    layers: mixtral,
+};
+
+/// Moves every layer, with `network` for its second half.
+pub fn layers(model: &mut Decoder, network: impl Fn(&mut Decoder) -> Result<(), Error>) -> Result<(), Error> {
+    model.silu()?;
+    rope::describe_whole(model, rope::ANY)?;
+    let attention = Attention { neighbours: true, ..model.attention };
     for layer in 0..model.layers {
-        model.attention(layer)?;
-        model.linear(layer, "mlp.gate_proj", "ffn_gate", [inner, width], bias)?;
-        model.linear(layer, "mlp.up_proj", "ffn_up", [inner, width], bias)?;
-        model.linear(layer, "mlp.down_proj", "ffn_down", [width, inner], bias)?;
+        model.enter(layer);
+        attention.between_norms(model, "ffn_norm")?;
+        network(model)?;
     }
-    Ok(())
+    model.last_norm()
 }
 
-/// The checkpoint has three matrices for each expert. GGUF stacks each of the three.
-pub fn mixtral(model: &mut Decoder) -> Result<(), Error> {
-    let (width, inner, experts) = (model.width, model.feed_forward, model.experts()?);
-    for layer in 0..model.layers {
-        model.attention(layer)?;
-        model.rename(layer, "block_sparse_moe.gate.weight", "ffn_gate_inp.weight", &[experts, width])?;
-        for (from, to, rows, row) in
-            [("w1", "gate", inner, width), ("w3", "up", inner, width), ("w2", "down", width, inner)]
-        {
-            let take =
-                |n| model.take(layer, &format!("block_sparse_moe.experts.{n}.{from}.weight"), &[rows, row]);
-            let stack = Values::Joined((0..experts).map(take).collect::<Result<_, _>>()?);
-            model.put(layer, &format!("ffn_{to}_exps.weight"), &[experts, rows, row], stack);
-        }
+pub fn dense(model: &mut Decoder) -> Result<(), Error> {
+    note_window(model)?;
+    let network = Network::read(model)?;
+    layers(model, |model| network.convert(model))
+}
+
+/// Its queries grow with each original context's worth of tokens.
+fn ministral3(model: &mut Decoder) -> Result<(), Error> {
+    let rope = Rope::read(model.config)?;
+    if let Some(growth) = rope.stated("llama_4_scaling_beta")? {
+        model.set("attention.temperature_scale", growth);
+        model.set("rope.scaling.original_context_length", rope.original_context()?);
     }
-    Ok(())
+    dense(model)
+}
+
+fn mixtral(model: &mut Decoder) -> Result<(), Error> {
+    note_window(model)?;
+    let experts = Experts::read(model, "intermediate_size", "num_local_experts", "num_experts_per_tok")?;
+    layers(model, |model| {
+        let module = if model.has("mlp.gate.weight") { "mlp" } else { "block_sparse_moe" };
+        experts.convert(model, module, NUMBERED)
+    })
 }

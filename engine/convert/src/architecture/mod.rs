@@ -1,66 +1,140 @@
-//! The architectures that convert. Each is a row here and a function that names its tensors.
+//! The classes of transformers that convert. Each is a row here, and a function that names its tensors.
 
+mod attention;
 mod decoder;
+mod deepseek;
+mod gemma3;
+mod gemma4;
+mod glm4_moe;
+mod gpt_oss;
 mod granite;
+mod lfm2;
 mod llama;
+mod network;
+mod phi3;
+mod qwen;
+mod qwen35;
 mod rope;
 
 use std::path::Path;
+
+use serde_json::Value;
 
 use self::decoder::Decoder;
 use crate::Error;
 use crate::folder::Json;
 use crate::recipe::Recipe;
 
-pub struct Architecture {
-    /// The name in config.json.
+struct Class {
+    /// Its name in `architectures`.
     class: &'static str,
-    /// The name in GGUF.
-    pub name: &'static str,
-    defaults: Defaults,
-    /// Adds the layers' tensors, and any metadata that not every decoder has.
+    /// Its name in a multimodal model's `text_config`.
+    model_type: &'static str,
+    /// Its name in GGUF.
+    name: &'static str,
+    /// JSON objects of what transformers assumes for keys that config.json leaves out. An earlier one wins.
+    defaults: &'static [&'static str],
+    /// Adds the tensors after the embeddings, and any metadata that not every decoder has.
     layers: fn(&mut Decoder) -> Result<(), Error>,
 }
 
-/// What transformers assumes for keys that config.json leaves out.
-struct Defaults {
-    context: u32,
-    norm_epsilon: f32,
-    rope_theta: f32,
-}
-
-const LLAMA: Defaults = Defaults { context: 2048, norm_epsilon: 1e-6, rope_theta: 1e4 };
-const MISTRAL: Defaults = Defaults { context: 131_072, ..LLAMA };
-const MIXTRAL: Defaults = Defaults { context: 131_072, norm_epsilon: 1e-5, rope_theta: 1e6 };
-
-static ALL: [Architecture; 4] = [
-    Architecture { class: "LlamaForCausalLM", name: "llama", defaults: LLAMA, layers: llama::dense },
-    Architecture { class: "MistralForCausalLM", name: "llama", defaults: MISTRAL, layers: llama::dense },
-    Architecture { class: "MixtralForCausalLM", name: "llama", defaults: MIXTRAL, layers: llama::mixtral },
-    Architecture {
-        class: "GraniteMoeForCausalLM",
-        name: "granitemoe",
-        defaults: LLAMA,
-        layers: granite::moe,
-    },
+static CLASSES: [&Class; 24] = [
+    &llama::LLAMA,
+    &llama::MISTRAL,
+    &llama::MINISTRAL,
+    &llama::MINISTRAL_3,
+    &llama::MIXTRAL,
+    &qwen::QWEN_2,
+    &qwen::QWEN_3,
+    &qwen::QWEN_3_MOE,
+    &qwen35::DENSE,
+    &qwen35::MOE,
+    &gemma3::GEMMA_3,
+    &gemma4::GEMMA_4,
+    &gemma4::UNIFIED,
+    &phi3::PHI_3,
+    &granite::DENSE,
+    &granite::MOE,
+    &granite::SHARED,
+    &granite::HYBRID,
+    &gpt_oss::GPT_OSS,
+    &deepseek::V2,
+    &deepseek::V3,
+    &deepseek::GLM_LITE,
+    &glm4_moe::GLM_4_MOE,
+    &lfm2::LFM_2,
 ];
 
-impl Architecture {
-    pub fn of(config: &Json) -> Result<&'static Self, Error> {
+/// Multimodal classes, and the language model that each has unless its `text_config` names another.
+static WRAPPERS: [(&str, &Class); 7] = [
+    ("Mistral3ForConditionalGeneration", &llama::MISTRAL),
+    ("Qwen3_5ForConditionalGeneration", &qwen35::DENSE),
+    ("Qwen3_5MoeForConditionalGeneration", &qwen35::MOE),
+    ("Gemma3ForConditionalGeneration", &gemma3::GEMMA_3),
+    ("Gemma4ForConditionalGeneration", &gemma4::GEMMA_4),
+    ("Gemma4UnifiedForConditionalGeneration", &gemma4::UNIFIED),
+    ("Lfm2VlForConditionalGeneration", &lfm2::LFM_2),
+];
+
+/// A checkpoint's language model.
+pub struct Model {
+    class: &'static Class,
+    /// The architecture in GGUF.
+    pub name: &'static str,
+    /// The language model's own configuration, with its class's defaults.
+    pub config: Json,
+}
+
+impl Model {
+    pub fn of(config: &Json) -> Result<Self, Error> {
         let classes: Vec<String> = config.require("architectures")?;
-        let class = classes.first().ok_or_else(|| config.invalid("architectures is empty".into()))?;
+        let named = classes.first().ok_or_else(|| config.invalid("architectures is empty".into()))?;
         // Early checkpoints spell it "LLaMAForCausalLM".
-        ALL.iter().find(|known| known.class.eq_ignore_ascii_case(class)).ok_or_else(|| {
-            let known = ALL.each_ref().map(|known| known.class);
-            Error::unsupported(&config.path, format!("the architecture {class:?}"), &known)
-        })
+        let plain = CLASSES.into_iter().find(|known| known.class.eq_ignore_ascii_case(named));
+        let wrapped = WRAPPERS.iter().find(|(known, _)| known == named).map(|&(_, class)| class);
+        let Some(usual) = plain.or(wrapped) else {
+            let known = CLASSES.map(|known| known.class).into_iter().chain(WRAPPERS.map(|(known, _)| known));
+            let what = format!("the architecture {named:?}");
+            return Err(Error::unsupported(&config.path, what, &known.collect::<Vec<_>>()));
+        };
+        let (class, mut config) = match config.section("text_config")? {
+            Some(text) => unwrap(config, text, usual)?,
+            None => (usual, config.clone()),
+        };
+        for defaults in class.defaults {
+            config.add_defaults(serde_json::from_str(defaults).expect("the defaults are JSON objects"));
+        }
+        // Granite 4 has one class for models with experts and without.
+        let dense = class.name == granite::MOE.name && config.size_or_zero("num_local_experts")? == 0;
+        Ok(Self { class, name: if dense { granite::DENSE.name } else { class.name }, config })
     }
 
     /// Everything but the vocabulary.
-    pub fn describe(&self, folder: &Path, config: &Json) -> Result<Recipe, Error> {
-        let mut decoder = Decoder::open(self, folder, config)?;
+    pub fn describe(&self, folder: &Path) -> Result<Recipe, Error> {
+        let mut decoder = Decoder::open(self.name, folder, &self.config)?;
         decoder.embeddings()?;
-        (self.layers)(&mut decoder)?;
+        (self.class.layers)(&mut decoder)?;
         decoder.finish()
     }
+}
+
+/// The class and the configuration of the language model inside a multimodal one.
+fn unwrap(outer: &Json, mut text: Json, usual: &'static Class) -> Result<(&'static Class, Json), Error> {
+    let model_type: String = text.get("model_type")?.unwrap_or_else(|| usual.model_type.into());
+    let Some(class) = CLASSES.into_iter().find(|known| known.model_type == model_type) else {
+        let what = format!("the language model {model_type:?}");
+        return Err(Error::unsupported(&outer.path, what, &CLASSES.map(|known| known.model_type)));
+    };
+    for key in ["quantization_config", "bos_token_id", "eos_token_id", "pad_token_id"] {
+        if let Some(value) = outer.get::<Value>(key)? {
+            text.set(key, value);
+        }
+    }
+    // The two levels often disagree about tying. Unless they agree that there is none, the tensors decide.
+    const TIED: &str = "tie_word_embeddings";
+    let stated = [outer.get::<bool>(TIED)?, text.get(TIED)?];
+    let untied = stated.contains(&Some(false)) && !stated.contains(&Some(true));
+    text.set(TIED, untied.then_some(false));
+    text.set("tie_embedding", Value::Null);
+    Ok((class, text))
 }

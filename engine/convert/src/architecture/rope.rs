@@ -2,85 +2,216 @@
 
 use std::f64::consts::TAU;
 
+use super::Decoder;
 use crate::Error;
 use crate::folder::Json;
+use crate::recipe::Values;
+
+/// The scalings that are only metadata, which every architecture takes.
+pub const STATED: &[&str] = &["default", "linear", "yarn"];
+/// Those and the ones that need a tensor, which only Llama's kin load.
+pub const ANY: &[&str] = &["default", "linear", "yarn", "llama3", "longrope"];
+
+/// A divisor that stops a pair from turning.
+const STILL: f32 = 1e30;
 
 pub struct Rope {
+    pub kind: String,
     pub theta: f32,
-    pub scaling: Scaling,
-}
-
-#[derive(Clone, Copy)]
-pub enum Scaling {
-    None,
-    Linear { factor: f32 },
-    Llama3(Bands),
-}
-
-/// Llama 3 slows a frequency by `factor` if it turns fewer than `low` times in the context that the
-/// model was first trained on, leaves it alone above `high` turns, and blends the two in between.
-#[derive(Clone, Copy)]
-pub struct Bands {
-    factor: f64,
-    low: f64,
-    high: f64,
-    context: f64,
+    /// The part of a head that turns.
+    share: f64,
+    /// The scaling's own keys, and the context before it was scaled.
+    pub settings: Json,
 }
 
 impl Rope {
-    pub fn read(config: &Json, default_theta: f32) -> Result<Self, Error> {
-        let sections = [config.section("rope_parameters")?, config.section("rope_scaling")?];
-        let mut rope = Self { theta: default_theta, scaling: Scaling::None };
-        for settings in [config].into_iter().chain(sections.iter().flatten()) {
-            rope.theta = settings.positive("rope_theta", Some(rope.theta))?;
-            let share = settings.positive("partial_rotary_factor", Some(1.0))?;
-            if share != 1.0 {
-                return Err(Error::unsupported(
-                    &config.path,
-                    format!("a partial_rotary_factor of {share}"),
-                    &["1"],
-                ));
-            }
-        }
-        for section in sections.iter().flatten() {
-            let kind: Option<String> = section.get("rope_type")?.or(section.get("type")?);
-            rope.scaling = match kind.as_deref() {
-                None | Some("default") => continue,
-                Some("linear") => Scaling::Linear { factor: section.positive("factor", None)? },
-                Some("llama3") => Scaling::Llama3(Bands::read(section)?),
-                Some(other) => {
-                    let what = format!("the rope scaling {other:?}");
-                    return Err(Error::unsupported(&config.path, what, &["default", "linear", "llama3"]));
-                }
-            };
-        }
-        Ok(rope)
+    /// The rope of the layers that see everything.
+    pub fn read(config: &Json) -> Result<Self, Error> {
+        let parameters = config.section("rope_parameters")?;
+        let nested = parameters.as_ref().map(|all| all.section("full_attention")).transpose()?.flatten();
+        let theta = nested
+            .as_ref()
+            .filter(|own| own.has("rope_theta"))
+            .unwrap_or(config)
+            .positive("rope_theta", Some(1e4))?;
+        let older = config.section("rope_scaling")?.filter(|older| older.keys().next().is_some());
+        Self::new(config, older.or(nested).or(parameters), theta)
     }
-}
 
-impl Bands {
-    fn read(section: &Json) -> Result<Self, Error> {
-        let number = |key| section.positive(key, None).map(f64::from);
-        let (low, high) = (number("low_freq_factor")?, number("high_freq_factor")?);
-        if high < low {
-            return Err(section.invalid(format!("high_freq_factor {high} is below low_freq_factor {low}")));
+    /// The base of the windowed layers' rope, which GGUF cannot scale.
+    pub fn windowed_theta(config: &Json) -> Result<f32, Error> {
+        let own =
+            config.section("rope_parameters")?.map(|all| all.section("sliding_attention")).transpose()?;
+        let rope = Self::new(config, own.flatten(), config.positive("rope_local_base_freq", Some(1e4))?)?;
+        rope.check(&["default"])?;
+        Ok(rope.whole()?.theta)
+    }
+
+    fn new(config: &Json, settings: Option<Json>, theta: f32) -> Result<Self, Error> {
+        const ORIGINAL: &str = "original_max_position_embeddings";
+        let mut settings = settings.unwrap_or_else(|| config.emptied());
+        if config.has(ORIGINAL) || !settings.has(ORIGINAL) {
+            settings.set(ORIGINAL, config.count(config.either(ORIGINAL, "max_position_embeddings"), None)?);
         }
+        const SHARE: &str = "partial_rotary_factor";
         Ok(Self {
-            factor: number("factor")?,
-            low,
-            high,
-            context: number("original_max_position_embeddings")?,
+            kind: settings.get(settings.either("rope_type", "type"))?.unwrap_or_else(|| "default".into()),
+            theta: settings.positive("rope_theta", Some(theta))?,
+            share: settings.get(SHARE)?.or(config.get(SHARE)?).unwrap_or(1.0),
+            settings,
         })
     }
 
-    /// What to divide each pair's frequency by.
-    pub fn divisors(&self, theta: f32, head_size: u64) -> Vec<f32> {
-        let divisor = |pair: u64| {
-            let turns = self.context * f64::from(theta).powf(-2.0 * pair as f64 / head_size as f64) / TAU;
-            let kept =
-                if turns >= self.high { 1.0 } else { ((turns - self.low) / (self.high - self.low)).max(0.0) };
-            (1.0 / (kept + (1.0 - kept) / self.factor)) as f32
-        };
-        (0..head_size / 2).map(divisor).collect()
+    /// Refuses to turn only part of a head, for the classes that cannot.
+    pub fn whole(self) -> Result<Self, Error> {
+        if self.share == 1.0 {
+            return Ok(self);
+        }
+        Err(Error::unsupported(
+            &self.settings.path,
+            format!("a partial_rotary_factor of {}", self.share),
+            &["1"],
+        ))
     }
+
+    fn check(&self, kinds: &[&str]) -> Result<(), Error> {
+        if kinds.contains(&self.kind.as_str()) {
+            return Ok(());
+        }
+        Err(Error::unsupported(&self.settings.path, format!("the rope scaling {:?}", self.kind), kinds))
+    }
+
+    /// The context that the model was trained for before its rope was scaled.
+    pub fn original_context(&self) -> Result<u32, Error> {
+        self.settings.count("original_max_position_embeddings", None)
+    }
+
+    /// Records the rope for heads of `size` values, if it is one of `kinds`. No layer may have been entered.
+    pub fn describe(&self, model: &mut Decoder, size: u64, kinds: &[&str]) -> Result<(), Error> {
+        self.check(kinds)?;
+        if !(self.share > 0.0 && self.share <= 1.0) {
+            return Err(self
+                .settings
+                .invalid(format!("partial_rotary_factor is {}, not in (0, 1]", self.share)));
+        }
+        let part = (size as f64 * self.share) as u64;
+        // Proportional rope spreads its frequencies over the whole head, and drops the slow ones.
+        let turned = if self.kind == "proportional" { size } else { part };
+        if turned == 0 || !turned.is_multiple_of(2) {
+            return Err(self
+                .settings
+                .invalid(format!("heads of {turned} values cannot be rotated in pairs")));
+        }
+        model.set_size("rope.dimension_count", turned);
+        model.set("rope.freq_base", self.theta);
+        let pairs = turned / 2;
+        let divisors = match self.kind.as_str() {
+            "linear" => {
+                model.set("rope.scaling.type", "linear");
+                model.set("rope.scaling.factor", self.settings.positive("factor", None)?);
+                return Ok(());
+            }
+            "yarn" => return self.describe_yarn(model),
+            "longrope" => return self.describe_long(model, pairs),
+            "llama3" => self.llama3_divisors(pairs)?,
+            "proportional" => {
+                let factor = self.settings.positive("factor", Some(1.0))?;
+                (0..pairs).map(|pair| if pair < part / 2 { factor } else { STILL }).collect()
+            }
+            _ => return Ok(()),
+        };
+        model.put("rope_freqs.weight", &[pairs], Values::Computed(divisors));
+        Ok(())
+    }
+
+    /// How many times longer the context has become.
+    fn factor(&self, model: &Decoder) -> Result<f32, Error> {
+        let context = model.config.positive("max_position_embeddings", None)?;
+        self.settings.positive("factor", Some(context / self.original_context()? as f32))
+    }
+
+    /// YaRN's gain on attention, with a `weight` on its logarithm.
+    fn gain(&self, model: &Decoder, weight: f32) -> Result<f32, Error> {
+        Ok(1.0 + 0.1 * weight * self.factor(model)?.max(1.0).ln())
+    }
+
+    /// A setting for which 0 also means "not stated".
+    pub fn stated(&self, key: &str) -> Result<Option<f32>, Error> {
+        let stated = self.settings.get::<f32>(key)?.filter(|&number| number != 0.0);
+        stated.map(|_| self.settings.positive(key, None)).transpose()
+    }
+
+    /// What YaRN multiplies the turned values by.
+    pub fn yarn_magnitude(&self, model: &Decoder) -> Result<f32, Error> {
+        let implied = match self.stated("mscale")?.zip(self.stated("mscale_all_dim")?) {
+            Some((turned, all)) => self.gain(model, turned)? / self.gain(model, all)?,
+            None => self.gain(model, 1.0)?,
+        };
+        self.settings.positive("attention_factor", Some(implied))
+    }
+
+    fn describe_yarn(&self, model: &mut Decoder) -> Result<(), Error> {
+        model.set("rope.scaling.type", "yarn");
+        model.set("rope.scaling.factor", self.factor(model)?);
+        model.set("rope.scaling.original_context_length", self.original_context()?);
+        for key in ["beta_fast", "beta_slow"] {
+            if let Some(turns) = self.stated(key)? {
+                model.set(&format!("rope.scaling.yarn_{key}"), turns);
+            }
+        }
+        // The ramp between kept and stretched pairs then has its ends between pairs. llama.cpp has no such key.
+        if self.settings.get("truncate")? == Some(false) {
+            model.set("rope.scaling.yarn_truncate", false);
+        }
+        // A reader applies the usual gain unasked, so the file states only what is left.
+        let rest = self.yarn_magnitude(model)? / self.gain(model, 1.0)?;
+        if rest != 1.0 {
+            model.set("rope.scaling.attn_factor", rest);
+        }
+        Ok(())
+    }
+
+    fn describe_long(&self, model: &mut Decoder, pairs: u64) -> Result<(), Error> {
+        let original = self.original_context()?;
+        let implied = (1.0 + self.factor(model)?.max(1.0).ln() / (original as f32).ln()).sqrt();
+        model.set("rope.scaling.type", "longrope");
+        model.set("rope.scaling.original_context_length", original);
+        model.set("rope.scaling.attn_factor", self.settings.positive("attention_factor", Some(implied))?);
+        for length in ["long", "short"] {
+            let divisors: Vec<f32> = self.settings.require(&format!("{length}_factor"))?;
+            if divisors.len() as u64 != pairs || !divisors.iter().all(|&x| x > 0.0 && x.is_finite()) {
+                return Err(self
+                    .settings
+                    .invalid(format!("{length}_factor must be {pairs} numbers above 0")));
+            }
+            model.put(&format!("rope_factors_{length}.weight"), &[pairs], Values::Computed(divisors));
+        }
+        Ok(())
+    }
+
+    /// Llama 3 slows a frequency by `factor` if it turns fewer than `low` times in the original context,
+    /// leaves it alone above `high` turns, and blends the two in between.
+    fn llama3_divisors(&self, pairs: u64) -> Result<Vec<f32>, Error> {
+        let number = |key| self.settings.positive(key, None).map(f64::from);
+        let (low, high, factor) =
+            (number("low_freq_factor")?, number("high_freq_factor")?, number("factor")?);
+        if high < low {
+            return Err(self
+                .settings
+                .invalid(format!("high_freq_factor {high} is below low_freq_factor {low}")));
+        }
+        let context = f64::from(self.original_context()?);
+        let divisor = |pair: u64| {
+            let turns = context * f64::from(self.theta).powf(-(pair as f64) / pairs as f64) / TAU;
+            let kept = if turns >= high { 1.0 } else { ((turns - low) / (high - low)).max(0.0) };
+            (1.0 / (kept + (1.0 - kept) / factor)) as f32
+        };
+        Ok((0..pairs).map(divisor).collect())
+    }
+}
+
+/// Records the rope of a model that turns the whole of each head.
+pub fn describe_whole(model: &mut Decoder, kinds: &[&str]) -> Result<Rope, Error> {
+    let rope = Rope::read(model.config)?.whole()?;
+    rope.describe(model, model.attention.size, kinds).map(|()| rope)
 }

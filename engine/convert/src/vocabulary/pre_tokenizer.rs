@@ -23,12 +23,54 @@ const TEKKEN: &str = concat!(
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
+const QWEN_35: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}",
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const GPT_4O: &str = concat!(
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?",
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+);
+const DEEPSEEK_V2: [Split; 6] = [
+    Split::Pattern(r"[\r\n]"),
+    Split::Between("\\s?[A-Za-z\u{b5}\u{c0}-\u{d6}", "\u{1e900}-\u{1e943}]+"),
+    Split::Pattern("\\s?[!-/:-~\u{ff01}-\u{ff0f}\u{ff1a}-\u{ff5e}\u{2018}-\u{201f}\u{3000}-\u{3002}]+"),
+    Split::Pattern(r"\s+$"),
+    Split::Pattern("[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+"),
+    Split::EachDigit,
+];
+const DEEPSEEK_V3: [Split; 3] = [
+    Split::Pattern(r"\p{N}{1,3}"),
+    Split::Pattern("[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+"),
+    Split::Pattern(concat!(
+        r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"##,
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    )),
+];
 
 /// One pass over the text, which splits each piece that the pass before it left.
-#[derive(PartialEq)]
 enum Split<'a> {
     EachDigit,
     Pattern(&'a str),
+    /// A pattern with this start and end, between which it lists every letter that has a case.
+    Between(&'a str, &'a str),
+}
+
+impl Split<'_> {
+    /// Whether a step that was `found` in a file is this one. Its line breaks need not be escaped.
+    fn is(&self, found: &Split) -> bool {
+        match (self, found) {
+            (Self::EachDigit, Split::EachDigit) => true,
+            (Self::Pattern(known), Split::Pattern(found)) => {
+                *known == found.replace('\r', r"\r").replace('\n', r"\n")
+            }
+            (Self::Between(start, end), Split::Pattern(found)) => {
+                found.starts_with(start) && found.ends_with(end)
+            }
+            _ => false,
+        }
+    }
 }
 
 struct Known {
@@ -38,13 +80,17 @@ struct Known {
     whole_words: bool,
 }
 
-const KNOWN: [Known; 6] = [
+const KNOWN: [Known; 10] = [
     Known { name: "gpt-2", splits: &[Split::Pattern(GPT_2)], whole_words: false },
     Known { name: "smollm", splits: &[Split::EachDigit, Split::Pattern(GPT_2)], whole_words: false },
     Known { name: "llama-bpe", splits: &[Split::Pattern(LLAMA_3)], whole_words: true },
     Known { name: "dbrx", splits: &[Split::Pattern(LLAMA_3)], whole_words: false },
     Known { name: "qwen2", splits: &[Split::Pattern(QWEN_2)], whole_words: false },
     Known { name: "tekken", splits: &[Split::Pattern(TEKKEN)], whole_words: true },
+    Known { name: "qwen35", splits: &[Split::Pattern(QWEN_35)], whole_words: false },
+    Known { name: "gpt-4o", splits: &[Split::Pattern(GPT_4O)], whole_words: false },
+    Known { name: "deepseek-llm", splits: &DEEPSEEK_V2, whole_words: false },
+    Known { name: "deepseek-v3", splits: &DEEPSEEK_V3, whole_words: false },
 ];
 
 /// The value for `tokenizer.ggml.pre`.
@@ -59,11 +105,35 @@ pub fn name(
         return Err(Error::unsupported(path, format!("the normalizer {}", step["type"]), &["NFC"]));
     }
     let splits = splits(pre_tokenizer);
-    let alike = KNOWN.iter().filter(|known| Some(known.splits) == splits.as_deref());
+    let same = |known: &[Split], found: &[Split]| {
+        known.len() == found.len() && known.iter().zip(found).all(|(known, found)| known.is(found))
+    };
+    let alike = KNOWN.iter().filter(|known| splits.as_ref().is_some_and(|found| same(known.splits, found)));
     // `whole_words` only chooses between names, as it rarely changes what a trained vocabulary gives.
     alike.min_by_key(|known| known.whole_words != whole_words).map(|known| known.name).ok_or_else(|| {
         Error::unsupported(path, format!("the pre-tokenizer {pre_tokenizer}"), &KNOWN.map(|known| known.name))
     })
+}
+
+/// Checks that a SentencePiece tokenizer does no more to a text than to spell its spaces, and perhaps add one.
+pub fn check_spaces_only(path: &Path, normalizer: &Value, pre_tokenizer: &Value) -> Result<(), Error> {
+    let is_known = |step: &Value| match step["type"].as_str() {
+        Some("Prepend" | "Metaspace") => true,
+        Some("Replace") => step["pattern"]["String"] == " " && step["content"] == "▁",
+        // Gemma splits at spaces after it has replaced them all.
+        Some("Split") => {
+            step["pattern"]["String"] == " " && steps(normalizer).iter().any(|s| s["type"] == "Replace")
+        }
+        _ => false,
+    };
+    match steps(normalizer).into_iter().chain(steps(pre_tokenizer)).find(|step| !is_known(step)) {
+        Some(step) => Err(Error::unsupported(
+            path,
+            format!("the step {step} before byte fallback"),
+            &["spelling spaces as ▁"],
+        )),
+        None => Ok(()),
+    }
 }
 
 /// The splits that the steps make, unless one of them does something else.

@@ -53,19 +53,21 @@ pub(super) fn read(path: &Path) -> Result<Option<Vocabulary>, Error> {
         Some(_) => return unsupported("word or character"),
     }
 
-    let token = |(id, Piece { text, score, kind })| {
+    let token = |(id, Piece { text, score, kind }): (u32, Piece)| {
         let kinds = [Kind::Normal, Kind::Unknown, Kind::Control, Kind::UserDefined, Kind::Unused, Kind::Byte];
         let kind = kinds.into_iter().find(|&known| known as i32 == kind.unwrap_or(1));
+        let kind = kind.ok_or_else(|| foreign(&format!("piece {id} has an unknown type")))?;
+        // A user-defined token is matched and printed literally, so it needs real spaces.
         Ok((
             id,
             Token {
-                text,
+                text: if kind == Kind::UserDefined { text.replace('▁', " ") } else { text },
                 score,
-                kind: kind.ok_or_else(|| foreign(&format!("piece {id} has an unknown type")))?,
+                kind,
             },
         ))
     };
     let tokens = (0..).zip(model.pieces).map(token).collect::<Result<_, Error>>()?;
     let space_prefix = model.normalizer.and_then(|normalizer| normalizer.add_dummy_prefix).unwrap_or(true);
-    Ok(Some(Vocabulary { algorithm: Algorithm::SentencePiece { space_prefix }, tokens }))
+    Ok(Some(Vocabulary { algorithm: Algorithm::SentencePiece { space_prefix, merges: Vec::new() }, tokens }))
 }

@@ -1,21 +1,26 @@
 //! Special tokens and chat templates, which transformers spreads over several files.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fs::DirEntry;
+use std::path::{Path, PathBuf};
 
 use plimsoll_gguf::Metadata;
 use serde::Deserialize;
 
 use super::{Added, Framing, Kind, Token};
 use crate::Error;
-use crate::folder::{self, CHAT_TEMPLATE, GENERATION_CONFIG, Json, SPECIAL_TOKENS, TOKENIZER_CONFIG};
+use crate::folder::{
+    self, CHAT_TEMPLATE, GENERATION_CONFIG, Json, NAMED_TEMPLATES, PROCESSOR_TEMPLATE, SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+};
 
 pub(super) struct Settings<'a> {
     model: &'a Json,
     generation: Json,
     tokenizer: Json,
     special_tokens: Json,
-    template_file: Option<String>,
+    processor: Json,
+    template_files: Vec<NamedTemplate>,
 }
 
 #[derive(Deserialize)]
@@ -39,7 +44,7 @@ enum Templates {
     Named(Vec<NamedTemplate>),
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct NamedTemplate {
     name: String,
     template: String,
@@ -52,9 +57,8 @@ impl<'a> Settings<'a> {
             generation: Json::read_or_empty(folder, GENERATION_CONFIG)?,
             tokenizer: Json::read_or_empty(folder, TOKENIZER_CONFIG)?,
             special_tokens: Json::read_or_empty(folder, SPECIAL_TOKENS)?,
-            // Python reads text this way, so a Windows checkout renders the same prompt.
-            template_file: folder::read_text(&folder.join(CHAT_TEMPLATE))?
-                .map(|text| text.replace("\r\n", "\n")),
+            processor: Json::read_or_empty(folder, PROCESSOR_TEMPLATE)?,
+            template_files: template_files(folder)?,
         })
     }
 
@@ -117,12 +121,16 @@ impl<'a> Settings<'a> {
 
     fn describe_templates(&self, metadata: &mut Metadata) -> Result<(), Error> {
         const KEY: &str = "tokenizer.chat_template";
-        let named =
-            match self.template_file.clone().map(Templates::One).or(self.tokenizer.get("chat_template")?) {
+        let mut named = self.template_files.clone();
+        // The processor's template is for messages with images, so the tokenizer's own comes before it.
+        if !named.iter().any(|template| template.name == "default") {
+            let listed = match self.tokenizer.get("chat_template")?.or(self.processor.get("chat_template")?) {
                 None => Vec::new(),
                 Some(Templates::One(template)) => vec![NamedTemplate { name: "default".into(), template }],
                 Some(Templates::Named(named)) => named,
             };
+            named.splice(..0, listed);
+        }
         let mut others = Vec::new();
         for NamedTemplate { name, template } in named {
             if name == "default" {
@@ -130,7 +138,9 @@ impl<'a> Settings<'a> {
             } else {
                 let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
                 metadata.set(format!("{KEY}.{name}"), template);
-                others.push(name);
+                if !others.contains(&name) {
+                    others.push(name);
+                }
             }
         }
         if !others.is_empty() {
@@ -138,4 +148,19 @@ impl<'a> Settings<'a> {
         }
         Ok(())
     }
+}
+
+/// The templates that have files of their own, in order of their names after the default one.
+fn template_files(folder: &Path) -> Result<Vec<NamedTemplate>, Error> {
+    let entries = folder.join(NAMED_TEMPLATES).read_dir().into_iter().flatten().flatten();
+    let named =
+        |entry: DirEntry| Some((entry.file_name().to_str()?.strip_suffix(".jinja")?.into(), entry.path()));
+    let others: BTreeMap<String, PathBuf> = entries.filter_map(named).collect();
+    let mut templates = Vec::new();
+    for (name, path) in [("default".into(), folder.join(CHAT_TEMPLATE))].into_iter().chain(others) {
+        // Python reads text this way, so a Windows checkout renders the same prompt.
+        let text = folder::read_text(&path)?.map(|text| text.replace("\r\n", "\n"));
+        templates.extend(text.map(|template| NamedTemplate { name, template }));
+    }
+    Ok(templates)
 }

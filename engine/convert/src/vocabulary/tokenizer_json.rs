@@ -123,7 +123,8 @@ impl TokenizerJson {
                 pre_tokenizer::name(path, &self.normalizer, &self.pre_tokenizer, ignore_merges)?;
             Algorithm::ByteLevel { pre_tokenizer, merges: spaced }
         } else if byte_fallback {
-            Algorithm::SentencePiece { space_prefix }
+            pre_tokenizer::check_spaces_only(path, &self.normalizer, &self.pre_tokenizer)?;
+            Algorithm::SentencePiece { space_prefix, merges: spaced }
         } else {
             return Err(Error::unsupported(path, "BPE over characters with no byte fallback", &supported));
         };

@@ -1,0 +1,76 @@
+//! Qwen 2 and 2.5, whose attention has biases, and Qwen 3, which norms its heads and may have experts.
+
+use serde_json::json;
+
+use super::attention::{Attention, note_window};
+use super::network::{Experts, Network, PROJECTIONS};
+use super::{Class, Decoder, rope};
+use crate::Error;
+
+const DEFAULTS: &str = r#"{"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 22016,
+    "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 32, "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6, "sliding_window": 4096}"#;
+
+pub const QWEN_2: Class = Class {
+    class: "Qwen2ForCausalLM",
+    model_type: "qwen2",
+    name: "qwen2",
+    defaults: &[DEFAULTS],
+    layers: |model| dense(model, Attention { bias: true, output_bias: false, ..model.attention }),
+};
+
+pub const QWEN_3: Class = Class {
+    class: "Qwen3ForCausalLM",
+    model_type: "qwen3",
+    name: "qwen3",
+    defaults: &[r#"{"head_dim": 128}"#, DEFAULTS],
+    layers: |model| dense(model, normed(model)?),
+};
+
+pub const QWEN_3_MOE: Class = Class {
+    class: "Qwen3MoeForCausalLM",
+    model_type: "qwen3_moe",
+    name: "qwen3moe",
+    defaults: &[
+        r#"{"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4,
+            "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": false}"#,
+        DEFAULTS,
+    ],
+    layers: moe,
+};
+
+/// Attention from Qwen 3 on, for which GGUF has no biases.
+pub fn normed(model: &Decoder) -> Result<Attention, Error> {
+    model.config.only("attention_bias", false).map(|()| Attention { normed: true, ..model.attention })
+}
+
+fn dense(model: &mut Decoder, attention: Attention) -> Result<(), Error> {
+    let network = Network::read(model)?;
+    layers(model, attention, |model| network.convert(model))
+}
+
+fn moe(model: &mut Decoder) -> Result<(), Error> {
+    model.config.only("norm_topk_prob", true)?;
+    model.config.only("decoder_sparse_step", 1)?;
+    model.config.only("mlp_only_layers", json!([]))?;
+    let experts = Experts::read_sized(model, "num_experts")?;
+    layers(model, normed(model)?, |model| experts.convert(model, "mlp", PROJECTIONS))
+}
+
+fn layers(
+    model: &mut Decoder,
+    attention: Attention,
+    network: impl Fn(&mut Decoder) -> Result<(), Error>,
+) -> Result<(), Error> {
+    model.silu()?;
+    if model.config.flag("use_sliding_window")? {
+        note_window(model)?;
+    }
+    rope::describe_whole(model, rope::STATED)?;
+    for layer in 0..model.layers {
+        model.enter(layer);
+        attention.between_norms(model, "ffn_norm")?;
+        network(model)?;
+    }
+    model.last_norm()
+}
