@@ -61,6 +61,7 @@ impl Backend for CpuBackend {
             }
             Op::Gate { activation: Silu | Gelu | Sigmoid | Identity | ClampedSilu, .. } => None,
             Op::Attention { .. } | Op::ShortConv { .. } | Op::DeltaRule { .. } => None,
+            Op::LayerNorm { .. } => None,
             Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } => None,
             Op::RmsNorm { .. } | Op::Rope { .. } | Op::Temperature { .. } | Op::SoftCap { .. } => None,
             Op::Add { .. } | Op::Sum { .. } | Op::Scale { .. } | Op::Slice { .. } | Op::Join { .. } => None,

@@ -81,6 +81,7 @@ fn attention(group: &mut BenchmarkGroup<'_, WallTime>) -> Result<()> {
             scale: 0.125,
             window: None,
             sinks: None,
+            ahead: None,
         })?;
         graph.output(mixed)?;
         group.throughput(Throughput::Elements((2 * WIDTH * DEPTH * tokens).into()));

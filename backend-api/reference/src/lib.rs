@@ -125,14 +125,19 @@ impl Interpreter {
                     scale,
                 )
             }
-            Op::Rope { x, head_size, ref frequencies, halves, factors, magnitude } => {
-                let angles = ops::rope_angles(position, frequencies, factors.map(weight));
+            Op::Rope { x, head_size, ref frequencies, halves, factors, magnitude, positions } => {
+                let angles = ops::rope_angles(position, positions.map(of), frequencies, factors.map(weight));
                 of(x)
                     .chunks(head_size as usize)
                     .flat_map(|head| ops::turn(head, &angles, halves, magnitude))
                     .collect()
             }
-            Op::Attention { q, keys, values, value_size, scale, window, sinks, .. } => {
+            Op::Attention { q, keys, values, value_size, scale, window, sinks, ahead, .. } => {
+                let last = ahead.map_or(position, |ahead| position.saturating_add(of(ahead)[0] as u32));
+                let past = |cache: CacheId| {
+                    let stored = &self.pasts[&(cache, sequence)];
+                    &stored[..stored.len().min(last as usize + 1)]
+                };
                 let first = window.map_or(0, |window| (position + 1).saturating_sub(window)) as usize;
                 let (heads, size) = (self.graph[keys].heads as usize, value_size as usize);
                 ops::attend(
@@ -156,6 +161,9 @@ impl Interpreter {
             Op::Heads { count } => (0..count).flat_map(|head| [f32::from_bits(head), 1.0]).collect(),
             Op::Scale { x, factor, choices, bias } => {
                 ops::scale(of(x), weight(factor), bias.map(weight), choices.map(of))
+            }
+            Op::LayerNorm { x, gains, bias, epsilon } => {
+                ops::layer_norm(of(x), weight(gains), bias.map(weight), epsilon)
             }
             Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
             Op::Join { a, b, groups } => {

@@ -34,12 +34,26 @@ pub(crate) fn rms_norm(x: &[f32], gains: &[f32], epsilon: f32) -> Vec<f32> {
     result
 }
 
-pub(crate) fn rope_angles(position: u32, frequencies: &[f32], factors: Option<&[f32]>) -> Vec<f64> {
+pub(crate) fn layer_norm(x: &[f32], gains: &[f32], bias: Option<&[f32]>, epsilon: f32) -> Vec<f32> {
+    let mean = x.iter().map(|&x| f64::from(x)).sum::<f64>() / x.len() as f64;
+    let centred: Vec<f32> = x.iter().map(|&x| (f64::from(x) - mean) as f32).collect();
+    let normed = rms_norm(&centred, gains, epsilon);
+    bias.map_or_else(|| normed.clone(), |bias| add(&normed, bias, 1.0))
+}
+
+pub(crate) fn rope_angles(
+    position: u32,
+    positions: Option<&[f32]>,
+    frequencies: &[f32],
+    factors: Option<&[f32]>,
+) -> Vec<f64> {
     let factor = |pair: usize| factors.map_or(1.0, |factors| f64::from(factors[pair]));
+    let position =
+        |pair: usize| positions.map_or(f64::from(position), |positions| f64::from(positions[pair]));
     frequencies
         .iter()
         .enumerate()
-        .map(|(pair, &frequency)| f64::from(position) * f64::from(frequency) / factor(pair))
+        .map(|(pair, &frequency)| position(pair) * f64::from(frequency) / factor(pair))
         .collect()
 }
 

@@ -56,6 +56,8 @@ ops! {
         5 factors: Option<WeightId>,
         /// Multiplies the pairs.
         6 magnitude: f32,
+        /// For each token, a position for each pair, in place of its own. An image's tokens have several axes.
+        7 positions: Option<ValueId>,
     }
     /// Stores the step's keys and values, then lets each token attend to itself and its sequence's past.
     ///
@@ -80,6 +82,8 @@ ops! {
         8 window: Option<u32>,
         /// For each query head, a score that joins the softmax and has no value.
         9 sinks: Option<WeightId>,
+        /// For each token, how many later positions it also sees, as far as its span goes. NaN counts as none.
+        10 ahead: Option<ValueId>,
     }
     /// `activation(gate) · up`.
     7 Gate {
@@ -229,6 +233,17 @@ ops! {
     21 Heads {
         /// How many there are.
         1 count: u32,
+    }
+    /// Takes its mean from each row, divides it by its deviation, multiplies by the gains and adds the bias.
+    22 LayerNorm {
+        /// Any floats.
+        1 x: ValueId,
+        /// One row, as wide as `x`.
+        2 gains: WeightId,
+        /// One row, as wide as `x`.
+        3 bias: Option<WeightId>,
+        /// Added to the variance.
+        4 epsilon: f32,
     }
 }
 

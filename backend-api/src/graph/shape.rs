@@ -77,6 +77,12 @@ impl Operands<'_> {
         Ok(self.0[value].width)
     }
 
+    fn optional_per_token(&self, value: Option<ValueId>, width: u32) -> Result<()> {
+        let found = value.map_or(Ok(width), |value| self.per_token(value))?;
+        ensure!(found == width, "a token has {found} values, and {width} are needed");
+        Ok(())
+    }
+
     /// The number of choices for each row of `x`.
     fn choices(&self, choices: ValueId, x: Shape) -> Result<u32> {
         let Shape { rows, width, element } = self.0[choices];
@@ -124,7 +130,7 @@ impl Operands<'_> {
                 self.optional_vector(bias, weight.rows)?;
                 Shape { width: weight.rows, ..x }
             }
-            Op::Rope { x, head_size, ref frequencies, factors, .. } => {
+            Op::Rope { x, head_size, ref frequencies, factors, positions, .. } => {
                 let (width, pairs) = (self.per_token(x)?, frequencies.len());
                 ensure!(width.is_multiple_of(head_size), "{width} values are not heads of {head_size}");
                 ensure!(
@@ -132,9 +138,11 @@ impl Operands<'_> {
                     "a head of {head_size} lacks {pairs} pairs"
                 );
                 self.optional_vector(factors, pairs as u32)?;
+                self.optional_per_token(positions, pairs as u32)?;
                 graph[x]
             }
-            Op::Attention { q, k, v, keys, values, value_size, window, sinks, .. } => {
+            Op::Attention { q, k, v, keys, values, value_size, window, sinks, ahead, .. } => {
+                self.optional_per_token(ahead, 1)?;
                 let (q, stored) = (self.per_token(q)?, graph[keys]);
                 let fills = |new: Option<ValueId>, cache: Cache| {
                     new.is_none_or(|new| {
@@ -230,6 +238,11 @@ impl Operands<'_> {
                 ensure!(x.width.is_multiple_of(count), "{} values are not {count} vectors", x.width);
                 let fits = |bias: Weight| bias == Weight::table(bias.encoding, x.width / count, experts);
                 ensure!(bias.is_none_or(|bias| fits(graph[bias])), "the biases misfit");
+                x
+            }
+            Op::LayerNorm { x, gains, bias, .. } => {
+                let x = self.floats(x)?;
+                self.optional_vector(Some(gains), x.width).and(self.optional_vector(bias, x.width))?;
                 x
             }
             Op::SoftCap { x, .. } => self.floats(x)?,

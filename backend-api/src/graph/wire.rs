@@ -281,6 +281,7 @@ mod tests {
             scale: 1.0,
             window,
             sinks: None,
+            ahead: None,
         });
         let sum = graph.push(Op::Sum { parts: vec![x, y, z.unwrap()] }).unwrap();
         graph.output(sum).unwrap();

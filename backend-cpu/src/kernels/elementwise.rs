@@ -173,6 +173,8 @@ fn sin_cos<S: Simd>(s: S, turns: &[f32; 8], magnitude: f32) -> ([f32; 8], [f32; 
 pub(crate) struct Rotation<'a> {
     pub(crate) head_size: usize,
     pub(crate) position: f64,
+    /// One for each pair, in place of `position`.
+    pub(crate) positions: Option<&'a [f32]>,
     pub(crate) turns: &'a [f64],
     pub(crate) factors: Option<&'a [f32]>,
     pub(crate) halves: bool,
@@ -181,7 +183,7 @@ pub(crate) struct Rotation<'a> {
 
 #[inline(always)]
 pub(super) unsafe fn rope<S: Simd>(heads: &mut [f32], rotation: &Rotation<'_>) {
-    let Rotation { head_size, position, turns, factors, halves, magnitude } = *rotation;
+    let Rotation { head_size, position, positions, turns, factors, halves, magnitude } = *rotation;
     const PAIRS: usize = 64;
     // Adding and taking away 1.5 · 2^52 rounds to an integer.
     const ROUND: f64 = 6_755_399_441_055_744.0;
@@ -191,6 +193,7 @@ pub(super) unsafe fn rope<S: Simd>(heads: &mut [f32], rotation: &Rotation<'_>) {
         // Whole turns are dropped in `f64`, so that the angle is as exact at position 100,000 as at 1.
         let mut angles = [0.0; PAIRS];
         for (pair, (angle, turns)) in angles.iter_mut().zip(chunk).enumerate() {
+            let position = positions.map_or(position, |positions| positions[first + pair].into());
             let turns = factors
                 .map_or(position * turns, |factors| position * turns / f64::from(factors[first + pair]));
             *angle = (turns - (turns + ROUND - ROUND)) as f32;

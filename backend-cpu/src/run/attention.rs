@@ -80,6 +80,8 @@ struct Block {
     /// The step's row of the first token.
     row: usize,
     span: Span,
+    /// Where the sequence's whole span ends.
+    end: u32,
 }
 
 struct Attention<'a> {
@@ -93,6 +95,7 @@ struct Attention<'a> {
     scale: f32,
     window: Option<u32>,
     sinks: Option<&'a [f32]>,
+    ahead: Option<&'a [f32]>,
 }
 
 impl Frame<'_> {
@@ -105,10 +108,11 @@ impl Frame<'_> {
         workspace: Slot,
     ) {
         let (program, graph) = (self.program, &self.program.plan.graph);
-        let Op::Attention { keys, values, scale, window, sinks, .. } = *graph.op(value) else {
+        let Op::Attention { keys, values, scale, window, sinks, ahead, .. } = *graph.op(value) else {
             unreachable!()
         };
         let key_pages = Pages::new(program.caches[keys.index()], &graph[keys], true);
+        let (operands, last) = operands.split_at(operands.len() - usize::from(ahead.is_some()));
         let attention = Attention {
             frame: self,
             shape: AttentionShape::of(graph, value),
@@ -120,6 +124,8 @@ impl Frame<'_> {
             scale,
             window,
             sinks: sinks.map(|id| self.floats(id)),
+            // SAFETY: operands are only read.
+            ahead: last.first().map(|&slot| unsafe { program.slots[slot].slice(0, self.step.tokens.len()) }),
         };
         attention.store(pool, &operands[1..]);
         attention.run(pool, program.slots[workspace]);
@@ -163,16 +169,31 @@ impl Attention<'_> {
         for (start, span) in self.frame.step.placed_spans() {
             let (skipped, len) = (index * size, span.len as usize);
             if skipped < len {
+                let end = span.position + span.len;
                 let span = Span {
                     position: span.position + skipped as u32,
                     len: size.min(len - skipped) as u32,
                     ..span
                 };
-                return Block { head, row: start + skipped, span };
+                return Block { head, row: start + skipped, span, end };
             }
             index -= len.div_ceil(size);
         }
         unreachable!("the index is below the number of blocks")
+    }
+
+    /// The positions that one token of a block sees.
+    fn seen_by(&self, block: &Block, token: usize) -> Range<u32> {
+        let own =
+            Span { position: block.span.position + token as u32, len: 1, ..block.span }.visible(self.window);
+        let ahead = self.ahead.map_or(0, |ahead| ahead[block.row + token] as u32);
+        own.start..own.end.saturating_add(ahead).min(block.end)
+    }
+
+    /// The positions that any of them sees.
+    fn visible(&self, block: &Block) -> Range<u32> {
+        let ends = (0..block.span.len as usize).map(|token| self.seen_by(block, token).end);
+        self.seen_by(block, 0).start..ends.max().unwrap_or(0)
     }
 
     fn run(&self, pool: &mut Pool, workspace: Pointer) {
@@ -192,7 +213,7 @@ impl Attention<'_> {
 
         pool.run(blocks * parts, &|task, thread| {
             let (block, partial) = (block(task / parts), partial(if parts == 1 { thread } else { task }));
-            let visible = block.span.visible(self.window);
+            let visible = self.visible(&block);
             let (first, end) = (visible.start as usize / PAGE, (visible.end as usize).div_ceil(PAGE));
             let pages = even_part(end - first, parts, task % parts);
             // SAFETY: each thread has its own part of the workspace, and each running task its own partial.
@@ -246,7 +267,7 @@ impl Attention<'_> {
         running.fill(Running::EMPTY);
 
         let table = self.frame.step.table(self.pool, block.span.sequence);
-        let visible = block.span.visible(self.window);
+        let visible = self.visible(block);
         for first in pages.clone().step_by(TILE / PAGE) {
             let (tile, origin) = (&table[first..pages.end.min(first + TILE / PAGE)], first * PAGE);
             let within = |positions: &Range<u32>, start: usize, len: usize| {
@@ -270,9 +291,7 @@ impl Attention<'_> {
                 }
             }
             for (row, running) in running.iter_mut().enumerate() {
-                let token =
-                    Span { position: block.span.position + (row / group) as u32, len: 1, ..block.span };
-                let seen = within(&token.visible(self.window), 0, tile.len() * PAGE);
+                let seen = within(&self.seen_by(block, row / group), 0, tile.len() * PAGE);
                 let scores = &mut scores[row * TILE..][..tile.len() * PAGE];
                 kernels.softmax(scores, seen, running, &mut sums[row * value_size..][..value_size]);
             }

@@ -78,6 +78,16 @@ impl Frame<'_> {
                     kernels.add_scaled(x, factors[expert], out);
                 }
             }
+            Op::LayerNorm { gains, bias, epsilon, .. } => {
+                let x = operand(0, row, width);
+                let mean = x.iter().sum::<f32>() / width as f32;
+                let variance = x.iter().map(|x| (x - mean) * (x - mean)).sum::<f32>() / width as f32;
+                let scale = 1.0 / (variance + epsilon).sqrt();
+                for ((out, x), gain) in out.iter_mut().zip(x).zip(self.floats(gains)) {
+                    *out = (x - mean) * scale * gain;
+                }
+                bias.inspect(|&bias| kernels.add_scaled(self.floats(bias), 1.0, out));
+            }
             Op::SoftCap { cap, .. } => kernels.soft_cap(operand(0, row, width), cap, out),
             Op::Join { a, b, groups } => {
                 let (first, second) = (operand(0, row, self.width(a)), operand(1, row, self.width(b)));
@@ -89,7 +99,7 @@ impl Frame<'_> {
                     out[a.len()..].copy_from_slice(b);
                 }
             }
-            Op::Rope { head_size, halves, factors, magnitude, .. } => {
+            Op::Rope { head_size, halves, factors, magnitude, positions, .. } => {
                 let (position, factors) = (self.position(row).into(), factors.map(|id| self.floats(id)));
                 out.copy_from_slice(operand(0, row, width));
                 kernels.rope(
@@ -97,6 +107,7 @@ impl Frame<'_> {
                     &Rotation {
                         head_size: head_size as usize,
                         position,
+                        positions: positions.map(|_| operand(1, row, table.len())),
                         turns: table,
                         factors,
                         halves,

@@ -47,6 +47,7 @@ fn attention() -> Case {
         scale: 1.0,
         window: None,
         sinks: None,
+        ahead: None,
     });
     case
 }

@@ -95,6 +95,7 @@ fn a_cache_needs_an_encoder() {
         scale: 1.0,
         window: None,
         sinks: None,
+        ahead: None,
     });
     let error = cpu().supports("portable", &case.graph).unwrap_err();
     assert!(

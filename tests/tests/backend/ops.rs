@@ -122,7 +122,15 @@ fn rope_in_pairs_or_halves_far_into_a_sequence() {
         {
             let frequencies =
                 (0..rotated / 2).map(|pair| position_scale * 0.8f32.powi(pair as i32)).collect();
-            case.output(Op::Rope { x, head_size, frequencies, halves, factors, magnitude: 1.2 });
+            case.output(Op::Rope {
+                x,
+                head_size,
+                frequencies,
+                halves,
+                factors,
+                magnitude: 1.2,
+                positions: None,
+            });
         }
         case.check(STEPS, EXACT);
     }
@@ -150,9 +158,31 @@ fn attention(
             &Vec::from_iter((0..heads).map(|head| head as f32 - 1.0)),
         )
     });
-    case.output(Op::Attention { q, k: Some(k), v, keys, values, value_size, scale: 0.9, window, sinks });
+    case.output(Op::Attention {
+        q,
+        k: Some(k),
+        v,
+        keys,
+        values,
+        value_size,
+        scale: 0.9,
+        window,
+        sinks,
+        ahead: None,
+    });
     // As a later layer that shares the caches.
-    case.output(Op::Attention { q, k: None, v: None, keys, values, value_size, scale: -0.4, window, sinks });
+    case.output(Op::Attention {
+        q,
+        k: None,
+        v: None,
+        keys,
+        values,
+        value_size,
+        scale: -0.4,
+        window,
+        sinks,
+        ahead: None,
+    });
     case.check(LONG, EXACT);
 }
 

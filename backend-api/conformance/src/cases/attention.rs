@@ -39,7 +39,7 @@ impl Layer {
         let sinks =
             self.sinks.map(|encoding| sample.weight_of(Weight::table(encoding, heads, 1), around(1.5, 2.0)));
         let scale = 2.5 / (key_size as f32).sqrt();
-        Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks }
+        Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead: None }
     }
 
     pub(super) fn build(self, sample: &mut Sample) {
@@ -172,6 +172,17 @@ fn large_scores(sample: &mut Sample) {
         (sample.input(128, halves), sample.input(64, around(40.0, 4.0)), sample.input(64, noise(1.0)));
     let [keys, values] = [(); 2].map(|()| sample.cache(Cache::paged(0, F16, 1, 64)));
     let (k, v, values, scale) = (Some(k), Some(v), Some(values), 1.0 / 1024.0);
-    let op = Op::Attention { q, k, v, keys, values, value_size: 64, scale, window: None, sinks: None };
+    let op = Op::Attention {
+        q,
+        k,
+        v,
+        keys,
+        values,
+        value_size: 64,
+        scale,
+        window: None,
+        sinks: None,
+        ahead: None,
+    };
     sample.output(op, Tolerance::LARGE);
 }

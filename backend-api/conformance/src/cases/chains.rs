@@ -101,6 +101,7 @@ impl<'a> Chain<'a> {
                 halves: head_norms,
                 factors: None,
                 magnitude: 1.0,
+                positions: None,
             })
         });
         let [keys, values] = [(); 2].map(|()| self.sample.cache(Cache::paged(0, F16, 2, 32)));
@@ -115,6 +116,7 @@ impl<'a> Chain<'a> {
             scale: 0.15,
             window: None,
             sinks: None,
+            ahead: None,
         });
         let b = self.project(x, encoding, [128, 64], false);
         self.then(Op::Add { a, b, scale: 1.5 })

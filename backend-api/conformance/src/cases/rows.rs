@@ -135,7 +135,10 @@ fn rope(
     let factors =
         factors.map(|encoding| sample.weight_of(Weight::table(encoding, pairs, 1), around(3.0, 2.0)));
     let magnitude = if factors.is_some() { 1.2 } else { 1.0 };
-    sample.output(Op::Rope { x, head_size, frequencies, halves, factors, magnitude }, tolerance);
+    sample.output(
+        Op::Rope { x, head_size, frequencies, halves, factors, magnitude, positions: None },
+        tolerance,
+    );
 }
 
 fn ropes(cases: &mut Cases) {

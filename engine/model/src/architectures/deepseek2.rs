@@ -79,6 +79,7 @@ fn latent_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
             scale,
             window,
             sinks,
+            ahead: None,
         })?;
         b.project(mixed, b.matrix("attn_v_b", latent, value_size, heads)?.for_heads(), each)?
     } else {
@@ -90,7 +91,7 @@ fn latent_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
         let k = Some(b.op(Op::Join { a: k, b: k_turned, groups: heads })?);
         let keys = b.paged_cache(Cache::paged(0, b.options.keys, heads, key_size), None)?;
         let values = Some(b.paged_cache(Cache::paged(0, b.options.values, heads, value_size), None)?);
-        b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks })?
+        b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead: None })?
     };
     b.project(mixed, b.matrix("attn_output", heads * value_size, width, 0)?, None)
 }

@@ -139,7 +139,8 @@ impl<'a> Layer<'a> {
             self.heads,
             own.start * group..own.end * group,
         )?;
-        let mut mixed = b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks })?;
+        let mut mixed =
+            b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead: None })?;
         if gated_attention {
             let gate = b.op(slice(key_size, value_size))?;
             mixed = b.op(Op::Gate { gate, up: Some(mixed), activation: Activation::Sigmoid })?;
@@ -164,5 +165,13 @@ pub(crate) fn rotate(
 ) -> Result<ValueId> {
     let Some(Rope { frequencies, magnitude }) = rope.cloned() else { return Ok(x) };
     let factors = factors.map(|name| b.table(name, &[frequencies.len() as u32], false)).transpose()?;
-    b.op(Op::Rope { x, head_size, frequencies, halves: b.params.rope_halves, factors, magnitude })
+    b.op(Op::Rope {
+        x,
+        head_size,
+        frequencies,
+        halves: b.params.rope_halves,
+        factors,
+        magnitude,
+        positions: None,
+    })
 }
