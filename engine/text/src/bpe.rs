@@ -61,7 +61,7 @@ pub(crate) fn read_merges(header: &Header, vocabulary: &mut Vocabulary) -> Resul
 pub(crate) struct Bpe {
     pub rules: &'static Rules,
     /// The symbol that each byte starts as.
-    units: Box<[u32; 256]>,
+    pub units: Box<[u32; 256]>,
     joins: Merges,
 }
 

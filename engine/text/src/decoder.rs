@@ -24,8 +24,11 @@ impl Decoder {
         if !piece.is_empty() && std::mem::take(&mut self.at_start) && tokenizer.adds_space() {
             piece = piece.strip_prefix(b" ").unwrap_or(piece);
         }
-        self.pending.extend_from_slice(piece);
+        self.push_bytes(piece)
+    }
 
+    pub(crate) fn push_bytes(&mut self, bytes: &[u8]) -> String {
+        self.pending.extend_from_slice(bytes);
         let tail = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
         let unfinished = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
         let ready = self.pending.len() - if unfinished { tail.len() } else { 0 };

@@ -47,9 +47,37 @@ pub enum Error {
     /// The template called `raise_exception`, as many do when roles do not alternate.
     #[error("the model's chat template refuses this conversation: {0}")]
     Refused(String),
+    /// A part of a [`Chat`](crate::Chat) does not have the shape that OpenAI's API gives it.
+    #[error("{field} {problem}")]
+    Invalid {
+        /// Its path, such as `messages[2].content`.
+        field: String,
+        /// What is wrong, as the rest of a sentence.
+        problem: String,
+    },
+}
+
+impl From<plimsoll_jinja::Error> for Error {
+    fn from(error: plimsoll_jinja::Error) -> Self {
+        match error {
+            plimsoll_jinja::Error::Raised(message) => Self::Refused(one_line(&message)),
+            error => Self::Template(one_line(&error.to_string())),
+        }
+    }
+}
+
+/// Makes text that a template chose short, and safe on a terminal.
+fn one_line(text: &str) -> String {
+    const SHOWN: usize = 400;
+    let shown = &text[..text.floor_char_boundary(SHOWN)];
+    shown.replace(char::is_control, " ") + if shown.len() < text.len() { "…" } else { "" }
 }
 
 impl Error {
+    pub(crate) fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
+        Self::Invalid { field: field.into(), problem: problem.into() }
+    }
+
     pub(crate) fn check_limit(key: &'static str, found: usize, limit: usize) -> Result<(), Self> {
         if found > limit { Err(Self::Limit { key, found, limit }) } else { Ok(()) }
     }

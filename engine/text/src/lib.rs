@@ -6,6 +6,7 @@ mod chat;
 mod decoder;
 mod error;
 mod merge;
+mod reply;
 mod sentencepiece;
 mod special;
 mod split;
@@ -13,9 +14,10 @@ mod texts;
 mod tokenizer;
 mod vocabulary;
 
-pub use chat::{ChatTemplate, Message};
+pub use chat::{Chat, ChatTemplate, Message, Prompt};
 pub use decoder::Decoder;
 pub use error::Error;
+pub use reply::{Event, Reply, ReplyParser, Thinking, Thought, Tool, ToolCall};
 pub use tokenizer::{Options, Tokenizer};
 
 /// What is accepted. Each limit is far above any real model or conversation.
@@ -24,8 +26,10 @@ pub mod limits {
     pub const ENTRIES: usize = 1 << 22;
     /// Bytes in a chat template.
     pub const TEMPLATE_BYTES: usize = 128 << 10;
-    /// Instructions that one rendering of a chat template may run.
-    pub const RENDER_STEPS: u64 = 5_000_000;
-    /// Bytes in a rendered conversation.
+    /// Steps that one rendering of a chat template may take. Work on a long string counts as many.
+    pub const RENDER_STEPS: u64 = 20_000_000;
+    /// Bytes that one rendering may hold at once: the conversation, what the template builds, and its output.
     pub const RENDER_BYTES: usize = 64 << 20;
+    /// Bytes in one tool call of a reply, or in one list of calls. A longer one is taken as content.
+    pub const CALL_BYTES: usize = 4 << 20;
 }

@@ -22,7 +22,7 @@ pub(crate) struct SentencePiece {
     /// The list that decides in place of the scores, if there is one.
     merges: Option<Merges>,
     /// The token for each byte of a character that has none of its own.
-    fallback: Vec<u32>,
+    pub fallback: Vec<u32>,
     /// The bytes that some token has just before a space. After any other byte, no merge crosses into a
     /// space, so the text can be cut there and merged a word at a time.
     joins_space: Box<[bool; 256]>,

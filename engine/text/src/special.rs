@@ -109,7 +109,6 @@ impl Group {
 pub(crate) struct Finder {
     /// Longest first.
     groups: Vec<Group>,
-    starts_reserved: [bool; 256],
     /// The token that swallows the white space before it.
     strips_before: Option<u32>,
     /// The tokens that swallow the white space after them, in order.
@@ -127,40 +126,28 @@ impl Finder {
         let mask = pre.starts_with("jina-v2-").then_some("<mask>");
         let mask = mask.or(name.contains("modern-bert").then_some("[MASK]"));
 
-        let (mut groups, mut starts_reserved, mut strip_after) = (BTreeMap::new(), [false; 256], Vec::new());
-        for (id, text, class) in vocabulary.iter().filter(|(.., class)| class.is_special()) {
+        let (mut groups, mut strip_after) = (BTreeMap::new(), Vec::new());
+        for (id, text, _) in vocabulary.iter().filter(|(.., class)| class.is_special()) {
             let bytes = text.len();
             let empty = || Group { bytes, first: [false; 256], last: [false; 256] };
             let group = groups.entry(Reverse(bytes)).or_insert_with(empty);
             group.first[usize::from(text[0])] = true;
             group.last[usize::from(text[bytes - 1])] = true;
-            starts_reserved[usize::from(text[0])] |= class.is_reserved();
             if phi3 && !matches!(text, b"<unk>" | b"<s>" | b"<|endoftext|>") {
                 strip_after.push(id);
             }
         }
         let strips_before = mask.and_then(|text| vocabulary.find(text));
-        Ok(Self { groups: groups.into_values().collect(), starts_reserved, strips_before, strip_after })
+        Ok(Self { groups: groups.into_values().collect(), strips_before, strip_after })
     }
 
-    /// Whether some reserved token starts with this byte.
-    pub fn may_start_reserved(&self, byte: u8) -> bool {
-        self.starts_reserved[usize::from(byte)]
-    }
-
-    /// Whether a reserved token starts at byte `at`.
-    pub fn reserved_at(&self, vocabulary: &Vocabulary, text: &str, at: usize) -> bool {
-        let mut tokens = self.groups.iter().filter_map(|group| group.token_at(vocabulary, text, at));
-        tokens.any(|(_, class)| class.is_reserved())
-    }
-
-    /// Cuts out the special tokens that `accept` allows, given their class and their first byte's position.
+    /// Cuts out the special tokens that `accept` allows, given their number, class and place.
     /// Where two overlap, the longer wins, and then the earlier.
     pub fn partition(
         &self,
         vocabulary: &Vocabulary,
         text: &str,
-        accept: impl Fn(Class, usize) -> bool,
+        accept: impl Fn(u32, Class, Range<usize>) -> bool,
     ) -> Vec<Fragment> {
         let mut fragments = Vec::new();
         push_text(&mut fragments, 0..text.len());
@@ -171,7 +158,11 @@ impl Finder {
                     continue;
                 };
                 let text = &text[..end];
-                let find = |at| group.token_at(vocabulary, text, at).filter(|&(_, class)| accept(class, at));
+                let find = |at| {
+                    group
+                        .token_at(vocabulary, text, at)
+                        .filter(|&(id, class)| accept(id, class, at..at + group.bytes))
+                };
                 while let Some((at, id)) = (start..end).find_map(|at| Some((at, find(at)?.0))) {
                     let stripped = || start + text[start..at].trim_end_matches(is_ascii_space).len();
                     push_text(

@@ -88,7 +88,7 @@ impl Tokenizer {
 
     /// The tokens of `text`, in O(n log n) time.
     pub fn encode(&self, text: &str, options: Options) -> Vec<u32> {
-        let accept = |class, _| options.parse_special || class != Class::Control;
+        let accept = |_, class, _| options.parse_special || class != Class::Control;
         let mut tokens = Vec::from_iter(self.opening.filter(|_| options.add_bos));
         self.encode_fragments(text, self.finder.partition(&self.vocabulary, text, accept), &mut tokens);
         tokens.extend(self.closing.filter(|_| options.add_bos));
@@ -128,6 +128,25 @@ impl Tokenizer {
     /// a number that is out of range.
     pub fn piece(&self, token: u32) -> &[u8] {
         self.pieces.get(token)
+    }
+
+    /// The text of a token that marks structure: a control token, or a user-defined one in angle or square
+    /// brackets, such as `<think>`.
+    pub fn marker(&self, token: u32) -> Option<&str> {
+        let (class, text) = (self.vocabulary.class(token)?, self.vocabulary.texts.get(token));
+        let bracketed = class == Class::UserDefined && matches!(text, [b'<' | b'[', .., b'>' | b']']);
+        str::from_utf8(text).ok().filter(|_| bracketed || class.is_reserved())
+    }
+
+    /// Appends a token for each byte of `text`.
+    pub(crate) fn encode_bytes(&self, text: &str, out: &mut Vec<u32>) {
+        let tokens = match &self.model {
+            Model::Bpe(model) => &model.units[..],
+            Model::SentencePiece(model) => &model.fallback,
+        };
+        out.extend(
+            text.bytes().map(|byte| tokens[usize::from(byte)]).filter(|&id| (id as usize) < self.len()),
+        );
     }
 
     /// The number of tokens.

@@ -1,119 +1,197 @@
 //! A conversation, laid out by the model's own Jinja template.
 
-mod content;
-mod jinja;
-mod literal;
-mod python;
+mod adapt;
+mod habits;
+mod request;
 
 use std::fmt;
+use std::sync::OnceLock;
 
-use chrono::{DateTime, Local};
-use minijinja::{Environment, Value, context};
 use plimsoll_gguf::Header;
+use plimsoll_jinja::{Data, Limits, Origin, Rendered, Template};
 
-use crate::{Error, Tokenizer, limits};
-use content::{Marking, Prompt};
+use crate::reply::Style;
+use crate::special::Fragment;
+use crate::{Error, Reply, Tokenizer, limits};
+use habits::Habits;
+use request::Request;
+pub use request::{Chat, Message};
 
-const TEMPLATE: &str = "tokenizer.chat_template";
+const DEFAULT: &str = "tokenizer.chat_template";
+const TOOL_USE: &str = "tokenizer.chat_template.tool_use";
+const LIMITS: Limits = Limits { steps: limits::RENDER_STEPS, bytes: limits::RENDER_BYTES };
 
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Message {
-    /// Who speaks. Some templates spell a control token from it, so check one that comes from a stranger.
-    pub role: String,
-    /// What is said.
-    pub content: String,
+/// A conversation that is ready for the model.
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    /// What the model reads.
+    pub tokens: Vec<u32>,
+    /// How its answer will be laid out.
+    pub reply: Reply,
 }
 
-impl Message {
-    /// A message in any role.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
-    }
-
-    /// Instructions for the model.
-    pub fn system(content: impl Into<String>) -> Self {
-        Self::new("system", content)
-    }
-
-    /// What the user says.
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new("user", content)
-    }
-
-    /// What the model has said.
-    pub fn assistant(content: impl Into<String>) -> Self {
-        Self::new("assistant", content)
-    }
-}
-
-/// A compiled chat template. It owns its data, and can be shared between threads.
+/// A model's compiled chat templates. It owns its data, and can be shared between threads.
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    default: Compiled,
+    /// The one for conversations with tools. If it is broken, only those fail.
+    tool_use: Option<Result<Compiled, String>>,
 }
 
 impl ChatTemplate {
-    /// Compiles `tokenizer.chat_template`. `None` if the model has no template.
+    /// Compiles `tokenizer.chat_template`, and its `tool_use` form if there is one. `None` if the model has no
+    /// template.
     pub fn from_header(header: &Header, tokenizer: &Tokenizer) -> Result<Option<Self>, Error> {
-        let Some(source) = header.get::<&str>(TEMPLATE)?.filter(|source| !source.is_empty()) else {
-            return Ok(None);
-        };
-        Error::check_limit(TEMPLATE, source.len(), limits::TEMPLATE_BYTES)?;
-        let mut environment = jinja::compile(source)?;
-        for (name, token) in [("bos_token", tokenizer.bos()), ("eos_token", tokenizer.eos())] {
-            let text = token.map(|token| tokenizer.vocabulary.texts.get(token)).unwrap_or_default();
-            environment.add_global(name, String::from_utf8_lossy(text).into_owned());
-        }
-        Ok(Some(Self { environment }))
+        let Some(default) = Compiled::read(header, DEFAULT, tokenizer)? else { return Ok(None) };
+        let tool_use = Compiled::read(header, TOOL_USE, tokenizer).map_err(|error| match error {
+            Error::Template(problem) => format!("its tool_use form: {problem}"),
+            error => error.to_string(),
+        });
+        Ok(Some(Self { default, tool_use: tool_use.transpose() }))
     }
 
     /// The conversation as text, ending with the prompt for the model's next turn.
     ///
     /// The text does not say who wrote a control token, so use [`encode`](Self::encode) to get tokens.
     pub fn render(&self, messages: &[Message]) -> Result<String, Error> {
-        self.render_at(messages, Local::now())
+        Ok(self.default.render(&Request::plain(messages))?.text)
     }
 
-    /// The tokens of [`render`](Self::render), except that control tokens typed in a message stay text.
+    /// The tokens of [`render`](Self::render), except that special tokens typed in a message stay text.
     ///
     /// BOS is added if the model asks for it and the template has not written it. EOS is never added.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        let now = Local::now();
-        let prompt = |marking| {
-            let marked: Vec<_> =
-                messages.iter().map(|message| content::mark(tokenizer, message, marking)).collect();
-            self.render_at(&marked, now).map(|text| Prompt::new(tokenizer, &text))
-        };
-        // A template that joins or edits contents can assemble a control token that none of them holds. The
-        // strict marking rules that out, but it also hides harmless tags such as `</think>` from the
-        // template. So it serves as the check, and is used only when the check fails.
-        let (light, strict) = (prompt(Marking::Tokens)?, prompt(Marking::FirstCharacters)?);
-        let sound = light.reserved(tokenizer).eq(strict.reserved(tokenizer));
-        let mut tokens = if sound { light } else { strict }.encode(tokenizer);
-        if let Some(bos) = tokenizer.opening.filter(|bos| tokens.first() != Some(bos)) {
-            tokens.insert(0, bos);
-        }
-        Ok(tokens)
+        Ok(self.default.encode(tokenizer, &self.default.render(&Request::plain(messages))?))
     }
 
-    fn render_at(&self, messages: &[Message], now: DateTime<Local>) -> Result<String, Error> {
-        let messages = messages.iter().map(|message| {
-            Value::from_iter([("role", message.role.as_str()), ("content", message.content.as_str())])
-        });
-        let variables = context! {
-            messages => Value::from_iter(messages),
-            add_generation_prompt => true,
-            tools => (),
-            documents => (),
-            strftime_now => Value::from_function(move |format: &str| python::strftime(now, format)),
-        };
-        jinja::render(&self.environment, variables)
+    /// As [`render`](Self::render), with tools, content parts and variables for the template.
+    pub fn render_chat(&self, chat: &Chat) -> Result<String, Error> {
+        Ok(self.choose(!chat.tools.is_empty())?.render(&Request::read(chat)?)?.text)
+    }
+
+    /// As [`encode`](Self::encode), for a [`Chat`].
+    pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, Error> {
+        let (compiled, request) = (self.choose(!chat.tools.is_empty())?, Request::read(chat)?);
+        let rendered = compiled.render(&request)?;
+        let reply = Reply::new(compiled.style, request.offered().collect(), &rendered);
+        Ok(Prompt { tokens: compiled.encode(tokenizer, &rendered), reply })
+    }
+
+    /// Whether the template was made for tools. One that was not still takes them, described in the system
+    /// message, but its model may not know how to call them.
+    pub fn supports_tools(&self) -> bool {
+        self.choose(true).is_ok_and(|compiled| compiled.habits().knows_tools())
+    }
+
+    fn choose(&self, has_tools: bool) -> Result<&Compiled, Error> {
+        match &self.tool_use {
+            Some(compiled) if has_tools => {
+                compiled.as_ref().map_err(|problem| Error::Template(problem.clone()))
+            }
+            _ => Ok(&self.default),
+        }
     }
 }
 
 impl fmt::Debug for ChatTemplate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ChatTemplate").finish_non_exhaustive()
+    }
+}
+
+/// One template, and what is known about it.
+struct Compiled {
+    template: Template,
+    /// `bos_token` and its kind.
+    globals: Vec<(String, Data)>,
+    style: Style,
+    knows_developer: bool,
+    /// The special tokens that the source spells, in order.
+    spelled: Vec<u32>,
+    habits: OnceLock<Habits>,
+}
+
+impl Compiled {
+    fn read(header: &Header, key: &'static str, tokenizer: &Tokenizer) -> Result<Option<Self>, Error> {
+        let Some(source) = header.get::<&str>(key)?.filter(|source| !source.is_empty()) else {
+            return Ok(None);
+        };
+        Error::check_limit(key, source.len(), limits::TEMPLATE_BYTES)?;
+        let Tokenizer { finder, vocabulary, .. } = tokenizer;
+        let named = |name| vocabulary.named(header, name).ok().flatten();
+        let tokens = [
+            ("bos", tokenizer.bos()),
+            ("eos", tokenizer.eos()),
+            ("unk", named("unknown")),
+            ("pad", named("padding")),
+        ];
+        let globals = tokens.map(|(name, token)| {
+            let text =
+                String::from_utf8_lossy(token.map(|token| vocabulary.texts.get(token)).unwrap_or_default());
+            (format!("{name}_token"), Data::Json(text.into(), Origin::Template))
+        });
+        let fragments = finder.partition(vocabulary, source, |_, _, _| true).into_iter();
+        let mut spelled = Vec::from_iter(fragments.filter_map(|part| match part {
+            Fragment::Token(id) => Some(id),
+            Fragment::Text(_) => None,
+        }));
+        spelled.sort_unstable();
+        Ok(Some(Self {
+            template: Template::parse(source)?,
+            globals: globals.into(),
+            style: Style::of(source),
+            knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
+            spelled,
+            habits: OnceLock::new(),
+        }))
+    }
+
+    fn habits(&self) -> &Habits {
+        self.habits.get_or_init(|| Habits::observe(self))
+    }
+
+    fn render(&self, request: &Request) -> Result<Rendered, Error> {
+        self.run(request, if request.is_plain() { &Habits::TAKES_ALL } else { self.habits() }, LIMITS)
+    }
+
+    fn run(&self, request: &Request, habits: &Habits, limits: Limits) -> Result<Rendered, Error> {
+        let mut variables = self.globals.clone();
+        variables.extend(adapt::variables(request, self, habits));
+        Ok(self.template.render(&variables, limits)?)
+    }
+
+    /// The text of a token that users may not type. Other user-defined tokens, such as runs of spaces or HTML tags,
+    /// are ordinary words of the vocabulary.
+    fn guarded<'a>(&self, tokenizer: &'a Tokenizer, token: u32) -> Option<&'a str> {
+        tokenizer
+            .marker(token)
+            .filter(|text| text.contains(['|', '｜']) || self.spelled.binary_search(&token).is_ok())
+    }
+
+    fn encode(&self, tokenizer: &Tokenizer, Rendered { text, origins }: &Rendered) -> Vec<u32> {
+        let fragments = tokenizer.finder.partition(&tokenizer.vocabulary, text, |id, class, place| {
+            let least_trusted = match self.guarded(tokenizer, id) {
+                _ if class.is_reserved() => Origin::Template,
+                // The model's own `<think>` reads again as it was written.
+                Some(_) => Origin::Model,
+                None => Origin::User,
+            };
+            origins[place].iter().all(|&origin| origin <= least_trusted)
+        });
+        let (mut tokens, mut merged) = (Vec::new(), Vec::new());
+        for fragment in fragments {
+            let is_text = matches!(fragment, Fragment::Text(_));
+            tokenizer.encode_fragments(text, vec![fragment], &mut merged);
+            for token in merged.drain(..) {
+                // Merges can form a user-defined token, though never a control token.
+                match self.guarded(tokenizer, token).filter(|_| is_text) {
+                    Some(marker) => tokenizer.encode_bytes(marker, &mut tokens),
+                    None => tokens.push(token),
+                }
+            }
+        }
+        if let Some(bos) = tokenizer.opening.filter(|bos| tokens.first() != Some(bos)) {
+            tokens.insert(0, bos);
+        }
+        tokens
     }
 }

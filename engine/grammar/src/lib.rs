@@ -1,0 +1,139 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod lark;
+mod matcher;
+mod schema;
+mod vocabulary;
+
+use std::sync::OnceLock;
+use std::{fmt, thread};
+
+use plimsoll_text::{Reply, Tokenizer};
+use serde_json::Value;
+
+pub use matcher::Matcher;
+use vocabulary::Vocabulary;
+
+/// What is accepted.
+pub mod limits {
+    /// Bytes of JSON in a schema, or in those of all the tools that may be called.
+    pub const SCHEMA_BYTES: usize = 256 << 10;
+    /// Levels of objects and lists in a schema's JSON.
+    pub const SCHEMA_DEPTH: usize = 64;
+}
+
+/// What an answer must be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Constraint {
+    /// Any JSON object.
+    JsonObject,
+    /// JSON that fits this schema.
+    JsonSchema(Value),
+    /// One call, to any of the prompt's tools.
+    AnyTool,
+    /// One call, to the tool with this name.
+    Tool(String),
+}
+
+/// Why an answer cannot be constrained. `Display` is the whole one-line message.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A schema is malformed, allows no value, or uses a keyword that cannot be enforced.
+    #[error("{subject} cannot be enforced: {cause}")]
+    Schema {
+        /// Which schema.
+        subject: String,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// One of the [`limits`] is passed.
+    #[error("the schema has {found} {unit}, and the limit is {limit}")]
+    Limit {
+        /// What is counted.
+        unit: &'static str,
+        /// How many there are.
+        found: usize,
+        /// The most that is accepted.
+        limit: usize,
+    },
+    /// A call is required, and the prompt offers no tools.
+    #[error("a tool call is required, but there are no tools")]
+    NoTools,
+    /// The named tool is not among the prompt's.
+    #[error("there is no tool named {0:?}")]
+    UnknownTool(String),
+    /// The token was not allowed by the mask.
+    #[error("the token {0} breaks the required format")]
+    Rejected(u32),
+    /// The vocabulary cannot spell what must come next, or the grammar has become too costly to follow.
+    #[error("constrained decoding failed: {0}")]
+    Failed(String),
+}
+
+/// What all constrained answers of one model share. It can be shared between threads.
+#[derive(Default)]
+pub struct Grammars {
+    vocabulary: OnceLock<Result<Vocabulary, Error>>,
+}
+
+impl Grammars {
+    /// Costs nothing: the first [`matcher`](Self::matcher) indexes the vocabulary.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Compiles `constraint` for one answer. `tokenizer` must be the same in every call.
+    ///
+    /// The model may think first wherever `reply` allows that, and `reply`'s parser reads what comes out.
+    pub fn matcher(
+        &self,
+        tokenizer: &Tokenizer,
+        constraint: &Constraint,
+        reply: &Reply,
+    ) -> Result<Matcher, Error> {
+        let answers = lark::answers(constraint, reply)?;
+        on_deep_stack(|| {
+            let vocabulary =
+                self.vocabulary.get_or_init(|| Vocabulary::new(tokenizer)).as_ref().map_err(Error::clone)?;
+            let compile = |answers| Matcher::new(vocabulary, lark::grammar(answers, reply, vocabulary));
+            compile(&answers).map_err(|cause| {
+                // Only compiling each by itself shows whose fault it is.
+                let mut each = answers.chunks(1).filter(|_| answers.len() > 1);
+                let fault = each.find_map(|one| Some((&one[0], compile(one).err()?)));
+                let (subject, cause) = match (fault, &answers[..]) {
+                    (Some((answer, cause)), _) => (answer.subject.clone(), cause),
+                    (None, [only]) => (only.subject.clone(), cause),
+                    (None, _) => ("the schemas of the tools".into(), cause),
+                };
+                Error::Schema { subject, cause }
+            })
+        })
+    }
+}
+
+impl fmt::Debug for Grammars {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Grammars").finish_non_exhaustive()
+    }
+}
+
+/// The compiler recurses along chains of `$ref`, which only the size of a schema bounds. Of this stack, only the
+/// pages that are used become resident.
+fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Result<T, Error> {
+    thread::scope(|scope| {
+        let running = thread::Builder::new().stack_size(256 << 20).spawn_scoped(scope, work);
+        let running = running.map_err(|error| Error::Failed(error.to_string()))?;
+        running.join().unwrap_or_else(|_| Err(Error::Failed("the compiler panicked".into())))
+    })
+}
+
+/// The first line of one of llguidance's messages, which go on to quote the grammar.
+fn summary(error: impl fmt::Display) -> String {
+    const SHOWN: usize = 300;
+    let message = error.to_string();
+    let line = message.lines().next().unwrap_or_default();
+    let line = line.rsplit_once("JSON schema: ").map_or(line, |(_, cause)| cause);
+    line[..line.floor_char_boundary(SHOWN)].replace(char::is_control, " ")
+}

@@ -1,0 +1,102 @@
+//! A client's JSON schema, made ready for the compiler.
+
+use serde_json::{Map, Value, json};
+
+use crate::{Error, limits};
+
+/// Refuses schemas that are too deep, or that together with `other_bytes` are too long.
+pub fn check_size<'a>(other_bytes: usize, schemas: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
+    let check =
+        |unit, found, limit| if found > limit { Err(Error::Limit { unit, found, limit }) } else { Ok(()) };
+    let mut bytes = other_bytes;
+    for schema in schemas {
+        check("levels", depth(schema), limits::SCHEMA_DEPTH)?;
+        bytes += schema.to_string().len();
+    }
+    check("bytes", bytes, limits::SCHEMA_BYTES)
+}
+
+fn depth(value: &Value) -> usize {
+    let (mut level, mut depth) = (vec![value], 0);
+    while level.iter().any(|value| value.is_array() || value.is_object()) {
+        let items = level.iter().filter_map(|value| value.as_array()).flatten();
+        level =
+            items.chain(level.iter().filter_map(|value| value.as_object()).flat_map(Map::values)).collect();
+        depth += 1;
+    }
+    depth
+}
+
+/// The schema of a tool's arguments, which are an object, and an empty one if the tool names no parameters.
+pub fn of_arguments(subject: &str, parameters: &Value) -> Result<Value, Error> {
+    let mut schema = parameters.as_object().cloned().unwrap_or_default();
+    if schema.insert("type".into(), "object".into()).is_some_and(|kind| kind != "object") {
+        return Err(Error::Schema { subject: subject.into(), cause: "its type must be \"object\"".into() });
+    }
+    let says_nothing = |(key, value): (&String, &Value)| match key.as_str() {
+        "properties" => *value == json!({}),
+        "required" => *value == json!([]),
+        key => matches!(key, "type" | "title" | "description"),
+    };
+    if schema.iter().all(says_nothing) {
+        schema.insert("additionalProperties".into(), false.into());
+    }
+    Ok(schema.into())
+}
+
+pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
+    let refuse = |cause: &str| Err(Error::Schema { subject: subject.into(), cause: cause.into() });
+    let mut schema = match schema {
+        Value::Object(schema) => schema,
+        Value::Bool(true) => Map::new(),
+        Value::Bool(false) => return refuse("it allows no value"),
+        _ => return refuse("it must be an object"),
+    };
+    // Where several schemas describe one object, closing each could leave it no keys at all, or under `oneOf` let
+    // through a value that fits two.
+    let mut merges = false;
+    visit(&mut schema, &mut |part| {
+        let has = |keys: &[&str]| keys.iter().any(|key| part.contains_key(*key));
+        merges |= has(&["allOf", "oneOf"]) || (has(&["anyOf", "$ref"]) && has(&["properties", "required"]));
+    });
+    if !merges {
+        visit(&mut schema, &mut close);
+    }
+    // A client's own options could make the compiler skip keywords. White space is bounded, or a model can go on
+    // writing it for ever.
+    schema.insert("x-guidance".into(), json!({"whitespace_pattern": "[ ]{1,2}|\\n[ \\t]{0,32}"}));
+    Ok(schema.into())
+}
+
+/// Forbids unlisted keys in an object that lists its keys and is silent about others. Whatever fits the result fits
+/// the original, and a model cannot wander off into keys of its own.
+fn close(schema: &mut Map<String, Value>) {
+    let Some(listed) = schema.get("properties").and_then(Value::as_object).filter(|keys| !keys.is_empty())
+    else {
+        return;
+    };
+    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+    if required.all(|key| key.as_str().is_some_and(|key| listed.contains_key(key)))
+        && !["patternProperties", "minProperties", "const", "enum"]
+            .iter()
+            .any(|key| schema.contains_key(*key))
+    {
+        schema.entry("additionalProperties").or_insert(false.into());
+    }
+}
+
+/// Applies `action` to `schema` and to the schemas inside it.
+fn visit(schema: &mut Map<String, Value>, action: &mut impl FnMut(&mut Map<String, Value>)) {
+    action(schema);
+    for (keyword, value) in schema {
+        let parts: Vec<&mut Value> = match (keyword.as_str(), value) {
+            ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(parts)) => {
+                parts.values_mut().collect()
+            }
+            ("anyOf" | "prefixItems", Value::Array(parts)) => parts.iter_mut().collect(),
+            ("items" | "additionalProperties", part) => vec![part],
+            _ => Vec::new(),
+        };
+        parts.into_iter().filter_map(Value::as_object_mut).for_each(|part| visit(part, action));
+    }
+}

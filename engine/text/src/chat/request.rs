@@ -1,0 +1,226 @@
+//! What a caller asks to have rendered, and the checks on it.
+
+use serde_json::{Map, Value, json};
+
+use crate::reply::is_name;
+use crate::{Error, Tool};
+
+/// The roles of OpenAI's API, and Llama's name for `tool`. Only these can become part of a control token.
+pub const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
+/// The names under which clients send reasoning back, in order of preference.
+const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who speaks.
+    pub role: String,
+    /// What is said.
+    pub content: String,
+}
+
+impl Message {
+    /// A message in any role.
+    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
+        Self { role: role.into(), content: content.into() }
+    }
+
+    /// Instructions for the model.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self::new("system", content)
+    }
+
+    /// What the user says.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self::new("user", content)
+    }
+
+    /// What the model has said.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self::new("assistant", content)
+    }
+}
+
+/// A conversation in the JSON of OpenAI's chat API.
+#[derive(Clone, Debug)]
+pub struct Chat {
+    /// Objects with `role` and `content`, and perhaps `tool_calls`, `tool_call_id` or `reasoning_content`. Any
+    /// other key reaches the template as it is.
+    pub messages: Vec<Value>,
+    /// Objects with `type` and `function`.
+    pub tools: Vec<Value>,
+    /// More variables for the template, such as `enable_thinking` or `reasoning_effort`.
+    pub kwargs: Map<String, Value>,
+    /// Whether to end with the start of the model's turn. On by default.
+    pub add_generation_prompt: bool,
+}
+
+impl Default for Chat {
+    fn default() -> Self {
+        Self { messages: Vec::new(), tools: Vec::new(), kwargs: Map::new(), add_generation_prompt: true }
+    }
+}
+
+/// A [`Chat`] that has been checked.
+#[derive(Clone)]
+pub struct Request {
+    pub turns: Vec<Turn>,
+    /// Each has a `type`, and a `function` with a `name`.
+    pub tools: Vec<Value>,
+    pub kwargs: Map<String, Value>,
+    pub add_generation_prompt: bool,
+}
+
+#[derive(Clone)]
+pub struct Turn {
+    pub role: String,
+    /// A string, null, or a list of parts that each hold their text under their type's name.
+    pub content: Value,
+    /// Each has a `type`, and a `function` with a `name` and an object of `arguments`.
+    pub calls: Vec<Value>,
+    /// The other keys, less those that are null.
+    pub others: Map<String, Value>,
+}
+
+impl Turn {
+    pub fn new(role: &str, content: Value) -> Self {
+        Self { role: role.into(), content, calls: Vec::new(), others: Map::new() }
+    }
+
+    fn read(message: &Value, path: &str) -> Result<Self, Error> {
+        let invalid = |key: &str, problem: &str| Error::invalid(format!("{path}{key}"), problem);
+        let mut others = message.as_object().ok_or_else(|| invalid("", "must be an object"))?.clone();
+        others.retain(|_, value| !value.is_null());
+        let role =
+            others.shift_remove("role").and_then(|role| ROLES.into_iter().find(|known| role == *known));
+        let role =
+            role.ok_or_else(|| invalid(".role", "must be system, developer, user, assistant or tool"))?;
+
+        let content = others.shift_remove("content").unwrap_or_default();
+        match &content {
+            Value::String(_) => {}
+            Value::Null if role == "assistant" => {}
+            Value::Array(parts) => {
+                if let Some(at) = parts.iter().position(|part| part_text(part).is_none()) {
+                    return Err(invalid(
+                        &format!(".content[{at}]"),
+                        "must be a text part; no other kind is supported",
+                    ));
+                }
+            }
+            _ => return Err(invalid(".content", "must be a string or a list of parts")),
+        }
+
+        let calls = match others.shift_remove("tool_calls") {
+            None => Vec::new(),
+            Some(Value::Array(calls)) => {
+                let read = |(at, call)| read_call(call, &format!("{path}.tool_calls[{at}]"));
+                calls.into_iter().enumerate().map(read).collect::<Result<_, _>>()?
+            }
+            Some(_) => return Err(invalid(".tool_calls", "must be a list")),
+        };
+
+        let mut strings = REASONING.iter().chain(&["name", "tool_call_id"]);
+        if let Some(key) = strings.find(|key| others.get(**key).is_some_and(|value| !value.is_string())) {
+            return Err(invalid(&format!(".{key}"), "must be a string"));
+        }
+        if let Some(reasoning) = REASONING.iter().find_map(|key| others.get(*key)).cloned() {
+            others.entry("thinking").or_insert_with(|| reasoning.clone());
+            others.insert("reasoning_content".into(), reasoning);
+        }
+        Ok(Self { role: role.into(), content, calls, others })
+    }
+}
+
+/// The text of a part whose type is `text`, or Mistral's `thinking`.
+pub fn part_text(part: &Value) -> Option<&str> {
+    part[part["type"].as_str().filter(|kind| matches!(*kind, "text" | "thinking"))?].as_str()
+}
+
+/// Checks what calls and definitions have in common, and supplies the `type`.
+fn read_function(mut item: Value, path: &str) -> Result<Value, Error> {
+    if !item["type"].is_null() && item["type"] != "function" {
+        return Err(Error::invalid(format!("{path}.type"), "must be \"function\""));
+    }
+    if !item["function"]["name"].is_string() {
+        return Err(Error::invalid(format!("{path}.function.name"), "must be a string"));
+    }
+    item["type"] = "function".into();
+    Ok(item)
+}
+
+fn read_call(call: Value, path: &str) -> Result<Value, Error> {
+    let mut call = read_function(call, path)?;
+    let invalid = |problem| Error::invalid(format!("{path}.function.arguments"), problem);
+    let arguments = &mut call["function"]["arguments"];
+    if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
+        *arguments = json!({});
+    } else if let Some(text) = arguments.as_str() {
+        *arguments = serde_json::from_str(text).map_err(|error| invalid(format!("is not JSON: {error}")))?;
+    }
+    if arguments.is_object() { Ok(call) } else { Err(invalid("must be a JSON object".into())) }
+}
+
+fn read_tool(tool: &Value, path: &str) -> Result<Value, Error> {
+    let tool = read_function(tool.clone(), path)?;
+    let function = &tool["function"];
+    let (key, problem) = match (&function["description"], &function["parameters"]) {
+        _ if !function["name"].as_str().is_some_and(is_name) => {
+            ("name", "must be 1 to 256 bytes of letters, digits and _-.:/@")
+        }
+        (Value::Null | Value::String(_), Value::Null | Value::Object(_)) => return Ok(tool),
+        (Value::Null | Value::String(_), _) => ("parameters", "must be a JSON schema, as an object"),
+        _ => ("description", "must be a string"),
+    };
+    Err(Error::invalid(format!("{path}.function.{key}"), problem))
+}
+
+impl Request {
+    /// Turns alone, ending with the start of the model's.
+    pub fn of(turns: impl IntoIterator<Item = Turn>) -> Self {
+        Self {
+            turns: Vec::from_iter(turns),
+            tools: Vec::new(),
+            kwargs: Map::new(),
+            add_generation_prompt: true,
+        }
+    }
+
+    pub fn plain(messages: &[Message]) -> Self {
+        Self::of(messages.iter().map(|message| Turn::new(&message.role, message.content.as_str().into())))
+    }
+
+    pub fn read(chat: &Chat) -> Result<Self, Error> {
+        if chat.messages.is_empty() {
+            return Err(Error::invalid("messages", "must not be empty"));
+        }
+        let taken = ["messages", "tools", "add_generation_prompt"];
+        if let Some(name) = taken.into_iter().find(|name| chat.kwargs.contains_key(*name)) {
+            return Err(Error::invalid(format!("chat_template_kwargs.{name}"), "cannot be set"));
+        }
+        let turns =
+            chat.messages.iter().enumerate().map(|(at, turn)| Turn::read(turn, &format!("messages[{at}]")));
+        let tools = chat.tools.iter().enumerate().map(|(at, tool)| read_tool(tool, &format!("tools[{at}]")));
+        Ok(Self {
+            turns: turns.collect::<Result<_, _>>()?,
+            tools: tools.collect::<Result<_, _>>()?,
+            kwargs: chat.kwargs.clone(),
+            add_generation_prompt: chat.add_generation_prompt,
+        })
+    }
+
+    /// The tools, as a reader of the reply needs them.
+    pub fn offered(&self) -> impl Iterator<Item = Tool> {
+        self.tools.iter().map(|tool| Tool {
+            name: tool["function"]["name"].as_str().unwrap_or_default().into(),
+            parameters: tool["function"]["parameters"].clone(),
+        })
+    }
+
+    /// Whether there is nothing but roles and strings, which every template takes.
+    pub fn is_plain(&self) -> bool {
+        let plain = |turn: &Turn| turn.content.is_string() && turn.calls.is_empty() && turn.role != "tool";
+        self.tools.is_empty() && self.turns.iter().all(plain)
+    }
+}
