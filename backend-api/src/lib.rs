@@ -19,3 +19,6 @@ pub use types::{
     ALIGNMENT, Address, Argmax, Bindings, BufferId, DeviceInfo, DeviceKind, Memory, NO_SLOT, ProgramId,
     ROW_GROUP, Rows, WeightLayout,
 };
+
+/// The version of the ABI. A host and a plugin work together if its first number is the same.
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -6,7 +6,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-use abi_stable::library::{AbiHeaderRef, LibraryError};
+use abi_stable::library::{AbiHeaderRef, LibraryError, RootModuleError};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, FileKind, ReadCache, elf};
 
@@ -33,7 +33,16 @@ pub enum LoadError {
     /// It was built against another major version of the ABI.
     #[error("built for ABI {0}, and this program speaks ABI {ours}", ours = env!("CARGO_PKG_VERSION_MAJOR"))]
     Version(String),
-    /// Its table differs from ours, or it failed to make one.
+    /// It was built for another kind of processor.
+    #[error("the library is for another processor than {}", env::consts::ARCH)]
+    Processor,
+    /// It failed to make its table.
+    #[error("it did not start: {0}")]
+    Start(String),
+    /// A relative entry of the search path leads to the current folder.
+    #[error("the current folder is searched only if its full path is given")]
+    CurrentFolder,
+    /// Its table differs from ours.
     #[error("its table of entry points does not match this program's")]
     Layout,
     /// An earlier file has the same backend.
@@ -46,11 +55,11 @@ pub enum LoadError {
     },
 }
 
-/// A file that looked like a plugin and was passed over.
+/// A file that looked like a plugin, or a folder that was named, which was passed over.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Skipped {
-    /// The file.
+    /// The file or folder.
     pub path: PathBuf,
     /// Why.
     pub reason: LoadError,
@@ -73,8 +82,16 @@ impl Plugins {
     /// and the program's own. Only the last loses to a built-in, because `cargo run` leaves stale files there.
     pub fn discover(built_ins: &[Table]) -> Self {
         if let Some(list) = env::var_os("PLIMSOLL_PLUGIN_PATH") {
-            let folders: Vec<PathBuf> = env::split_paths(&list).collect();
-            return Self::search(&folders, built_ins, &[]);
+            let (mut folders, mut skipped) = (Vec::new(), Vec::new());
+            for path in env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()) {
+                match check_folder(&path) {
+                    Ok(()) => folders.push(path),
+                    Err(reason) => skipped.push(Skipped { path, reason }),
+                }
+            }
+            let mut plugins = Self::search(&folders, built_ins, &[]);
+            plugins.skipped.splice(0..0, skipped);
+            return plugins;
         }
         let own = env::current_exe().ok().and_then(|program| Some(program.parent()?.to_owned()));
         let installed = own.as_ref().map(|folder| folder.join("../lib/plimsoll"));
@@ -99,14 +116,14 @@ impl Plugins {
         self.loaded.iter().find(|plugin| plugin.name() == name)
     }
 
-    fn add_folder(&mut self, folder: &Path, seen: &mut HashSet<PathBuf>) {
+    fn add_folder(&mut self, folder: &Path, seen: &mut HashSet<FileId>) {
         let mut files: Vec<PathBuf> =
             fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
         files.sort();
         for path in files {
             let Some(name) = path.file_name().and_then(|name| backend_name(name.to_str()?)) else { continue };
             let built_in = self.get(name).is_some_and(|plugin| plugin.path().is_none());
-            if built_in || !seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())) {
+            if built_in || file_id(&path).is_ok_and(|id| !seen.insert(id)) {
                 continue;
             }
             match Plugin::load(&path).map(|plugin| (self.get(plugin.name()).map(Plugin::path), plugin)) {
@@ -120,6 +137,30 @@ impl Plugins {
             }
         }
     }
+}
+
+/// What two names for one file have in common.
+#[cfg(unix)]
+type FileId = (u64, u64);
+#[cfg(not(unix))]
+type FileId = PathBuf;
+
+#[cfg(unix)]
+fn file_id(path: &Path) -> io::Result<FileId> {
+    use std::os::unix::fs::MetadataExt;
+    path.metadata().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+#[cfg(not(unix))]
+fn file_id(path: &Path) -> io::Result<FileId> {
+    path.canonicalize()
+}
+
+/// An entry such as `.` would run whatever lies where the user happens to be.
+fn check_folder(path: &Path) -> Result<(), LoadError> {
+    fs::read_dir(path)?;
+    let here = path.is_relative() && file_id(path)? == file_id(Path::new("."))?;
+    if here { Err(LoadError::CurrentFolder) } else { Ok(()) }
 }
 
 /// `cpu`, given `libplimsoll_backend_cpu.so` or the same with a version such as `.0.1.0` after it.
@@ -152,30 +193,43 @@ impl Plugin {
             Err(LibraryError::IncompatibleVersionNumber { actual_version, .. }) => {
                 Err(LoadError::Version(actual_version.to_string()))
             }
+            Err(LibraryError::RootModule { err: RootModuleError::Returned(error), .. }) => {
+                Err(LoadError::Start(error.to_string()))
+            }
             Err(_) => Err(LoadError::Layout),
         }
     }
 }
 
 /// The system's loader maps segments without looking at the file's size, and dies of SIGBUS on a short one.
+/// It calls a library for another processor a file that does not exist.
 fn check_segments(path: &Path) -> Result<(), LoadError> {
-    fn end<H: FileHeader<Endian = Endianness>>(data: &ReadCache<File>) -> object::Result<u64> {
+    fn survey<H: FileHeader<Endian = Endianness>>(data: &ReadCache<File>) -> object::Result<(u16, u64)> {
         let header = H::parse(data)?;
         let endian = header.endian()?;
         let ranges = header.program_headers(endian, data)?.iter().map(|segment| segment.file_range(endian));
-        Ok(ranges.map(|(offset, size)| offset.saturating_add(size)).max().unwrap_or(0))
+        Ok((
+            header.e_machine(endian),
+            ranges.map(|(offset, size)| offset.saturating_add(size)).max().unwrap_or(0),
+        ))
     }
     let metadata = path.metadata()?;
     if !metadata.is_file() {
         return Err(LoadError::Library("it is not a regular file".into()));
     }
     let data = ReadCache::new(File::open(path)?);
-    let end = match FileKind::parse(&data) {
-        Ok(FileKind::Elf32) => end::<elf::FileHeader32<Endianness>>(&data),
-        Ok(FileKind::Elf64) => end::<elf::FileHeader64<Endianness>>(&data),
+    let found = match FileKind::parse(&data) {
+        Ok(FileKind::Elf32) => survey::<elf::FileHeader32<Endianness>>(&data),
+        Ok(FileKind::Elf64) => survey::<elf::FileHeader64<Endianness>>(&data),
         _ => return Ok(()),
     };
-    if end.is_ok_and(|end| end <= metadata.len()) { Ok(()) } else { Err(LoadError::Truncated) }
+    let ours = [("x86_64", elf::EM_X86_64), ("aarch64", elf::EM_AARCH64)];
+    let is_foreign = |machine| ours.iter().any(|&(name, code)| name == env::consts::ARCH && code != machine);
+    match found {
+        Ok((machine, _)) if is_foreign(machine) => Err(LoadError::Processor),
+        Ok((_, end)) if end <= metadata.len() => Ok(()),
+        _ => Err(LoadError::Truncated),
+    }
 }
 
 #[cfg(all(test, target_os = "linux"))]

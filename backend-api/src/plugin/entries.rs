@@ -1,16 +1,16 @@
 //! The C entry points of a backend, generated from its traits.
 
 use std::ffi::c_void;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use abi_stable::library::{CheckTypeLayout, LibHeader, RootModuleError, RootModuleResult};
 use abi_stable::prefix_type::{PrefixRefTrait, PrefixTypeTrait};
-use abi_stable::std_types::{RSlice, RSliceMut, RStr, RString, RVec};
+use abi_stable::std_types::{RBoxError, RSlice, RSliceMut, RStr, RString, RVec};
 
 use super::Backend;
 use super::ledger::{Ledger, Planned};
+use super::panics::{self, contain, discard};
 use crate::abi::{self, Handle, Reply, Root, RootRef};
 use crate::extension::{ArgmaxCalls, CopyCalls, PeerCopyCalls};
 use crate::graph::Graph;
@@ -53,7 +53,9 @@ impl Export {
     /// The header of a file whose table is made from `S`.
     pub const fn new<S: Default + Into<Table>>() -> Self {
         extern "C" fn construct<S: Default + Into<Table>>() -> RootModuleResult {
-            let table = catch_unwind(|| S::default().into().0).map_err(|_| RootModuleError::Unwound);
+            panics::silence();
+            let table = contain(|| Ok(S::default().into().0))
+                .map_err(|error| RootModuleError::Returned(RBoxError::new(error)));
             // SAFETY: the loader casts it back to `RootRef`, after comparing the layouts.
             table.map(|root| unsafe { root.to_prefix_ref().cast() }).into()
         }
@@ -62,19 +64,10 @@ impl Export {
     }
 }
 
-/// A panic that left a plugin would end the process.
-fn contain<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        Err(Error::new(ErrorKind::PANIC, format!("the backend panicked: {}", text.unwrap_or("no message"))))
-    })
-}
-
 fn handle<T: Send>(object: T) -> Handle {
     unsafe extern "C" fn release<T>(object: *mut c_void) {
         // SAFETY: the object is the box made below, and a handle is released once.
-        let object = unsafe { Box::from_raw(object.cast::<T>()) };
-        let _ = catch_unwind(AssertUnwindSafe(|| drop(object)));
+        discard(unsafe { Box::from_raw(object.cast::<T>()) });
     }
     Handle { object: Box::into_raw(Box::new(object)).cast(), release: release::<T> }
 }
@@ -123,7 +116,7 @@ extern "C" fn extension<B: Backend>(id: u32) -> *const c_void {
             Some(NonNull::from(const { &PeerCopyCalls { call: copy_from::<B> } }).cast())
         }
         Some(Extension::ARGMAX) => Some(NonNull::from(const { &ArgmaxCalls { call: argmax::<B> } }).cast()),
-        _ => catch_unwind(|| B::extension(id)).ok().flatten(),
+        _ => contain(|| Ok(B::extension(id))).ok().flatten(),
     };
     table.map_or(std::ptr::null(), |table| table.as_ptr())
 }

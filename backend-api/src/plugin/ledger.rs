@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::panics::{contain, discard};
 use super::{Backend, Device, Place};
 use crate::error::ensure;
 use crate::graph::{Graph, Weight};
@@ -107,7 +108,7 @@ struct Bound<B: Backend> {
     cache_units: Vec<u32>,
 }
 
-/// The fields drop in this order: programs before their buffers, and both before the device.
+/// Programs are dropped before their buffers, and both before the device.
 pub(super) struct Ledger<B: Backend> {
     programs: HashMap<ProgramId, Bound<B>>,
     buffers: Buffers<BufferOf<B>>,
@@ -285,7 +286,10 @@ impl<B: Backend> Drop for Ledger<B> {
     fn drop(&mut self) {
         // Work in flight may still use the buffers.
         if self.panic.is_none() {
-            let _ = self.device.wait();
+            let _ = contain(|| self.device.wait());
         }
+        // One by one, since a second panic while the first unwinds would end the process.
+        self.programs.drain().for_each(discard);
+        self.buffers.0.drain().for_each(discard);
     }
 }

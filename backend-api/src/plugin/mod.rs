@@ -7,6 +7,7 @@
 
 mod entries;
 mod ledger;
+mod panics;
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
