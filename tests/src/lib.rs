@@ -1,12 +1,14 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod agreement;
 mod architectures;
 mod generator;
 mod rig;
 
 use plimsoll_gguf::Encoding;
 
+pub use agreement::{Agreed, Agreement, Finding, Mode};
 pub use generator::{Contents, Spec, VOCABULARY};
 pub use rig::Rig;
 

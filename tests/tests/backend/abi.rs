@@ -1,12 +1,12 @@
-//! The rules that the ABI's entries enforce, and the parts of it that later work depends on.
+//! The rules that the ABI's entries enforce.
 
 use std::sync::Arc;
 
-use plimsoll_backend_api::graph::{Cache, Element, Op, RowCount, Shape, Weight};
-use plimsoll_backend_api::{Encoding, ErrorKind, Limits, NO_SLOT, Result, Rows, Span, Step};
-use plimsoll_tests::{encode, noise};
+use plimsoll_backend_api::graph::{Cache, Graph, Op, RowCount, Shape, ValueId, Weight};
+use plimsoll_backend_api::{Encoding, ErrorKind, Limits, Result, Rows, Span, Step};
+use plimsoll_tests::{Rig, encode, noise};
 
-use crate::{Case, cpu};
+use crate::cpu;
 
 const ONE: [Span; 1] = [Span { sequence: 0, position: 0, len: 1 }];
 const STEP: Step<'static> = Step { tokens: &[0], spans: &ONE, outputs: &[], pages: &[] };
@@ -32,29 +32,36 @@ fn a_sealed_device_allocates_nothing_until_it_is_reopened() {
     assert_fails(device.alloc(u64::MAX / 2), ErrorKind::OUT_OF_MEMORY, "cannot be allocated");
 }
 
-fn attention() -> Case {
-    let mut case = Case::new();
-    let table = case.weight(Weight::table(Encoding::F32, 8, 13));
-    let x = case.op(Op::Embed { table, scale: 1.0 });
-    let keys = case.graph.cache(Cache::paged(0, Encoding::F16, 1, 8)).unwrap();
-    case.output(Op::Attention {
+fn latent(graph: &mut Graph, x: ValueId, encoding: Encoding) {
+    let keys = graph.cache(Cache::paged(0, encoding, 1, 32)).unwrap();
+    let (v, values, window, sinks) = (None, None, None, None);
+    let op = Op::Attention {
         q: x,
         k: Some(x),
-        v: None,
+        v,
         keys,
-        values: None,
-        value_size: 8,
+        values,
+        value_size: 32,
         scale: 1.0,
-        window: None,
-        sinks: None,
+        window,
+        sinks,
         ahead: None,
-    });
-    case
+    };
+    graph.push(op).and_then(|value| graph.output(value)).unwrap();
+}
+
+fn attention() -> Rig {
+    let mut graph = Graph::new();
+    let table = graph.weight(Weight::table(Encoding::F32, 32, 13)).unwrap();
+    let x = graph.push(Op::Embed { table, scale: 1.0 }).unwrap();
+    latent(&mut graph, x, Encoding::F16);
+    let limits = Limits { tokens: 2, outputs: 2, sequences: 3, threads: 1 };
+    Rig::new("portable", &graph, &[&[0; 32 * 13 * 4]], limits, 20).unwrap()
 }
 
 #[test]
 fn a_step_that_would_leave_its_buffers_is_refused() {
-    let mut rig = attention().rig("portable", 2, 1);
+    let mut rig = attention();
     let span = |sequence, position, len| Span { sequence, position, len };
     assert_fails(rig.submit(&[13], &ONE, &[]), ErrorKind::INVALID, "token id");
     assert_fails(rig.submit(&[0; 3], &[span(0, 0, 3)], &[]), ErrorKind::INVALID, "past the limit");
@@ -70,8 +77,7 @@ fn a_step_that_would_leave_its_buffers_is_refused() {
 
 #[test]
 fn bindings_must_fit_be_aligned_and_not_overlap() {
-    let case = attention();
-    let mut rig = case.rig("portable", 2, 1);
+    let mut rig = attention();
     let mut bind = |change: &dyn Fn(&mut plimsoll_backend_api::Bindings<_>)| {
         let mut bindings = rig.bindings.clone();
         change(&mut bindings);
@@ -81,60 +87,21 @@ fn bindings_must_fit_be_aligned_and_not_overlap() {
     assert_fails(bind(&|b| b.outputs[0].offset = 4), ErrorKind::INVALID, "not aligned");
     assert_fails(bind(&|b| b.outputs[0] = b.scratch), ErrorKind::INVALID, "overlaps");
     assert_fails(bind(&|b| b.weights.clear()), ErrorKind::INVALID, "0 weights are bound");
-    let other = case.rig("portable", 2, 1);
+    let other = attention();
     assert_fails(rig.device.bind(&other.lowered, &rig.bindings), ErrorKind::INVALID, "another plugin");
 }
 
 #[test]
-fn a_cache_can_be_replaced_while_the_weights_stay() {
-    let mut rig = attention().rig("portable", 2, 1);
-    let step = Step { pages: &[0], ..STEP };
-    let mut results = [[0; 32]; 2];
-    for result in &mut results {
-        rig.device.free(rig.bindings.caches[0].buffer).unwrap();
-        assert_fails(rig.device.submit(&[rig.program], &step), ErrorKind::INVALID, "not bound");
-        rig.device.reopen().unwrap();
-        rig.bindings.caches[0] = rig.device.alloc(rig.lowered.cache_unit_bytes()[0]).unwrap().at(0);
-        rig.bindings.cache_units[0] = 1;
-        rig.program = rig.device.bind(&rig.lowered, &rig.bindings).unwrap();
-        rig.device.submit(&[rig.program], &step).unwrap();
-        rig.device.read(rig.bindings.outputs[0], result).unwrap();
-    }
-    assert!(results[0] == results[1] && plimsoll_tests::floats(&results[0]).iter().all(|x| x.abs() < 1.0));
-}
-
-#[test]
-fn a_slot_can_be_refilled_after_the_seal() {
-    let mut case = Case::new();
-    let x = case.input(32);
-    let choices =
-        case.graph.input(Shape { rows: RowCount::Tokens, width: 1, element: Element::Choice }).unwrap();
-    let spec = Weight::routed(Encoding::Q8_0, 32, 9, 2);
-    let weight = case.weight(spec);
-    case.output(Op::ExpertMatMul { x, choices, weight, bias: None });
-    let mut rig = case.rig("portable", 1, 1);
-    let inputs = |expert: u32| [vec![1.0; 32], vec![f32::from_bits(expert), 1.0]];
-    let expected = rig.run(&STEP, &inputs(0)).unwrap();
-    assert_ne!(rig.run(&STEP, &inputs(1)).unwrap(), expected);
-    assert_fails(rig.run(&STEP, &inputs(2)), ErrorKind::INVALID, "expert 2 was chosen");
-
-    let (table, slots) = (rig.bindings.slot_tables[0], rig.bindings.weights[0]);
-    rig.device.write(table, bytemuck::cast_slice(&[NO_SLOT, NO_SLOT])).unwrap();
-    assert_fails(rig.run(&STEP, &inputs(0)), ErrorKind::INVALID, "in no slot");
-    let rows = Rows { slot: 0, first: 0, count: 9, stride: 34, bytes: &case.weights[0][..9 * 34] };
-    rig.device.load_weight(&spec, slots, &rows).unwrap();
-    rig.device.write(table, bytemuck::cast_slice(&[0, NO_SLOT])).unwrap();
-    assert_eq!(rig.run(&STEP, &inputs(0)).unwrap(), expected);
-    assert_fails(
-        rig.device.load_weight(&spec, slots, &Rows { slot: 2, ..rows }),
-        ErrorKind::INVALID,
-        "do not fit",
-    );
-    assert_fails(
-        rig.device.load_weight(&spec, slots, &Rows { stride: 35, ..rows }),
-        ErrorKind::INVALID,
-        "too short",
-    );
+fn rows_must_fit_their_slot_and_their_data() {
+    let (mut device, weight) =
+        (cpu().open("CPU", "portable", 1).unwrap(), Weight::routed(Encoding::F32, 8, 8, 2));
+    let slots = device.alloc(2 * 256).unwrap().at(0);
+    let rows = Rows { slot: 1, first: 0, count: 8, stride: 32, bytes: &[0; 256] };
+    let mut load = |rows| device.load_weight(&weight, slots, &rows);
+    load(rows).unwrap();
+    assert_fails(load(Rows { slot: 2, ..rows }), ErrorKind::INVALID, "do not fit");
+    assert_fails(load(Rows { stride: 33, ..rows }), ErrorKind::INVALID, "too short");
+    assert_fails(load(Rows { count: 7, ..rows }), ErrorKind::INVALID, "whole groups");
 }
 
 #[test]
@@ -152,11 +119,16 @@ fn imported_memory_is_never_written() {
 
 #[test]
 fn an_encoding_without_a_kernel_is_unsupported() {
-    let mut case = Case::new();
-    let (x, weight) = (case.input(256), case.graph.weight(Weight::matrix(Encoding::Q8_K, 256, 8)).unwrap());
-    case.output(Op::MatMul { x, weight, scale: 1.0, bias: None });
-    assert_fails(cpu().supports("avx2", &case.graph), ErrorKind::UNSUPPORTED, "Q8_K");
+    let mut graph = Graph::new();
+    let x = graph.input(Shape::floats(RowCount::Tokens, 256)).unwrap();
+    let mut cached = graph.clone();
+    let weight = graph.weight(Weight::matrix(Encoding::Q8_K, 256, 8)).unwrap();
+    graph.push(Op::MatMul { x, weight, scale: 1.0, bias: None }).unwrap();
+    assert_fails(cpu().supports("avx2", &graph), ErrorKind::UNSUPPORTED, "Q8_K");
     let limits = Limits { tokens: 1, outputs: 1, sequences: 1, threads: 1 };
-    assert_fails(cpu().lower("avx2", &case.graph, &limits), ErrorKind::UNSUPPORTED, "Q8_K");
-    assert_eq!(cpu().extension(1), None);
+    assert_fails(cpu().lower("avx2", &graph, &limits), ErrorKind::UNSUPPORTED, "Q8_K");
+
+    let x = cached.push(Op::Slice { x, group: 256, start: 0, len: 32 }).unwrap();
+    latent(&mut cached, x, Encoding::IQ4_NL);
+    assert_fails(cpu().supports("portable", &cached), ErrorKind::UNSUPPORTED, "kept in IQ4_NL");
 }

@@ -1,7 +1,7 @@
 //! Attention over paged caches.
 
 use fastrand::Rng;
-use plimsoll_backend_api::Encoding::{self, BF16, F16, F32, Q4_0, Q8_0};
+use plimsoll_backend_api::Encoding::{self, BF16, F16, F32, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use plimsoll_backend_api::graph::{Cache, Op, Weight};
 
 use super::{Cases, FLOATS};
@@ -92,11 +92,13 @@ pub(super) fn add(cases: &mut Cases) {
         add(name, short(), Layer { shape, ..plain }, value_size % 8 == 0);
     }
     let types = [F32, F16, Q8_0, Q4_0];
-    for (keys, values) in
-        types.into_iter().flat_map(|keys| types.map(|values| (keys, values))).chain([(BF16, BF16)])
+    for (keys, values) in types
+        .into_iter()
+        .flat_map(|keys| types.map(|values| (keys, values)))
+        .chain([BF16, Q4_1, Q5_0, Q5_1].map(|rare| (rare, rare)))
     {
         let layer = Layer { shape: [4, 2, 64, 64], keys, values: Some(values), ..plain };
-        add(format!("keys-{keys}-values-{values}"), short(), layer, keys != BF16);
+        add(format!("keys-{keys}-values-{values}"), short(), layer, types.contains(&keys));
     }
     for keys in [Q8_0, Q4_0] {
         let layer = Layer { shape: [3, 3, 96, 32], keys, values: Some(keys), ..plain };
