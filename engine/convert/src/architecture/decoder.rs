@@ -71,7 +71,7 @@ impl<'a> Decoder<'a> {
         }
         model.set_size("vocab_size", model.vocabulary);
         model.attention.describe(&mut model);
-        let epsilon = config.positive(config.either("norm_eps", "rms_norm_eps"), None)?;
+        let epsilon = config.positive(config.either("rms_norm_eps", "norm_eps"), None)?;
         model.set("attention.layer_norm_rms_epsilon", epsilon);
         Ok(model)
     }

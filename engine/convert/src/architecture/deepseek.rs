@@ -10,7 +10,7 @@ use crate::recipe::Change;
 use crate::view::View;
 
 const DEFAULTS: &str = r#"{"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64, "v_head_dim": 128, "rope_interleave": true, "num_nextn_predict_layers": 1}"#;
+    "qk_rope_head_dim": 64, "v_head_dim": 128, "rope_interleave": true}"#;
 
 pub const V2: Class = Class {
     class: "DeepseekV2ForCausalLM",
@@ -83,11 +83,18 @@ fn layers(model: &mut Decoder, mixture: &Mixture) -> Result<(), Error> {
         attention.between_norms(model)?;
         mixture.convert(model, layer)?;
     }
-    let further = model.layers..model.layers + model.config.size_or_zero("num_nextn_predict_layers")?;
+    let further = model.layers..model.layers + predictors(model)?;
     model.leave_out("the layers that predict further tokens, which GGUF's deepseek2 does not hold", |name| {
         split_layer(name).is_some_and(|(layer, _)| further.contains(&layer))
     });
     model.last_norm()
+}
+
+/// How many layers that predict further tokens follow the others. A model that transformers saved has lost them,
+/// though its configuration still counts them.
+pub fn predictors(model: &mut Decoder) -> Result<u64, Error> {
+    model.enter(model.layers);
+    if model.has("eh_proj.weight") { model.config.size_or("num_nextn_predict_layers", 1) } else { Ok(0) }
 }
 
 /// GGUF has YaRN's gain on the whole of each score, with none on the turned part alone. So has every published model.

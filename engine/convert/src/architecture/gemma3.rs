@@ -17,7 +17,7 @@ pub const GEMMA_3: Class = Class {
     name: "gemma3",
     defaults: &[
         r#"{"vocab_size": 262208, "num_hidden_layers": 26, "query_pre_attn_scalar": 256, "sliding_window": 4096,
-            "sliding_window_pattern": 6, "rope_theta": 1e6}"#,
+            "rope_theta": 1e6}"#,
         DEFAULTS,
     ],
     layers,
@@ -31,7 +31,7 @@ fn layers(model: &mut Decoder) -> Result<(), Error> {
     model.config.only("use_bidirectional_attention", false)?;
     model.gains = Change::ONE_PLUS;
     rope::describe_whole(model, rope::STATED)?;
-    let period = model.period("sliding_attention", model.config.size("sliding_window_pattern")?)?;
+    let period = model.period("sliding_attention", model.config.size_or("sliding_window_pattern", 6)?)?;
     model.set_size("attention.sliding_window_pattern", period);
 
     // No key holds the scale of the scores, so any difference from the assumed one goes into the queries' gains.

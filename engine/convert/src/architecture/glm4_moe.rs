@@ -3,7 +3,7 @@
 use super::attention::Attention;
 use super::network::Mixture;
 use super::rope::{self, Rope};
-use super::{Class, Decoder};
+use super::{Class, Decoder, deepseek};
 use crate::Error;
 
 pub const GLM_4_MOE: Class = Class {
@@ -14,8 +14,7 @@ pub const GLM_4_MOE: Class = Class {
         r#"{"vocab_size": 151552, "hidden_size": 4096, "intermediate_size": 10944, "num_hidden_layers": 46,
         "num_attention_heads": 96, "num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
         "partial_rotary_factor": 0.5, "moe_intermediate_size": 1408, "n_routed_experts": 128, "n_shared_experts": 1,
-        "num_experts_per_tok": 8, "routed_scaling_factor": 1, "first_k_dense_replace": 1, "norm_topk_prob": true,
-        "num_nextn_predict_layers": 1}"#,
+        "num_experts_per_tok": 8, "routed_scaling_factor": 1, "first_k_dense_replace": 1, "norm_topk_prob": true}"#,
     ],
     layers,
 };
@@ -28,9 +27,10 @@ fn layers(model: &mut Decoder) -> Result<(), Error> {
     let mixture = Mixture::read(model, true)?;
     mixture.groups(model)?;
 
-    // A model that transformers saved has lost these layers, though its configuration still counts them.
-    let kept = model.has(&format!("model.layers.{}.eh_proj.weight", model.layers));
-    let further = if kept { model.record("num_nextn_predict_layers", "nextn_predict_layers")? } else { 0 };
+    let further = deepseek::predictors(model)?;
+    if further > 0 {
+        model.set_size("nextn_predict_layers", further);
+    }
     model.set_size("block_count", model.layers + further);
     for layer in 0..model.layers + further {
         model.enter(layer);

@@ -45,6 +45,11 @@ pub fn normed(model: &Decoder) -> Result<Attention, Error> {
 }
 
 fn dense(model: &mut Decoder, attention: Attention) -> Result<(), Error> {
+    // Unless the layers are listed, this many come before the windowed ones.
+    let full = model.config.get("max_window_layers")?.unwrap_or(28);
+    if model.config.flag("use_sliding_window")? && (model.config.has("layer_types") || model.layers > full) {
+        note_window(model)?;
+    }
     let network = Network::read(model)?;
     layers(model, attention, |model| network.convert(model))
 }
@@ -53,6 +58,9 @@ fn moe(model: &mut Decoder) -> Result<(), Error> {
     model.config.only("norm_topk_prob", true)?;
     model.config.only("decoder_sparse_step", 1)?;
     model.config.only("mlp_only_layers", json!([]))?;
+    if model.config.flag("use_sliding_window")? {
+        note_window(model)?;
+    }
     let experts = Experts::read_sized(model, "num_experts")?;
     layers(model, normed(model)?, |model| experts.convert(model, "mlp", PROJECTIONS))
 }
@@ -63,9 +71,6 @@ fn layers(
     network: impl Fn(&mut Decoder) -> Result<(), Error>,
 ) -> Result<(), Error> {
     model.silu()?;
-    if model.config.flag("use_sliding_window")? {
-        note_window(model)?;
-    }
     rope::describe_whole(model, rope::STATED)?;
     for layer in 0..model.layers {
         model.enter(layer);

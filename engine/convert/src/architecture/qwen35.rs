@@ -11,7 +11,7 @@ use crate::recipe::{Change, Values};
 use crate::view::View;
 
 const DEFAULTS: &str = r#"{"vocab_size": 248320, "num_attention_heads": 16, "head_dim": 256,
-    "max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+    "max_position_embeddings": 32768, "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25,
     "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     "linear_num_key_heads": 16, "linear_num_value_heads": 32}"#;
 
@@ -66,7 +66,7 @@ fn layers(model: &mut Decoder, network: impl Fn(&mut Decoder) -> Result<(), Erro
     rope.describe(model, attention.size, rope::STATED)?;
     let [time, height, width] = rope.settings.get::<[i32; 3]>("mrope_section")?.unwrap_or([11, 11, 10]);
     model.set("rope.dimension_sections", vec![time, height, width, 0]);
-    let period = model.period("linear_attention", model.config.size("full_attention_interval")?)?;
+    let period = model.period("linear_attention", model.config.size_or("full_attention_interval", 4)?)?;
     model.set_size("full_attention_interval", period);
     let delta = Delta::read(model)?;
 

@@ -14,28 +14,45 @@ pub struct Checkpoint {
     pub config: Value,
     pub tensors: BTreeMap<String, (Vec<usize>, Vec<f32>)>,
     pub stored_as: Encoding,
+    /// Tensors of other types than floats: the type's name, the shape and the bytes.
+    pub raw: BTreeMap<String, (&'static str, Vec<usize>, Vec<u8>)>,
 }
 
 impl Checkpoint {
     /// A two-layer Llama with `changes` to its config.json, and the tensors that those imply.
     pub fn new(changes: Value) -> Self {
-        let mut config = json!({
+        let config = json!({
             "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 2, "hidden_size": 32,
             "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 8,
             "tie_word_embeddings": false,
         });
-        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        let config = changed(config, changes);
+        Self::with_shapes(shapes(&config), config)
+    }
+
+    pub fn with_shapes(shapes: Vec<(String, Vec<usize>)>, config: Value) -> Self {
         let mut random = fastrand::Rng::with_seed(1);
         // Eight significant bits are exact in every float encoding.
         let mut fill =
             |shape: &[usize]| (0..shape.iter().product()).map(|_| f32::from(random.i8(..)) / 256.0).collect();
-        let tensors =
-            shapes(&config).into_iter().map(|(name, shape)| (name, (shape.clone(), fill(&shape)))).collect();
-        Self { config, tensors, stored_as: Encoding::F32 }
+        let tensors = shapes.into_iter().map(|(name, shape)| (name, (shape.clone(), fill(&shape)))).collect();
+        Self { config, tensors, stored_as: Encoding::F32, raw: BTreeMap::new() }
     }
 
     pub fn values(&self, name: &str) -> &[f32] {
         &self.tensors[name].1
+    }
+
+    /// Adds a tensor of ones.
+    pub fn add(&mut self, name: &str, shape: &[usize]) -> &mut Self {
+        self.tensors.insert(name.into(), (shape.into(), vec![1.0; shape.iter().product()]));
+        self
+    }
+
+    pub fn rename(&mut self, new: impl Fn(&str) -> String) -> &mut Self {
+        self.tensors =
+            std::mem::take(&mut self.tensors).into_iter().map(|(name, all)| (new(&name), all)).collect();
+        self
     }
 
     /// A safetensors file with the tensors that `keep` accepts.
@@ -49,6 +66,11 @@ impl Checkpoint {
             let entry =
                 json!({"dtype": self.stored_as.name(), "shape": shape, "data_offsets": [start, data.len()]});
             header.insert(name.clone(), entry);
+        }
+        for (name, (dtype, shape, bytes)) in self.raw.iter().filter(|(name, _)| keep(name)) {
+            let offsets = [data.len(), data.len() + bytes.len()];
+            header.insert(name.clone(), json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}));
+            data.extend(bytes);
         }
         let header = serde_json::to_vec(&header).unwrap();
         [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()
@@ -183,6 +205,10 @@ impl Folder {
         Gguf::open(self.output()).unwrap()
     }
 
+    pub fn notes(&self) -> Vec<String> {
+        plimsoll_convert::notes(self.source.path()).unwrap()
+    }
+
     pub fn converted_bytes(&self, file_type: FileType) -> Vec<u8> {
         self.try_convert(file_type).unwrap();
         fs::read(self.output()).unwrap()
@@ -201,7 +227,7 @@ impl Folder {
 pub fn decoded(model: &Gguf, name: &str) -> Vec<f32> {
     let tensor = model.tensor(name).unwrap();
     let mut values = vec![0.0; tensor.values() as usize];
-    tensor.encoding().codec().unwrap().decode(model.data(tensor).unwrap(), &mut values);
+    tensor.encoding().decoder().unwrap().decode(model.data(tensor).unwrap(), &mut values);
     values
 }
 
@@ -212,4 +238,10 @@ pub fn shown(model: &Gguf, key: &str) -> String {
         .get::<plimsoll_gguf::Value>(key)
         .unwrap()
         .map_or("absent".into(), |value| value.to_string())
+}
+
+/// The object `base`, with the entries of `changes` in place of its own.
+pub fn changed(mut base: Value, changes: Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
 }

@@ -2,7 +2,14 @@
 
 mod bad_sources;
 mod encodings;
+mod families;
+mod family;
 mod fixture;
+mod layouts;
 mod output;
+mod quantized;
+mod refusals;
+mod rope;
 mod tensors;
 mod vocabulary;
+mod wrappers;

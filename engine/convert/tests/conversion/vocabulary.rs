@@ -192,3 +192,97 @@ fn byte_fallback_gets_its_scores_from_the_order_of_the_merges() {
     tokenizer["pre_tokenizer"]["prepend_scheme"] = "never".into();
     assert_eq!(values(folder.put_json("tokenizer.json", &tokenizer), ["add_space_prefix"]), ["false"]);
 }
+
+#[test]
+fn newer_families_pre_tokenizers_are_named() {
+    let named = |patterns: &[&str]| {
+        let split = |regex| json!({"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated"});
+        let steps: Vec<_> =
+            patterns.iter().map(split).chain([json!({"type": "ByteLevel", "use_regex": false})]).collect();
+        values(
+            &with_tokenizer(|tokenizer| tokenizer["pre_tokenizer"] = json!({"pretokenizers": steps})),
+            ["pre"],
+        )
+    };
+    let (ending, spaces) = ("(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+");
+    let (prefix, upper, lower) =
+        (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+    let qwen = [ending, "|", prefix, r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|", spaces];
+    assert_eq!(named(&[&qwen.concat()]), ["qwen35"]);
+    let words = format!("{prefix}{upper}*{lower}+{ending}?|{prefix}{upper}+{lower}*{ending}?");
+    assert_eq!(named(&[&[&words, r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|", spaces].concat()]), ["gpt-4o"]);
+    // DeepSeek's file has real line breaks in its pattern.
+    let signs = r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"##;
+    let rest = [signs, r"|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|", spaces].concat();
+    let asian = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
+    assert_eq!(named(&[r"\p{N}{1,3}", asian, &rest.replace(r"\r\n", "\r\n")]), ["deepseek-v3"]);
+}
+
+fn gemma_tokenizer() -> Value {
+    let added =
+        |id: u32, content: &str, special: bool| json!({"id": id, "content": content, "special": special});
+    json!({
+        "added_tokens": [added(4, "<|turn>", true), added(5, "<|tool_call>", true), added(6, "<unused0>", false)],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "pre_tokenizer": {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious"},
+        "model": {"byte_fallback": true, "merges": [["▁", "a"]], "vocab": {"<0x0A>": 0, "▁a": 1, "a": 2, "▁": 3}},
+    })
+}
+
+#[test]
+fn gemma_4_keeps_its_merges_and_prints_its_marks() {
+    let folder = Folder::new();
+    folder.put_json("tokenizer.json", &gemma_tokenizer());
+    let of_class =
+        |class: &str| folder.put_json("config.json", &json!({"architectures": [class], "vocab_size": 7}));
+    let keys = ["model", "add_space_prefix", "add_bos_token"];
+    assert_eq!(values(of_class("Gemma3ForCausalLM"), keys), ["llama", "false", "true"]);
+    folder.put("tokenizer.model", sentencepiece(2, true));
+    assert_eq!(values(of_class("Gemma4ForCausalLM"), keys), ["gemma4", "false", "true"]);
+    let model = vocabulary(&folder);
+    assert_eq!(list::<&str>(&model, "merges"), ["▁ a"]);
+    assert_eq!(list::<i32>(&model, "token_type"), [6, 1, 1, 1, 3, 4, 3]);
+}
+
+#[test]
+fn byte_fallback_after_any_other_step_is_refused() {
+    let folder = with_tokenizer(|tokenizer| {
+        *tokenizer = gemma_tokenizer();
+        tokenizer["normalizer"] = json!({"type": "NFKC"});
+    });
+    assert_refused(&folder, r#"the step {"type":"NFKC"} before byte fallback is not supported"#);
+}
+
+#[test]
+fn unmarked_tokens_that_frame_a_turn_are_control_tokens() {
+    for (text, kind) in [("<｜User｜>", 3), ("<|fim_pad|>", 3), ("<end_of_turn>", 3), ("<think>", 4)] {
+        let folder = with_tokenizer(|tokenizer| tokenizer["added_tokens"][1]["content"] = text.into());
+        assert_eq!(list::<i32>(&vocabulary(&folder), "token_type")[6], kind, "{text}");
+    }
+}
+
+#[test]
+fn phi_3_is_named_when_its_tokens_swallow_spaces() {
+    let folder = Folder::new();
+    folder.put("tokenizer.model", sentencepiece(2, true));
+    folder.put_json("config.json", &json!({"architectures": ["Phi3ForCausalLM"], "vocab_size": 6}));
+    for (strips, name) in [(true, "\"Phi-3\""), (false, "absent")] {
+        let added = json!({"4": {"content": "</s>", "rstrip": strips}, "5": {"content": "<|endoftext|>"}});
+        folder.put_json("tokenizer_config.json", &json!({"added_tokens_decoder": added}));
+        assert_eq!(shown(&vocabulary(&folder), "general.name"), name);
+    }
+}
+
+#[test]
+fn templates_also_come_from_the_processor_and_from_a_folder() {
+    let folder = with_tokenizer(|_| {});
+    let template = |suffix: &str| shown(&vocabulary(&folder), &format!("tokenizer.chat_template{suffix}"));
+    folder.put_json("chat_template.json", &json!({"chat_template": "processor"}));
+    assert_eq!(template(""), "\"processor\"");
+    folder.put_json("tokenizer_config.json", &json!({"chat_template": "tokenizer"}));
+    std::fs::create_dir(folder.path("additional_chat_templates")).unwrap();
+    folder
+        .put("additional_chat_templates/tool_use.jinja", "tools")
+        .put("additional_chat_templates/notes.txt", "");
+    assert_eq!(["", ".tool_use", "s"].map(template), ["\"tokenizer\"", "\"tools\"", "[1 × string]"]);
+}
