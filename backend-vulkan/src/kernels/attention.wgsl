@@ -1,0 +1,178 @@
+{#
+A workgroup takes up to 4 · QUADS queries that share a span and a KV head through one split of their context, THREADS
+positions at a time. A team scores four of the queries. Then each thread weighs one octet of the values for four
+queries, at every PARTS-th position. With several splits, the results are left for `merge.wgsl`.
+#}
+{% for c in caches %}{% include "kv.wgsl" %}{% endfor %}
+
+const QUADS = {{ quads }}u;
+const QUERIES = 4u * QUADS;
+const KV_HEADS = {{ kv_heads }}u;
+const SHARING = {{ sharing }}u;
+const HEADS = KV_HEADS * SHARING;
+const KEY_SIZE = {{ caches[0].width }}u;
+const VALUE_SIZE = {{ value_size }}u;
+const KEY_OCTETS = (KEY_SIZE + 7u) / 8u;
+const VALUE_OCTETS = (VALUE_SIZE + 7u) / 8u;
+const PARTS = THREADS / (VALUE_OCTETS * QUADS);
+
+var<workgroup> queries: array<vec4f, 2u * KEY_OCTETS * QUERIES>;
+// The weights of a chunk's positions, and at the end each thread's sums.
+var<workgroup> shares: array<vec4f, 4u * THREADS>;
+var<workgroup> cells: array<u32, THREADS>;
+var<workgroup> fades: array<vec4f, QUADS>;
+var<workgroup> peaks: array<vec4f, QUADS>;
+var<workgroup> totals: array<vec4f, QUADS>;
+
+fn first_seen(positions: vec4u) -> vec4u { return positions - min(positions, vec4u(args.window - 1u)); }
+
+// The last position that one of a span's queries sees.
+fn last_seen(span: Span, query: u32) -> u32 {
+    let index = min(query / SHARING, span.len - 1u);
+{% if looks_ahead %}
+    // The bits of a negative number, and of what is not a number, are above those of infinity.
+    let bits = ahead_word(span.first + index);
+    let more = u32(min(bitcast<f32>(select(bits, 0u, bits > 0x7f800000u)), f32(span.len - 1u - index)));
+    return span.position + index + more;
+{% else %}
+    return span.position + index;
+{% endif %}
+}
+
+fn run(group: vec3u, thread: u32) {
+    let span = span_at(group.z);
+    let first = group.x * QUERIES;
+    let last = span.len * SHARING - 1u;
+    if first > last { return; }
+    let kv_head = group.y % KV_HEADS;
+    let split = group.y / KV_HEADS;
+    let table = table_of(token_at(span.first), args.pool);
+
+    for (var index = thread; index < 2u * KEY_OCTETS * QUERIES; index += THREADS) {
+        let start = index % (2u * KEY_OCTETS) * 4u;
+        let query = min(first + index / (2u * KEY_OCTETS), last);
+        let head = kv_head * SHARING + query % SHARING;
+        var quad = vec4f();
+        for (var column = start; column < min(start + 4u, KEY_SIZE); column++) {
+            quad[column % 4u] = x_at(span.first + query / SHARING, head * KEY_SIZE + column);
+        }
+        queries[start / 4u * QUERIES + index / (2u * KEY_OCTETS)] = quad * args.scale;
+    }
+    workgroupBarrier();
+
+    let low = first_seen(vec4u(span.position + first / SHARING)).x;
+    var high = last_seen(span, first + QUERIES - 1u) + 1u;
+{% if looks_ahead %}
+    for (var query = first; query < first + QUERIES; query++) { high = max(high, last_seen(span, query) + 1u); }
+{% endif %}
+    let each = div_ceil(div_ceil(high - low, THREADS), args.splits) * THREADS;
+    let end = min(high, low + (split + 1u) * each);
+
+    let team = thread / LANES;
+    let lane = thread % LANES;
+    let own = span.position + min(first + 4u * team + vec4u(0u, 1u, 2u, 3u), vec4u(last)) / SHARING;
+    let reach = vec4u({% for i in range(4) %}last_seen(span, first + 4u * team + {{ i }}u), {% endfor %});
+    var peak = vec4f(LOWEST);
+    var total = vec4f();
+
+    let octet = thread % VALUE_OCTETS;
+    let weighing = thread / VALUE_OCTETS % QUADS;
+    let part = thread / (VALUE_OCTETS * QUADS);
+{% for query in range(4) %}
+    var sum{{ query }} = mat2x4f();
+{% endfor %}
+
+    for (var start = low + split * each; start < end; start += THREADS) {
+{% for i in range(quads) %}
+        let position{{ i }} = start + lane + {{ i }}u * LANES;
+        let held{{ i }} = min(position{{ i }}, end - 1u);
+        let cell{{ i }} = (batch_word(table + held{{ i }} / 32u) * KV_HEADS + kv_head) * 32u + held{{ i }} % 32u;
+        var scores{{ i }} = vec4f();
+{% endfor %}
+        for (var at = 0u; at < select(0u, KEY_OCTETS, position0 < end); at++) {
+{% for i in range(quads) %}
+            let key{{ i }} = keys_octet(cell{{ i }}, at);
+{% endfor %}
+{% for half in range(2) %}
+{% for query in range(4) %}
+            let q{{ half }}_{{ query }} = queries[(2u * at + {{ half }}u) * QUERIES + 4u * team + {{ query }}u];
+{% for i in range(quads) %}
+            scores{{ i }}[{{ query }}] = dot_onto(q{{ half }}_{{ query }}, key{{ i }}[{{ half }}], scores{{ i }}[{{ query }}]);
+{% endfor %}
+{% endfor %}
+{% endfor %}
+        }
+
+        var highest = peak;
+{% for i in range(quads) %}
+        let seen{{ i }} = (vec4u(position{{ i }}) >= first_seen(own)) & (vec4u(position{{ i }}) <= min(reach, vec4u(end - 1u)));
+        highest = max(highest, select(peak, scores{{ i }}, seen{{ i }}));
+{% endfor %}
+        highest = team_max(thread, highest);
+        let fade = exp(peak - highest);
+        peak = highest;
+        total *= fade;
+{% for i in range(quads) %}
+        let share{{ i }} = select(vec4f(), exp(scores{{ i }} - peak), seen{{ i }});
+        total += share{{ i }};
+        shares[team * THREADS + lane + {{ i }}u * LANES] = share{{ i }};
+        if team == 0u { cells[lane + {{ i }}u * LANES] = cell{{ i }}; }
+{% endfor %}
+        if lane == 0u { fades[team] = fade; }
+        workgroupBarrier();
+
+        let faded = fades[weighing];
+{% for query in range(4) %}
+        sum{{ query }} *= faded[{{ query }}];
+{% endfor %}
+        for (var at = part; at < select(0u, min(THREADS, end - start), part < PARTS); at += PARTS) {
+            let value = {{ caches[-1].name }}_octet(cells[at], octet);
+            let share = shares[weighing * THREADS + at];
+{% for query in range(4) %}
+            sum{{ query }} += value * share[{{ query }}];
+{% endfor %}
+        }
+        workgroupBarrier();
+    }
+
+    total = team_sum(thread, total);
+    if lane == 0u {
+        peaks[team] = peak;
+        totals[team] = total;
+    }
+    for (var half = 0u; half < 2u; half++) {
+{% for query in range(4) %}
+        shares[{{ query }}u * THREADS + thread] = select(sum{{ query }}[0], sum{{ query }}[1], half == 1u);
+{% endfor %}
+        workgroupBarrier();
+        for (var index = thread; index < VALUE_OCTETS * min(QUERIES, last + 1u - first); index += THREADS) {
+            let query = index / VALUE_OCTETS;
+            var sum = vec4f();
+            for (var other = 0u; other < PARTS; other++) {
+                sum += shares[query % 4u * THREADS + (other * QUADS + query / 4u) * VALUE_OCTETS + index % VALUE_OCTETS];
+            }
+            let head = kv_head * SHARING + (first + query) % SHARING;
+            let vector = (span.first + (first + query) / SHARING) * HEADS + head;
+            let start = index % VALUE_OCTETS * 8u + 4u * half;
+            leave(vector, split, start, sum, peaks[query / 4u][query % 4u], totals[query / 4u][query % 4u]);
+        }
+        workgroupBarrier();
+    }
+}
+
+// Stores four columns of one head's result.
+fn leave(vector: u32, split: u32, start: u32, sum: vec4f, peak: f32, total: f32) {
+    let partial = (vector * args.splits + split) * (VALUE_SIZE + 2u);
+    if args.splits > 1u && start == 0u {
+        set_partials(partial + VALUE_SIZE, peak);
+        set_partials(partial + VALUE_SIZE + 1u, total);
+    }
+    let whole = total{% if sunk %} + exp(min(sinks(vector % HEADS) - peak, 80.0)){% endif %};
+    for (var column = start; column < min(start + 4u, VALUE_SIZE); column++) {
+        if args.splits > 1u {
+            set_partials(partial + column, sum[column % 4u]);
+        } else {
+            set_result(vector * VALUE_SIZE + column, sum[column % 4u] / whole);
+        }
+    }
+}

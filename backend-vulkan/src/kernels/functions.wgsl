@@ -1,0 +1,80 @@
+// Below every score, and still finite.
+const LOWEST = -1e30;
+
+fn div_ceil(a: u32, b: u32) -> u32 { return (a + b - 1u) / b; }
+
+fn dot_onto(a: vec4f, b: vec4f, sum: f32) -> f32 {
+    return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+}
+
+fn largest(v: vec4f) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
+
+fn inverse(x: f32) -> f32 { return select(1.0 / x, 0.0, x == 0.0); }
+
+fn signed_bytes(word: u32) -> vec4f {
+    return vec4f((vec4i(bitcast<i32>(word)) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u));
+}
+
+// The low four bits, one in each byte.
+fn spread(bits: u32) -> u32 { return ((bits & 15u) * 0x00204081u) & 0x01010101u; }
+
+fn from_f16(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
+
+fn from_bf16(words: vec2u) -> vec4f {
+    return bitcast<vec4f>((words.xxyy << vec4u(16u, 0u, 16u, 0u)) & vec4u(0xffff0000u));
+}
+
+// Drops the low `count` bits, rounding to even.
+fn rounded(v: vec2f, count: u32) -> vec2u {
+    let bits = bitcast<vec2u>(v);
+    return (bits + ((1u << (count - 1u)) - 1u) + ((bits >> vec2u(count)) & vec2u(1u))) & vec2u(~0u << count);
+}
+
+// Drivers may round towards zero as they pack.
+fn to_f16(v: vec2f) -> u32 { return pack2x16float(bitcast<vec2f>(rounded(v, 13u))); }
+
+fn to_bf16(v: vec2f) -> u32 {
+    let bits = rounded(v, 16u);
+    return (bits.x >> 16u) | bits.y;
+}
+
+fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(min(-x, 80.0))); }
+
+fn softplus(x: f32) -> f32 {
+    let small = exp(-abs(x));
+    return max(x, 0.0) + select(log(1.0 + small), small - 0.5 * small * small, small < 0.01);
+}
+
+// The built-in one overflows on some drivers.
+fn bounded_tanh(x: f32) -> f32 { return tanh(clamp(x, -15.0, 15.0)); }
+
+fn silu(gate: f32, up: f32) -> f32 { return gate * sigmoid(gate) * up; }
+
+fn gelu(gate: f32, up: f32) -> f32 {
+    return gate * sigmoid(1.5957691 * (gate + 0.044715 * gate * gate * gate)) * up;
+}
+
+fn sigmoid_gate(gate: f32, up: f32) -> f32 { return sigmoid(gate) * up; }
+
+fn identity_gate(gate: f32, up: f32) -> f32 { return gate * up; }
+
+fn clamped_silu(gate: f32, up: f32) -> f32 {
+    let held = min(gate, 7.0);
+    return held * sigmoid(1.702 * held) * (clamp(up, -7.0, 7.0) + 1.0);
+}
+
+// The leading twelve bits. The product of two such numbers is exact.
+fn leading(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) & 0xfffff000u); }
+
+// The cosine and sine of `position · (turns.x + turns.y) / factor` turns. Whole turns drop out of exact products, so
+// late positions are as precise as early ones.
+fn rotation(position: f32, turns: vec2f, factor: f32) -> vec2f {
+    let coarse = leading(turns.x / factor);
+    let fine = (turns.x - coarse * leading(factor) - coarse * (factor - leading(factor)) + turns.y) / factor;
+    let phase = fract(leading(position) * coarse) + fract((position - leading(position)) * coarse) + position * fine;
+    let angle = 6.2831853 * (phase - round(phase));
+    return vec2f(cos(angle), sin(angle));
+}
+
+// Unlike a constant, it may give what is not finite.
+fn float_of(bits: u32) -> f32 { return bitcast<f32>(bits); }

@@ -1,0 +1,145 @@
+#![doc = include_str!("../README.md")]
+
+mod argmax;
+mod device;
+mod driver;
+mod fuse;
+mod kernels;
+mod layout;
+mod lower;
+mod profile;
+mod program;
+mod repack;
+mod run;
+mod step;
+
+use std::sync::Arc;
+
+use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
+use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
+use plimsoll_backend_api::plugin::Backend;
+use plimsoll_backend_api::{
+    DeviceInfo, Encoding, Error, ErrorKind, Extension, Limits, Result, Table, WeightLayout,
+};
+
+use device::Vulkan;
+use driver::System;
+use layout::Layout;
+use lower::Plan;
+use profile::Profile;
+use run::MOST_DELTA_SIZE;
+
+/// The backend's entry points, for a host that links it in or for a plugin file to export.
+pub fn table() -> Table {
+    plimsoll_backend_api::plugin::table::<VulkanBackend>()
+}
+
+/// Changes to the profile of every device, such as `matrix=0`.
+const PROFILE_VARIABLE: &str = "PLIMSOLL_VULKAN_PROFILE";
+
+/// Drivers round allocations to a page of up to this size.
+const GRANULE: u64 = 64 << 10;
+
+/// The taps of a convolution are kept in registers.
+const MOST_TAPS: u32 = 64;
+
+struct VulkanBackend;
+
+fn device_id(index: usize) -> String {
+    format!("Vulkan{index}")
+}
+
+fn require(met: bool, reason: impl FnOnce() -> String) -> Result<()> {
+    if met { Ok(()) } else { Err(Error::unsupported(reason())) }
+}
+
+impl Backend for VulkanBackend {
+    const NAME: &'static str = "vulkan";
+    const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    const EXTENSIONS: &[Extension] = &[Extension::COPY, Extension::ARGMAX];
+    type Device = Vulkan;
+
+    fn profiles() -> Vec<String> {
+        vec![Profile::USUAL.to_string(), Profile::PORTABLE.to_string()]
+    }
+
+    fn supports(profile: &str, graph: &Graph, op: &Op) -> Result<()> {
+        let profile = Profile::parse(profile)?;
+        match *op {
+            Op::Embed { .. } | Op::MatMul { .. } | Op::ExpertMatMul { .. } => {}
+            Op::Attention { keys, value_size, .. } => drop(run::query_quads(graph[keys].width, value_size)?),
+            Op::DeltaRule { state, .. } => {
+                let size = graph[state].width.isqrt();
+                require(size.is_multiple_of(4) && size <= MOST_DELTA_SIZE, || {
+                    format!("the delta rule needs heads in multiples of 4, up to {MOST_DELTA_SIZE}")
+                })?;
+            }
+            Op::ShortConv { taps, .. } => {
+                require(graph[taps].columns <= MOST_TAPS, || {
+                    format!("a convolution has at most {MOST_TAPS} taps")
+                })?;
+            }
+            Op::Gate { activation, .. } => {
+                let known = matches!(activation, Silu | Gelu | Sigmoid | Identity | ClampedSilu);
+                require(known, || format!("the Vulkan backend has no {activation:?}"))?;
+            }
+            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Route { .. } | Op::Heads { .. } => {}
+            _ => require(fuse::is_expression(op), || format!("the Vulkan backend has no {}", op.name()))?,
+        }
+        let matrices = matches!(op, Op::Embed { .. } | Op::MatMul { .. } | Op::ExpertMatMul { .. });
+        for (index, id) in op.weights().into_iter().enumerate() {
+            let (encoding, bytes) = (graph[id].encoding, lower::weight_bytes(graph, id)?);
+            // The matrix comes first, and the rest are read as floats.
+            require((matrices && index == 0) || encoding == Encoding::F32, || {
+                format!("{} needs its vector in F32, not {encoding}", op.name())
+            })?;
+            require(profile.can_bind(1, bytes), || {
+                format!("the device cannot bind a weight of {bytes} bytes")
+            })?;
+        }
+        op.caches().into_iter().try_for_each(|id| layout::cache_unit_bytes(&graph[id]).map(drop))
+    }
+
+    fn weight_layout(_: &str, weight: &Weight) -> Result<WeightLayout> {
+        Ok(WeightLayout { matrix_bytes: Layout::of(weight)?.matrix_bytes, importable: false })
+    }
+
+    fn cache_unit_bytes(_: &str, cache: &Cache) -> Result<u64> {
+        layout::cache_unit_bytes(cache)
+    }
+
+    fn granule(_: &str) -> u64 {
+        GRANULE
+    }
+
+    fn lower(profile: &str, graph: &Graph, limits: &Limits) -> Result<(Arc<Plan>, u64)> {
+        Ok(lower::lower(&Profile::parse(profile)?, graph, limits))
+    }
+
+    fn devices() -> Result<Vec<DeviceInfo>> {
+        let system = System::get()?;
+        let changes = std::env::var_os(PROFILE_VARIABLE).unwrap_or_default();
+        let describe = |(index, adapter): (usize, &driver::Adapter)| {
+            let profile = adapter.profile.edited(&changes.to_string_lossy());
+            let profile = profile.map_err(|error| Error::invalid(format!("{PROFILE_VARIABLE}: {error}")))?;
+            let mut info =
+                DeviceInfo::new(&device_id(index), &adapter.name, adapter.kind, &profile.to_string());
+            (info.uuid, info.pci) = (adapter.uuid.clone(), adapter.pci.clone());
+            (info.total, info.free) = (adapter.total(), system.free(adapter));
+            info.reserve = device::reserve(adapter.kind);
+            Ok(info)
+        };
+        system.adapters.iter().enumerate().map(describe).collect()
+    }
+
+    fn open(id: &str, profile: &str, _: u32) -> Result<Vulkan> {
+        let unavailable = |message: String| Error::new(ErrorKind::UNAVAILABLE, message);
+        let (profile, system) = (Profile::parse(profile)?, System::get()?);
+        let found = system.adapters.iter().enumerate().find(|(index, _)| device_id(*index) == id);
+        let (_, adapter) = found.ok_or_else(|| unavailable(format!("there is no {id}")))?;
+        match profile.beyond(&adapter.most) {
+            Some(reason) => Err(unavailable(format!("{id} cannot run that profile: {reason}"))),
+            None => Vulkan::open(system, adapter, profile),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! What kernels may rely on in a device, as text that can be stored and edited.
+
+use std::fmt;
+
+use plimsoll_backend_api::{ALIGNMENT, Error, Result};
+
+macro_rules! profile {
+    ($($(#[$doc:meta])* $key:ident: $portable:expr, $range:expr;)*) => {
+        /// No size depends on a profile, so a plan holds for any device.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) struct Profile {
+            $($(#[$doc])* pub(crate) $key: u32,)*
+        }
+
+        impl Profile {
+            /// What every usable device has.
+            pub(crate) const PORTABLE: Self = Self { $($key: $portable,)* };
+
+            fn entries(&self) -> Vec<(&'static str, u32)> {
+                vec![$((stringify!($key), self.$key)),*]
+            }
+
+            fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+                let (field, range) = match key {
+                    $(stringify!($key) => (&mut self.$key, $range),)*
+                    _ => return Err(format!("the keys are {}", [$(stringify!($key)),*].join(", "))),
+                };
+                let value = value.parse().ok().filter(|value| range.contains(value));
+                *field = value.ok_or_else(|| format!("{key} is from {} to {}", range.start(), range.end()))?;
+                Ok(())
+            }
+        }
+    };
+}
+
+profile! {
+    /// The lanes in a subgroup, or 1 to use no subgroups.
+    subgroup: 1, 1..=128;
+    /// 1 to multiply tiles by packed dot products of bytes.
+    dot: 0, 0..=1;
+    /// The side of cooperative matrices, or 0. They are the only use of 16-bit arithmetic.
+    matrix: 0, 0..=16;
+    /// 1 to shape the work for a few processor cores.
+    software: 0, 0..=1;
+    /// The most bytes in one binding.
+    binding: 1 << 27, 256..=u32::MAX;
+    /// The most bindings in one kernel.
+    bindings: 16, 16..=u32::MAX;
+    /// The most bytes in one allocation.
+    allocation: 1 << 30, 256..=u32::MAX;
+    /// The most allocations.
+    allocations: 4096, 1..=u32::MAX;
+    /// The most workgroups along one side of a dispatch.
+    groups: 65535, 1..=u32::MAX;
+}
+
+impl Profile {
+    /// A desktop GPU.
+    pub(crate) const USUAL: Self =
+        Self { subgroup: 32, dot: 1, binding: 1 << 31, bindings: 32, allocation: 1 << 31, ..Self::PORTABLE };
+
+    /// Keys that `text` leaves out are portable.
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        Self::PORTABLE.edited(text)
+    }
+
+    /// This profile, with the changes in a list such as `dot=0,binding=65536`.
+    pub(crate) fn edited(mut self, text: &str) -> Result<Self> {
+        let wrong = |reason: String| Error::invalid(format!("{text:?} is not a Vulkan profile: {reason}"));
+        for entry in text.split(',').filter(|entry| !entry.is_empty()) {
+            let (key, value) = entry.split_once('=').unwrap_or((entry, ""));
+            self.set(key.trim(), value.trim()).map_err(wrong)?;
+        }
+        if !self.subgroup.is_power_of_two() || ![0, 8, 16].contains(&self.matrix) {
+            return Err(wrong("subgroup is a power of two, and matrix is 0, 8 or 16".into()));
+        }
+        if self.subgroup < self.matrix {
+            self.matrix = 0;
+        }
+        // Banks then start on multiples of any device's alignment.
+        self.binding -= self.binding % ALIGNMENT as u32;
+        self.allocation -= self.allocation % ALIGNMENT as u32;
+        Ok(self)
+    }
+
+    /// The first thing that this profile asks of a device that can do only `most`.
+    pub(crate) fn beyond(&self, most: &Self) -> Option<String> {
+        let entries = self.entries().into_iter().zip(most.entries());
+        let mut unmet = entries.filter(|&((key, asked), (_, offered))| match key {
+            "software" => false,
+            "subgroup" | "matrix" => asked > 1 && asked != offered,
+            _ => asked > offered,
+        });
+        unmet.next().map(|((key, asked), (_, offered))| format!("it has {key}={offered}, not {asked}"))
+    }
+
+    /// Whether a kernel can bind `count` operands of this size beside its others, wherever they lie.
+    pub(crate) fn can_bind(&self, count: u64, bytes: u64) -> bool {
+        const OTHER_OPERANDS: u64 = 10;
+        let parts = bytes.div_ceil(self.allocation.into());
+        let banks = bytes.div_ceil(self.binding.min(self.allocation).into()) + parts;
+        bytes <= MOST_OPERAND_BYTES && count * banks + OTHER_OPERANDS <= self.bindings.into()
+    }
+}
+
+/// Kernels index words with 32 bits.
+pub(crate) const MOST_OPERAND_BYTES: u64 = 4 << 32;
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let entries: Vec<_> = self.entries().iter().map(|(key, value)| format!("{key}={value}")).collect();
+        f.write_str(&entries.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_profile_survives_being_written() {
+        assert_eq!(Profile::parse(&Profile::USUAL.to_string()).unwrap(), Profile::USUAL);
+        assert_eq!(Profile::parse("binding=1000").unwrap().binding, 768);
+    }
+
+    #[test]
+    fn a_bad_profile_says_what_is_allowed() {
+        for (text, reason) in [
+            ("avx2", "the keys are subgroup, dot"),
+            ("groups=0", "groups is from 1 to"),
+            ("dot", "dot is from 0 to 1"),
+            ("subgroup=24", "a power of two"),
+        ] {
+            let message = Profile::parse(text).unwrap_err().to_string();
+            assert!(message.contains(reason), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_device_runs_any_profile_that_asks_less() {
+        assert_eq!(Profile::PORTABLE.beyond(&Profile::USUAL), None);
+        let narrow = Profile::USUAL.edited("subgroup=8").unwrap();
+        assert_eq!(narrow.beyond(&Profile::USUAL).unwrap(), "it has subgroup=32, not 8");
+    }
+}

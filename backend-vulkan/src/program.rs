@@ -1,0 +1,145 @@
+//! A plan with its addresses, and its commands for the shapes of step that it has met lately.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use ash::vk;
+use plimsoll_backend_api::graph::Op;
+use plimsoll_backend_api::plugin::Place;
+use plimsoll_backend_api::{ALIGNMENT, Bindings, Error, ErrorKind, Result};
+
+use crate::driver::{Buffer, Context, Owned, Pipelines, Queue, Recording, Region};
+use crate::layout::{Layout, cache_unit_bytes, grid};
+use crate::lower::{Home, Plan};
+use crate::run::{Bound, rope_turns};
+use crate::step::Shape;
+
+/// The shapes that a program keeps commands for.
+const MOST_RECORDINGS: usize = 8;
+
+/// Grids and rope frequencies, each put on the device once.
+pub(crate) struct Constants {
+    pub(crate) region: Region,
+    used: u64,
+    held: HashMap<Vec<u8>, Region>,
+}
+
+impl Constants {
+    pub(crate) fn new(region: Region) -> Self {
+        Self { region, used: 0, held: HashMap::new() }
+    }
+
+    fn get(&mut self, queue: &mut Queue, bytes: &[u8]) -> Result<Region> {
+        if let Some(region) = self.held.get(bytes) {
+            return Ok(region.clone());
+        }
+        let (len, most) = (bytes.len() as u64, self.region.len());
+        if self.used + len > most {
+            let message = format!("the tables of grids and ropes need more than {most} bytes");
+            return Err(Error::new(ErrorKind::OUT_OF_MEMORY, message));
+        }
+        let region = self.region.slice(self.used, len);
+        queue.write(&region, bytes)?;
+        self.used += len.next_multiple_of(ALIGNMENT);
+        self.held.insert(bytes.to_vec(), region.clone());
+        Ok(region)
+    }
+}
+
+/// The bytes at a place, which the table's entries have checked.
+pub(crate) fn region(place: &Place<'_, Buffer>, bytes: u64) -> Region {
+    place.buffer.region.slice(place.offset, bytes)
+}
+
+/// `step` and `fault` are the device's own.
+pub(crate) fn bind(
+    plan: &Arc<Plan>,
+    bindings: &Bindings<Place<'_, Buffer>>,
+    (queue, constants): (&mut Queue, &mut Constants),
+    [step, fault]: [Region; 2],
+) -> Result<Bound> {
+    let graph = &plan.graph;
+    let items = plan.homes.iter().map(|(&item, &(home, bytes))| {
+        let (place, offset) = match home {
+            Home::Input(index) => (&bindings.inputs[index], 0),
+            Home::Output(index) => (&bindings.outputs[index], 0),
+            Home::Scratch(offset) => (&bindings.scratch, offset),
+        };
+        (item, place.buffer.region.slice(place.offset + offset, bytes))
+    });
+    let (mut weights, mut slots, mut grids) = (Vec::new(), Vec::new(), BTreeMap::new());
+    let mut tables = bindings.slot_tables.iter().zip(&bindings.slot_counts);
+    for (weight, place) in graph.weights().iter().zip(&bindings.weights) {
+        let table = (weight.experts > 0).then(|| tables.next()).flatten();
+        let count = table.map_or(1, |(_, &count)| count);
+        weights.push(region(place, Layout::of(weight)?.matrix_bytes * u64::from(count)));
+        slots.push(table.map(|(table, _)| (region(table, 4 * u64::from(weight.experts)), count)));
+        if weight.encoding.codebook().is_some_and(|book| !book.points.is_empty()) {
+            grids.insert(weight.encoding, constants.get(queue, &grid(weight.encoding))?);
+        }
+    }
+    let mut caches = Vec::new();
+    for ((cache, place), &units) in graph.caches().iter().zip(&bindings.caches).zip(&bindings.cache_units) {
+        caches.push(region(place, cache_unit_bytes(cache)? * u64::from(units)));
+    }
+    let mut turns = BTreeMap::new();
+    for (value, op) in graph.nodes() {
+        if let Op::Rope { frequencies, .. } = op {
+            turns.insert(value, constants.get(queue, bytemuck::cast_slice(&rope_turns(frequencies)))?);
+        }
+    }
+    Ok(Bound {
+        plan: Arc::clone(plan),
+        items: items.collect(),
+        weights,
+        slots,
+        caches,
+        turns,
+        grids,
+        step,
+        fault,
+    })
+}
+
+pub(crate) struct Program {
+    bound: Bound,
+    /// Each with the shape that it was recorded for, unless that failed.
+    recordings: RefCell<Vec<(Option<Shape>, Recording)>>,
+    pool: Owned<vk::CommandPool>,
+}
+
+impl Program {
+    pub(crate) fn new(context: &Arc<Context>, bound: Bound) -> Result<Self> {
+        Ok(Self { bound, recordings: RefCell::default(), pool: context.command_pool()? })
+    }
+
+    /// Queues the commands for `shape`. If they are not at hand, they take the place of those longest unused.
+    ///
+    /// # Safety
+    /// The program and its buffers must live until the queue has run it, and the step on the device must suit it.
+    pub(crate) unsafe fn run(
+        &self,
+        shape: Shape,
+        queue: &mut Queue,
+        pipelines: &mut Pipelines,
+    ) -> Result<()> {
+        let mut recordings = self.recordings.borrow_mut();
+        let known = recordings.iter().position(|(other, _)| *other == Some(shape));
+        if known.is_none() && recordings.len() < MOST_RECORDINGS {
+            recordings.push((None, Recording::new(&self.pool)?));
+        }
+        let oldest = (0..recordings.len()).min_by_key(|&index| recordings[index].1.used);
+        let (recorded, recording) = &mut recordings[known.or(oldest).unwrap_or_default()];
+        if known.is_none() {
+            let launches = self.bound.launches(pipelines.profile(), shape)?;
+            queue.wait_for(recording.used)?;
+            *recorded = None;
+            // SAFETY: its last run has ended, and the program's buffers are live.
+            unsafe { pipelines.record(recording, &launches, &self.bound.step) }?;
+            *recorded = Some(shape);
+        }
+        // SAFETY: it is recorded, and the caller keeps it alive.
+        unsafe { queue.run(recording) }
+    }
+}

@@ -1,0 +1,110 @@
+//! Stores a step's keys and values, and attends over pages.
+
+use minijinja::{Value, context};
+use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId};
+use plimsoll_backend_api::{Error, Result};
+
+use super::{Launch, Run, THREADS};
+use crate::layout::CacheLayout;
+use crate::lower::Item;
+
+/// The most tokens times splits in a step whose context is split.
+const MOST_PARTIALS: u32 = 128;
+
+/// A context is split until there are this many workgroups, on a GPU and on processor cores.
+const WANTED_GROUPS: [u32; 2] = [512, 32];
+
+/// The floats of queries that fit in 32 KiB of workgroup memory beside the rest.
+const MOST_QUERY_VALUES: u32 = 5120;
+
+pub(crate) fn partials_bytes(graph: &Graph, value: ValueId) -> u64 {
+    let Op::Attention { value_size, .. } = *graph.op(value) else { return 0 };
+    4 * u64::from(MOST_PARTIALS) * u64::from(graph[value].width / value_size) * u64::from(value_size + 2)
+}
+
+/// The most fours of queries that a workgroup can take, for heads of these sizes.
+pub(crate) fn query_quads(key_size: u32, value_size: u32) -> Result<u32> {
+    let fits = |quads: &u32| {
+        4 * quads * key_size.next_multiple_of(8) <= MOST_QUERY_VALUES
+            && quads * value_size.div_ceil(8) <= THREADS
+    };
+    [4, 2, 1].into_iter().find(fits).ok_or_else(|| {
+        let (keys, values) = (MOST_QUERY_VALUES / 4, 8 * THREADS);
+        Error::unsupported(format!("attention takes heads of up to {keys} for keys and {values} for values"))
+    })
+}
+
+impl Run<'_> {
+    /// What `kv.wgsl` needs. Keys are read a position to a thread, and values an octet to a thread, so each lie with
+    /// that changing fastest.
+    fn cache(&self, name: &str, id: CacheId, transposed: bool) -> Result<Value> {
+        let (cache, layout) = (self.graph[id], CacheLayout::of(&self.graph[id])?);
+        let (encoding, width) = (cache.encoding.name(), cache.width);
+        Ok(context! { name, transposed, encoding, width, words => layout.words, planes => layout.planes })
+    }
+
+    fn store(&mut self, new: ValueId, id: CacheId, transposed: bool) -> Result<()> {
+        let cache = self.graph[id];
+        let mut launch =
+            Launch::new("store.wgsl", [cache.width.div_ceil(THREADS), cache.heads, self.shape.tokens]);
+        launch.set("c", self.cache("cache", id, transposed)?).write("cache", &self.bound.caches[id.index()]);
+        launch.number("heads", cache.heads).number("pool", cache.pool.unwrap_or_default());
+        self.with_step(&mut launch);
+        self.input(&mut launch, new);
+        self.launches.push(launch);
+        Ok(())
+    }
+
+    pub(super) fn attend(&mut self, value: ValueId) -> Result<()> {
+        let Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead } =
+            *self.graph.op(value)
+        else {
+            return Ok(());
+        };
+        k.map(|k| self.store(k, keys, true)).transpose()?;
+        v.zip(values).map(|(v, values)| self.store(v, values, false)).transpose()?;
+
+        let (cache, shape) = (self.graph[keys], self.shape);
+        let heads = self.graph[value].width / value_size;
+        let queries = u64::from(shape.longest) * u64::from(heads / cache.heads);
+        let quads =
+            query_quads(cache.width, value_size)?.min(queries.div_ceil(4).next_power_of_two().min(4) as u32);
+        let tiles = queries.div_ceil(4 * u64::from(quads)) as u32;
+        let seen =
+            window.map_or(shape.reach, |window| shape.reach.min(window.saturating_add(shape.longest - 1)));
+        let groups = tiles.saturating_mul(cache.heads).saturating_mul(shape.spans);
+        let wanted = WANTED_GROUPS[self.profile.software as usize].div_ceil(groups);
+        let splits = wanted.min(seen.div_ceil(THREADS)).min(MOST_PARTIALS / shape.tokens).max(1);
+
+        let mut launch = Launch::new("attention.wgsl", [tiles, cache.heads * splits, shape.spans]);
+        let mut caches = Vec::new();
+        for (name, id) in [("keys", keys)].into_iter().chain(values.map(|values| ("values", values))) {
+            caches.push(self.cache(name, id, id == keys)?);
+            launch.read(name, &self.bound.caches[id.index()]);
+        }
+        launch.teams(THREADS / quads, self.profile).set("quads", quads).set("caches", caches);
+        launch.set("kv_heads", cache.heads).set("sharing", heads / cache.heads).set("value_size", value_size);
+        launch.number("pool", cache.pool.unwrap_or_default()).number("window", window.unwrap_or(u32::MAX));
+        launch.number("splits", splits).float("scale", scale);
+        let (partials, result) = (self.item(Item::Partials(value)), self.value(value));
+        launch.write("partials", partials).write("result", result);
+        self.optional(&mut launch, "sunk", "sinks", sinks);
+        launch.set("looks_ahead", ahead.is_some());
+        if let Some(ahead) = ahead {
+            launch.read("ahead", self.value(ahead));
+        }
+        self.with_step(&mut launch);
+        self.input(&mut launch, q);
+        self.launches.push(launch);
+
+        if splits > 1 {
+            let mut merge =
+                Launch::new("merge.wgsl", [value_size.div_ceil(THREADS), shape.tokens * heads, 1]);
+            merge.number("size", value_size).number("heads", heads).number("splits", splits);
+            merge.read("partials", partials).write("result", result);
+            self.optional(&mut merge, "sunk", "sinks", sinks);
+            self.launches.push(merge);
+        }
+        Ok(())
+    }
+}

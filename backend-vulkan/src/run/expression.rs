@@ -1,0 +1,171 @@
+//! Writes elementwise ops as WGSL functions of a row and a column, for any kernel to read its input through.
+
+use std::f64::consts::TAU;
+
+use plimsoll_backend_api::graph::{Activation, Op, ValueId, WeightId};
+
+use super::{Launch, Run};
+use crate::fuse::Making;
+
+/// The function in `functions.wgsl` that takes a gate and what it multiplies.
+pub(super) fn gate_function(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Silu => "silu",
+        Activation::Gelu => "gelu",
+        Activation::Sigmoid => "sigmoid_gate",
+        Activation::ClampedSilu => "clamped_silu",
+        _ => "identity_gate",
+    }
+}
+
+/// The turns that each pair makes from one position to the next, each as a sum of two floats.
+pub(crate) fn rope_turns(frequencies: &[f32]) -> Vec<[f32; 2]> {
+    let split = |turns: f64| [turns as f32, (turns - f64::from(turns as f32)) as f32];
+    frequencies.iter().map(|&frequency| split(f64::from(frequency) / TAU)).collect()
+}
+
+/// WGSL has no literal for some floats.
+fn float(value: f32) -> String {
+    if value.is_finite() { format!("{value:e}f") } else { format!("float_of({}u)", value.to_bits()) }
+}
+
+impl Run<'_> {
+    /// Gives the kernel `x_at(row, column)`, which reads `value` or works it out.
+    pub(super) fn input(&self, launch: &mut Launch, value: ValueId) {
+        self.function(launch, "x", value);
+    }
+
+    /// The same for a value that this kernel is to store.
+    pub(super) fn computed_input(&self, launch: &mut Launch, value: ValueId) {
+        let body = self.body(launch, "x", value);
+        define(launch, "x", &body);
+    }
+
+    /// Defines `{name}_at`, and returns that name.
+    fn function(&self, launch: &mut Launch, name: &str, value: ValueId) -> String {
+        let body = if matches!(self.bound.plan.makings[value.index()], Making::Inlined) {
+            self.body(launch, name, value)
+        } else {
+            launch.read(name, self.value(value));
+            format!("return {name}(row * {}u + column);", self.graph[value].width)
+        };
+        define(launch, name, &body)
+    }
+
+    fn body(&self, launch: &mut Launch, name: &str, value: ValueId) -> String {
+        let (op, graph) = (self.graph.op(value), self.graph);
+        let width = graph[value].width;
+        if matches!(op, Op::Rope { positions: None, .. } | Op::Temperature { .. } | Op::Pick { .. }) {
+            self.with_step(launch);
+        }
+        if let Some(turns) = self.bound.turns.get(&value) {
+            launch.read(&format!("{name}_turns"), turns);
+        }
+        if let Op::Mix { choices, .. } | Op::Scale { choices: Some(choices), .. } = *op {
+            launch.read(&format!("{name}_choices"), self.value(choices));
+        }
+        let mut weight = |role: &str, weight: WeightId, index: &str| {
+            launch.read(&format!("{name}_{role}"), self.weight(weight));
+            format!("{name}_{role}({index})")
+        };
+        let (factor, bias) = match *op {
+            Op::Rope { factors, .. } => (factors.map(|id| weight("factors", id, "pair")), None),
+            Op::Scale { factor, bias, .. } => (
+                Some(weight("factors", factor, "expert")),
+                bias.map(|id| weight("bias", id, "expert * SIZE + column % SIZE")),
+            ),
+            _ => (None, None),
+        };
+        let (factor, bias) = (factor.unwrap_or_else(|| "1.0".into()), bias.unwrap_or_else(|| "0.0".into()));
+        let mut count = 0;
+        let mut of = |operand: ValueId| {
+            count += 1;
+            self.function(launch, &format!("{name}_{count}"), operand)
+        };
+
+        match *op {
+            Op::Gate { gate, up, activation } => {
+                let column = if graph[gate].width == width { "column" } else { "0u" };
+                let up = up.map_or("1.0".into(), |up| format!("{}(row, column)", of(up)));
+                format!("return {}({}(row, {column}), {up});", gate_function(activation), of(gate))
+            }
+            Op::Add { a, b, scale } => {
+                format!("return {}(row, column) + {} * {}(row, column);", of(a), float(scale), of(b))
+            }
+            Op::Sum { ref parts } => {
+                let terms: Vec<_> = parts.iter().map(|&part| format!("{}(row, column)", of(part))).collect();
+                format!("return {};", terms.join(" + "))
+            }
+            Op::Scale { x, factor: factors, choices, .. } => {
+                let count = choices.map_or(1, |choices| graph[choices].width);
+                let chosen = format!("{name}_choices_word(2u * (row * {count}u + column / SIZE))");
+                format!(
+                    "const SIZE = {}u;
+                    let expert = min({}, {}u);
+                    return {}(row, column) * {factor} + {bias};",
+                    width / count,
+                    if choices.is_some() { &chosen } else { "0u" },
+                    graph[factors].columns - 1,
+                    of(x)
+                )
+            }
+            Op::SoftCap { x, cap } => {
+                format!("let cap = {}; return cap * bounded_tanh({}(row, column) / cap);", float(cap), of(x))
+            }
+            Op::Temperature { x, growth, period } => format!(
+                "return {}(row, column) * (1.0 + {} * log(f32(token_at(row).position / {period}u + 1u)));",
+                of(x),
+                float(growth)
+            ),
+            Op::Pick { x } => format!("return {}(output_at(row), column);", of(x)),
+            Op::Slice { x, group, start, len } => {
+                format!("return {}(row, column / {len}u * {group}u + {start}u + column % {len}u);", of(x))
+            }
+            Op::Join { a, b, groups } => format!(
+                "const SIZES = vec2u({}u, {}u);
+                let group = column / (SIZES.x + SIZES.y);
+                let index = column % (SIZES.x + SIZES.y);
+                if index < SIZES.x {{ return {}(row, group * SIZES.x + index); }}
+                return {}(row, group * SIZES.y + index - SIZES.x);",
+                graph[a].width / groups,
+                graph[b].width / groups,
+                of(a),
+                of(b)
+            ),
+            Op::Mix { x, choices } => format!(
+                "const COUNT = {}u;
+                var sum = 0.0;
+                for (var choice = 0u; choice < COUNT; choice++) {{
+                    sum += {name}_choices(2u * (row * COUNT + choice) + 1u) * {}(row, choice * {width}u + column);
+                }}
+                return sum;",
+                graph[choices].width,
+                of(x)
+            ),
+            Op::Rope { x, head_size, ref frequencies, halves, magnitude, positions, .. } => format!(
+                "const PAIRS = {pairs}u;
+                const APART = {apart}u;
+                let index = column % {head_size}u;
+                let own = {x}(row, column);
+                if index >= 2u * PAIRS {{ return own; }}
+                let pair = {pair};
+                let second = index / APART % 2u == 1u;
+                let other = {x}(row, select(column + APART, column - APART, second));
+                let turn = rotation({position}, bitcast<vec2f>({name}_turns_pair(pair)), {factor});
+                return {magnitude} * dot(turn, vec2f(own, select(-other, other, second)));",
+                pairs = frequencies.len(),
+                apart = if halves { frequencies.len() } else { 1 },
+                pair = if halves { "index % PAIRS" } else { "index / 2u" },
+                x = of(x),
+position = positions.map_or("f32(token_at(row).position)".into(), |id| format!("{}(row, pair)", of(id))),
+magnitude = float(magnitude)
+            ),
+            _ => unreachable!("{} is not an expression", op.name()),
+        }
+    }
+}
+
+fn define(launch: &mut Launch, name: &str, body: &str) -> String {
+    launch.expressions.push(format!("fn {name}_at(row: u32, column: u32) -> f32 {{\n{body}\n}}\n"));
+    format!("{name}_at")
+}
