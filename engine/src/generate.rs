@@ -40,6 +40,7 @@ pub struct Completion {
 pub struct Generator {
     engine: Engine,
     sampler: Sampler,
+    greedy: bool,
     /// The tokens whose keys and values the engine holds. It may hold fewer, after a failure.
     history: Vec<u32>,
 }
@@ -47,7 +48,7 @@ pub struct Generator {
 impl Generator {
     /// Generates on the engine's first sequence.
     pub fn new(engine: Engine, sampling: Sampling) -> Self {
-        Self { engine, sampler: Sampler::new(sampling), history: Vec::new() }
+        Self { engine, greedy: sampling.is_greedy(), sampler: Sampler::new(sampling), history: Vec::new() }
     }
 
     /// The loaded model.
@@ -88,7 +89,12 @@ impl Generator {
             if generated > 0 && self.history.len() > context {
                 break Stop::Context;
             }
-            let token = self.sampler.sample(self.engine.feed(SEQUENCE, &self.history[fed..])?, &self.history);
+            self.engine.advance(SEQUENCE, &self.history[fed..])?;
+            let token = if self.greedy {
+                self.engine.greedy(0)?
+            } else {
+                self.sampler.sample(self.engine.logits(0)?, &self.history)
+            };
             if tokenizer.is_end(token) {
                 break Stop::End;
             }

@@ -37,7 +37,7 @@ pub use plimsoll_guard::Plan;
 pub use plimsoll_placement::Settings;
 pub use plimsoll_text::{Message, Tokenizer};
 pub use probe::Survey;
-pub use sampling::{Sampler, Sampling};
+pub use sampling::{Sampler, Sampling, likeliest, log_normalizer};
 pub use text::Text;
 
 type Result<T> = std::result::Result<T, Error>;

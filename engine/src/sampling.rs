@@ -1,11 +1,16 @@
 //! Chooses the next token from a row of logits.
 
+use std::borrow::Cow;
+use std::cmp::Ordering;
+
 use crate::{Error, Result};
 
 /// How tokens are chosen. The steps apply in the order of the fields, as they do in llama.cpp.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Sampling {
+    /// What to add to the logits of these tokens.
+    pub logit_bias: Vec<(u32, f32)>,
     /// How many of the latest tokens the penalties look at.
     pub penalty_window: usize,
     /// Divides the positive logit of a token that was seen, and multiplies a negative one; 1 is off.
@@ -29,6 +34,7 @@ pub struct Sampling {
 impl Default for Sampling {
     fn default() -> Self {
         Self {
+            logit_bias: Vec::new(),
             penalty_window: 64,
             repeat_penalty: 1.0,
             presence_penalty: 0.0,
@@ -43,6 +49,15 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// Whether the choice is always the model's likeliest token, which a device can find by itself.
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0 && self.logit_bias.is_empty() && !self.penalizes()
+    }
+
+    fn penalizes(&self) -> bool {
+        (self.repeat_penalty, self.presence_penalty, self.frequency_penalty) != (1.0, 0.0, 0.0)
+    }
+
     /// Checks that each setting is in its range.
     pub fn check(&self) -> Result<()> {
         let ranges = [
@@ -64,74 +79,119 @@ impl Sampling {
     }
 }
 
+/// The likelier first, and of equally likely tokens the lower id.
+fn rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.partial_cmp(&a.1).unwrap_or(Ordering::Equal).then(a.0.cmp(&b.0))
+}
+
+/// The `count` likeliest tokens with their logits, in order. A logit of minus infinity rules its token out.
+pub fn likeliest(logits: &[f32], count: usize) -> Vec<(u32, f32)> {
+    const RUN: usize = 32;
+    let (mut best, mut floor) = (Vec::new(), f32::NEG_INFINITY);
+    for (start, run) in (0..).step_by(RUN).zip(logits.chunks(RUN)).filter(|_| count > 0) {
+        // Nearly every run is under the floor. Without a short cut, finding that out is vectorized.
+        if run.iter().fold(false, |above, &logit| above | (logit > floor)) {
+            best.extend((start..).zip(run.iter().copied()).filter(|&(_, logit)| logit > floor));
+            if best.len() / 2 >= count {
+                floor = best.select_nth_unstable_by(count - 1, rank).1.1;
+                best.truncate(count);
+            }
+        }
+    }
+    best.sort_unstable_by(rank);
+    best.truncate(count);
+    best
+}
+
+/// What comes off a logit to make it the logarithm of its token's probability.
+pub fn log_normalizer(logits: &[f32]) -> f32 {
+    let max = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    max + logits.iter().map(|logit| f64::from((logit - max).exp())).sum::<f64>().ln() as f32
+}
+
 /// [`Sampling`] with its random state.
 #[derive(Debug)]
 pub struct Sampler {
     sampling: Sampling,
     rng: fastrand::Rng,
-    /// Tokens with their logits, and later with their weights.
-    candidates: Vec<(u32, f32)>,
 }
 
 impl Sampler {
     /// A sampler at the start of its seed.
     pub fn new(sampling: Sampling) -> Self {
         let rng = sampling.seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed);
-        Self { sampling, rng, candidates: Vec::new() }
+        Self { sampling, rng }
     }
 
-    /// Chooses the token to follow `history`. Of equally likely tokens, the lower id ranks first.
-    ///
-    /// # Panics
-    /// If there are no logits.
+    /// Chooses the token to follow `history`. Of equally likely tokens, the lower id ranks first. One whose logit
+    /// is minus infinity is never chosen, unless all are, and then the choice is token 0.
     pub fn sample(&mut self, logits: &[f32], history: &[u32]) -> u32 {
         let Sampling { top_k, top_p, min_p, temperature, .. } = self.sampling;
-        self.candidates.clear();
-        self.candidates.extend((0..).zip(logits.iter().copied()));
-        self.penalize(history);
-
-        let candidates = &mut self.candidates;
-        let rank = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+        let logits = self.adjust(logits, history);
         let keep = if temperature == 0.0 { 1 } else { top_k };
-        if (1..candidates.len()).contains(&keep) {
-            candidates.select_nth_unstable_by(keep - 1, rank);
-            candidates.truncate(keep);
-        }
-        candidates.sort_unstable_by(rank);
-        let max = candidates[0].1;
+        let mut candidates = likeliest(&logits, keep.max(1));
+        let Some(&(first, max)) = candidates.first() else { return 0 };
         let weight = |logit: f32, temperature: f32| f64::from((logit - max) / temperature).exp();
 
-        let enough = f64::from(top_p) * candidates.iter().map(|&(_, logit)| weight(logit, 1.0)).sum::<f64>();
+        let total = match keep {
+            0 if top_p < 1.0 => weight(log_normalizer(&logits), 1.0),
+            _ => candidates.iter().map(|&(_, logit)| weight(logit, 1.0)).sum(),
+        };
+        if keep == 0 {
+            // Tokens under this weight add up to less than top-p leaves out, so they need not be ranked.
+            let least = (f64::from(1.0 - top_p) * total / logits.len() as f64).max(min_p.into());
+            let floor = max + least.min(1.0).ln() as f32 - 1e-3;
+            candidates = (0..).zip(logits.iter().copied()).filter(|&(_, logit)| logit > floor).collect();
+            if top_p < 1.0 || min_p > 0.0 {
+                candidates.sort_unstable_by(rank);
+            }
+        }
         let mut before = 0.0;
         let likely = |&&(_, logit): &&(u32, f32)| {
             let own = weight(logit, 1.0);
             before += own;
-            (top_p >= 1.0 || before - own < enough) && own >= min_p.into()
+            (top_p >= 1.0 || before - own < f64::from(top_p) * total) && own >= min_p.into()
         };
-        let kept = candidates.iter().take_while(likely).count();
+        let kept = if top_p < 1.0 || min_p > 0.0 {
+            candidates.iter().take_while(likely).count()
+        } else {
+            candidates.len()
+        };
         if kept <= 1 {
-            return candidates[0].0;
+            return first;
         }
-        let mut weights = candidates[..kept].iter().map(|&(_, logit)| weight(logit, temperature));
-        let mut left = self.rng.f64() * weights.clone().sum::<f64>();
-        let chosen = weights.position(|weight| {
+        let weights: Vec<f64> =
+            candidates[..kept].iter().map(|&(_, logit)| weight(logit, temperature)).collect();
+        let mut left = self.rng.f64() * weights.iter().sum::<f64>();
+        let chosen = weights.iter().position(|weight| {
             left -= weight;
             left < 0.0
         });
-        candidates[chosen.unwrap_or(0)].0
+        chosen.map_or(first, |chosen| candidates[chosen].0)
     }
 
-    fn penalize(&mut self, history: &[u32]) {
+    /// The logits with their biases and penalties.
+    fn adjust<'a>(&self, logits: &'a [f32], history: &[u32]) -> Cow<'a, [f32]> {
         let Sampling { penalty_window, repeat_penalty, presence_penalty, frequency_penalty, .. } =
             self.sampling;
+        let mut logits = Cow::Borrowed(logits);
+        for &(token, bias) in &self.sampling.logit_bias {
+            if let Some(logit) = logits.to_mut().get_mut(token as usize) {
+                *logit += bias;
+            }
+        }
+        if !self.sampling.penalizes() {
+            return logits;
+        }
         let mut recent = history[history.len().saturating_sub(penalty_window)..].to_vec();
         recent.sort_unstable();
         for same in recent.chunk_by(|a, b| a == b) {
-            if let Some((_, logit)) = self.candidates.get_mut(same[0] as usize) {
+            if let Some(logit) = logits.to_mut().get_mut(same[0] as usize) {
                 *logit = if *logit > 0.0 { *logit / repeat_penalty } else { *logit * repeat_penalty };
                 *logit -= presence_penalty + frequency_penalty * same.len() as f32;
             }
         }
+        logits
     }
 }
 
@@ -140,6 +200,7 @@ mod tests {
     use super::*;
 
     const OPEN: Sampling = Sampling {
+        logit_bias: Vec::new(),
         penalty_window: 64,
         repeat_penalty: 1.0,
         presence_penalty: 0.0,
@@ -190,6 +251,35 @@ mod tests {
         );
         assert_eq!(greedy(Sampling { presence_penalty: 0.6, ..OPEN }, &[2.0, 3.0], &[1, 1]), 1);
         assert_eq!(greedy(Sampling { frequency_penalty: 0.6, ..OPEN }, &[2.0, 3.0], &[1, 1]), 0);
+    }
+
+    #[test]
+    fn a_bias_moves_its_token_and_minus_infinity_rules_one_out() {
+        assert_shares(
+            Sampling { logit_bias: vec![(0, 11f32.ln()), (9, 5.0)], ..OPEN },
+            [0.55, 0.2, 0.1, 0.15],
+        );
+        for top_k in [0, 3] {
+            let logit_bias = vec![(1, f32::NEG_INFINITY), (3, f32::NEG_INFINITY)];
+            assert_shares(Sampling { logit_bias, top_k, ..OPEN }, [1.0 / 3.0, 0.0, 2.0 / 3.0, 0.0]);
+        }
+    }
+
+    #[test]
+    fn the_likeliest_are_those_that_a_whole_sort_finds() {
+        let mut rng = fastrand::Rng::with_seed(5);
+        for _ in 0..200 {
+            let logits: Vec<f32> = (0..rng.usize(1..700)).map(|_| rng.i32(-40..40) as f32).collect();
+            let (mut all, count) = (Vec::from_iter((0..).zip(logits.iter().copied())), rng.usize(0..50));
+            all.sort_by(|a, b| b.1.total_cmp(&a.1));
+            all.truncate(count);
+            assert_eq!(likeliest(&logits, count), all);
+        }
+    }
+
+    #[test]
+    fn the_normalizer_gives_probabilities() {
+        assert!((log_normalizer(&[0.1f32, 0.4, 0.5].map(|p| p.ln() + 300.0)) - 300.0).abs() < 1e-4);
     }
 
     #[test]
