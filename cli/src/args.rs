@@ -35,11 +35,16 @@ impl ModelArg {
 pub(crate) struct PlacementArgs(Vec<(String, String)>);
 
 impl PlacementArgs {
-    /// The flags, over whatever the environment sets.
-    pub(crate) fn settings(&self) -> Result<Settings> {
+    /// The flags alone.
+    pub(crate) fn flags(&self) -> Result<Settings> {
         let mut settings = Settings::default();
         self.0.iter().try_for_each(|(flag, value)| settings.set(flag, value))?;
-        Ok(settings.or_environment(|name| Some(std::env::var_os(name)?.to_string_lossy().into()))?)
+        Ok(settings)
+    }
+
+    /// The flags, over whatever the environment sets.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        Ok(self.flags()?.or_environment(|name| Some(std::env::var_os(name)?.to_string_lossy().into()))?)
     }
 }
 

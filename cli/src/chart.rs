@@ -62,8 +62,13 @@ pub(crate) fn speed(plan: &Plan) -> String {
 /// A refusal's remedies, as flags to paste.
 pub(crate) fn remedies(plan: &Plan) -> Vec<String> {
     let remedies = plan.refusal.iter().flat_map(|refusal| &refusal.remedies);
+    remedy_lines(remedies.map(|remedy| (remedy.args.clone(), remedy.cost.clone())))
+}
+
+/// The same, from each remedy's flags and its cost.
+pub(crate) fn remedy_lines(remedies: impl Iterator<Item = (Vec<String>, String)>) -> Vec<String> {
     let rows: Vec<Vec<String>> =
-        remedies.map(|remedy| vec![String::new(), shell_words(&remedy.args), remedy.cost.clone()]).collect();
+        remedies.map(|(args, cost)| vec![String::new(), shell_words(&args), cost]).collect();
     let heading = if rows.is_empty() {
         "no remedy was found: try a smaller quant, more free memory, or fewer pins"
     } else {

@@ -64,6 +64,26 @@ impl Hub {
         }
     }
 
+    /// Each repository whose main branch is in the cache, by name, with its listing. The hub is not asked.
+    pub fn repositories(&self) -> Vec<(String, Listing)> {
+        let repository = |entry: std::fs::DirEntry| {
+            let folder = entry.file_name().into_string().ok()?;
+            let repo = folder.strip_prefix("models--")?.replacen("--", "/", 1);
+            let listing = self.list_cached(&RepoName::parse(&repo)?)?;
+            Some((repo, listing))
+        };
+        let mut all: Vec<_> =
+            self.cache.read_dir().into_iter().flatten().flatten().filter_map(repository).collect();
+        all.sort_by(|a, b| a.0.cmp(&b.0));
+        all
+    }
+
+    /// Whether all of the listing's `files` are in its snapshot. Unlike [`cached`](Self::cached), it writes nothing.
+    pub fn has(&self, listing: &Listing, files: &[RemoteFile]) -> bool {
+        let cache = self.repo_cache(listing.name());
+        files.iter().all(|file| cache.in_snapshot(listing.commit(), file))
+    }
+
     /// The address of a file at the listing's commit.
     pub fn file_url(&self, listing: &Listing, file: &RemoteFile) -> String {
         let path: Vec<String> = file.path.split('/').map(escape).collect();

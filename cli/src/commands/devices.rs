@@ -1,33 +1,39 @@
 //! `plimsoll devices`. Its JSON is also the hardware file that `plan --hardware` reads.
 
-use plimsoll_engine::Host;
-use serde_json::json;
+use plimsoll_engine::{Host, Survey};
+use plimsoll_guard::Hold;
+use serde_json::{Value, json};
 
 use crate::{Result, output};
 
 pub(super) const HARDWARE_VERSION: u32 = 1;
+
+pub(super) fn document(host: &Host, survey: &Survey, holds: &[Hold]) -> Value {
+    let plugins = host.plugins();
+    let loaded = plugins.loaded.iter().map(|plugin| {
+        let (path, note) =
+            (plugin.path().map(|path| path.to_string_lossy()), survey.failures.get(plugin.name()));
+        json!({ "name": plugin.name(), "version": plugin.version(), "path": path, "note": note })
+    });
+    let skipped = plugins
+        .skipped
+        .iter()
+        .map(|file| json!({ "path": file.path.to_string_lossy(), "reason": file.reason.to_string() }));
+    json!({
+        "version": HARDWARE_VERSION,
+        "plugins": loaded.collect::<Vec<_>>(),
+        "skipped": skipped.collect::<Vec<_>>(),
+        "devices": survey.devices,
+        "holds": holds,
+    })
+}
 
 pub(super) fn run(json: bool) -> Result {
     let host = Host::discover();
     let (plugins, survey) = (host.plugins(), host.survey());
     let holds = host.holds()?;
     if json {
-        let loaded = plugins.loaded.iter().map(|plugin| {
-            let (path, note) =
-                (plugin.path().map(|path| path.to_string_lossy()), survey.failures.get(plugin.name()));
-            json!({ "name": plugin.name(), "version": plugin.version(), "path": path, "note": note })
-        });
-        let skipped = plugins
-            .skipped
-            .iter()
-            .map(|file| json!({ "path": file.path.to_string_lossy(), "reason": file.reason.to_string() }));
-        return output::json(&json!({
-            "version": HARDWARE_VERSION,
-            "plugins": loaded.collect::<Vec<_>>(),
-            "skipped": skipped.collect::<Vec<_>>(),
-            "devices": survey.devices,
-            "holds": holds,
-        }));
+        return output::json(&document(&host, &survey, &holds));
     }
 
     let section = |heading: &[&str], rows: Vec<Vec<String>>, numeric: &[usize]| {

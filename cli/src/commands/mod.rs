@@ -9,6 +9,7 @@ mod peer;
 mod plan;
 mod run;
 mod score;
+mod serve;
 mod tokenize;
 
 use clap::{Parser, Subcommand};
@@ -35,6 +36,8 @@ enum Command {
     Run(run::Run),
     /// Show where every byte would go, and whether it fits, from the header alone
     Plan(plan::Plan),
+    /// Serve OpenAI's API, and a web page for loading models
+    Serve(serve::Serve),
     /// List the plugins, the devices and their memory
     Devices,
     /// Show a model's metadata, tensors and sizes
@@ -49,6 +52,8 @@ enum Command {
     Bench(bench::Bench),
     /// Run a command with some memory protected from loads
     Hold(hold::Hold),
+    #[command(name = plimsoll_server::WORKER_COMMAND, hide = true)]
+    Worker,
 }
 
 impl Cli {
@@ -57,6 +62,8 @@ impl Cli {
         let result = match self.command {
             Command::Run(command) => command.run(json),
             Command::Plan(command) => command.run(json),
+            Command::Serve(command) => command.run(json),
+            Command::Worker => serve::work(),
             Command::Devices => devices::run(json),
             Command::Inspect(command) => command.run(json),
             Command::Convert(command) => command.run(json),

@@ -12,7 +12,8 @@ use std::time::UNIX_EPOCH;
 use plimsoll_convert::{FileType, REVISION, convert, is_input_file};
 use plimsoll_engine::Home;
 
-use crate::{Failure, Result, Status, output};
+use super::{Watcher, watch};
+use crate::{Failure, Result, Status};
 
 pub(super) struct Converted {
     folder: PathBuf,
@@ -73,15 +74,19 @@ impl Converted {
     }
 
     /// The file, converted from the folder that `source` gives if it is not there yet. It replaces older states.
-    pub(super) fn make(self, source: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+    pub(super) fn make(
+        self,
+        watcher: Watcher<'_>,
+        source: impl FnOnce() -> Result<PathBuf>,
+    ) -> Result<PathBuf> {
         let path = self.path();
         if path.is_file() {
             return Ok(path);
         }
         fs::create_dir_all(&self.folder)
             .map_err(|error| Status::Failed.because(format_args!("{}: {error}", self.folder.display())))?;
-        let (source, label) = (source()?, format!("converting to {}", self.file_type));
-        output::with_progress(&label, true, |progress| convert(&source, &path, self.file_type, progress))?;
+        let (source, label) = (source()?, format!("to {}", self.file_type));
+        watch(watcher, "converting", &label, |progress| convert(&source, &path, self.file_type, progress))?;
         for entry in self.folder.read_dir().into_iter().flatten().flatten() {
             if entry.file_name().as_bytes().starts_with(self.stem.as_bytes()) && entry.path() != path {
                 let _ = fs::remove_file(entry.path());

@@ -12,11 +12,27 @@ use plimsoll_convert::FileType;
 use plimsoll_gguf::{Error, FileError, Gguf};
 use plimsoll_hub::{Hub, RepoName};
 
-use crate::{Failure, Result, Status};
+use crate::{Failure, Result, Status, output};
 use converted::Converted;
 use repository::Repository;
 
 pub(crate) const DEFAULT_TYPE: FileType = FileType::Q8_0;
+
+/// Who hears of a stage's bytes done and their total. Without anyone, they are drawn as a bar.
+pub(crate) type Watcher<'a> = Option<&'a dyn Fn(&str, u64, u64)>;
+
+/// Runs the `work` of a stage, whose bar would say `what` after the stage's name.
+fn watch<T>(
+    watcher: Watcher<'_>,
+    stage: &str,
+    what: &str,
+    work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T,
+) -> T {
+    match watcher {
+        Some(watcher) => work(&mut |done, total| watcher(stage, done, total)),
+        None => output::with_progress(&format!("{stage} {what}"), true, work),
+    }
+}
 
 pub(crate) enum Model {
     File(PathBuf),
@@ -81,9 +97,15 @@ impl Model {
 
     /// Downloads and converts whatever is not cached, and returns the GGUF file.
     pub(crate) fn fetch(&self) -> Result<PathBuf> {
+        self.fetch_watched(None)
+    }
+
+    pub(crate) fn fetch_watched(&self, watcher: Watcher<'_>) -> Result<PathBuf> {
         match self {
-            Self::Folder(folder) => Converted::of_folder(folder, DEFAULT_TYPE)?.make(|| Ok(folder.clone())),
-            Self::Repository(repository) => repository.fetch(),
+            Self::Folder(folder) => {
+                Converted::of_folder(folder, DEFAULT_TYPE)?.make(watcher, || Ok(folder.clone()))
+            }
+            Self::Repository(repository) => repository.fetch(watcher),
             Self::File(_) | Self::Url(_) => self.original(),
         }
     }
@@ -92,12 +114,33 @@ impl Model {
     pub(crate) fn original(&self) -> Result<PathBuf> {
         match self {
             Self::File(path) | Self::Folder(path) => Ok(path.clone()),
-            Self::Repository(repository) => repository.original(),
+            Self::Repository(repository) => repository.original(None),
             Self::Url(_) => {
                 Err(Status::Usage
                     .because("a URL serves for plan and inspect only; download the file to use it"))
             }
         }
+    }
+
+    /// What all names of this model and quant have in common. It fails if there is no such model.
+    pub(crate) fn origin(&self) -> Result<String> {
+        match self {
+            Self::File(path) | Self::Folder(path) => {
+                let real = path.canonicalize();
+                let real = real.map_err(|error| {
+                    Status::Unreadable.because(format_args!("{}: {error}", path.display()))
+                })?;
+                let real = real.to_string_lossy().into_owned();
+                Ok(plimsoll_gguf::shard_names(&real).map_or(real, |mut shards| shards.swap_remove(0)))
+            }
+            Self::Repository(repository) => repository.origin(),
+            Self::Url(url) => Ok(url.clone()),
+        }
+    }
+
+    /// What may follow `owner/repo:`.
+    pub(crate) fn quant_names(&self) -> Vec<String> {
+        if let Self::Repository(repository) = self { repository.choices() } else { Vec::new() }
     }
 
     /// The type that `owner/repo:QUANT` names, if it is one that can be converted to.

@@ -9,8 +9,8 @@ use plimsoll_gguf::{Gguf, Source, limits};
 use plimsoll_hub::{Hub, Listing, Quant, RemoteFile, RepoName};
 
 use super::converted::Converted;
-use super::{DEFAULT_TYPE, previews, remote_header, transfer_failure};
-use crate::{Failure, Result, Status, output};
+use super::{DEFAULT_TYPE, Watcher, previews, remote_header, transfer_failure, watch};
+use crate::{Failure, Result, Status};
 
 pub(crate) struct Repository {
     hub: Hub,
@@ -28,11 +28,7 @@ impl Repository {
     pub(super) fn file_type(&self) -> Result<FileType> {
         let wanted = self.name.quant().map_or(Ok(DEFAULT_TYPE), str::parse).ok();
         wanted.filter(|_| self.listing.has_safetensors()).ok_or_else(|| {
-            let converted =
-                FileType::ALL.iter().filter(|_| self.listing.has_safetensors()).map(ToString::to_string);
-            let choices: Vec<String> =
-                self.listing.quants().into_iter().map(|quant| quant.name).chain(converted).collect();
-            let repo = self.name.repo();
+            let (repo, choices) = (self.name.repo(), self.choices());
             match self.name.quant().filter(|_| !choices.is_empty()) {
                 Some(quant) => Status::Unreadable
                     .because(format_args!("{repo} has no {quant}; the choices are {}", choices.join(", "))),
@@ -41,6 +37,21 @@ impl Repository {
                 }
             }
         })
+    }
+
+    /// Its quants, and the types that its safetensors can be converted to.
+    pub(super) fn choices(&self) -> Vec<String> {
+        let converted =
+            FileType::ALL.iter().filter(|_| self.listing.has_safetensors()).map(ToString::to_string);
+        self.listing.quants().into_iter().map(|quant| quant.name).chain(converted).collect()
+    }
+
+    pub(super) fn origin(&self) -> Result<String> {
+        let quant = match self.listing.gguf(&self.name) {
+            Some(quant) => quant.name,
+            None => self.file_type()?.to_string(),
+        };
+        Ok(format!("{}@{}:{quant}", self.name.repo().to_lowercase(), self.name.revision()))
     }
 
     fn converted(&self) -> Result<Converted> {
@@ -67,13 +78,12 @@ impl Repository {
             .map_or_else(|| Ok(self.converted()?.existing()), |quant| Ok(self.cached(&quant)))
     }
 
-    pub(super) fn original(&self) -> Result<PathBuf> {
+    pub(super) fn original(&self, watcher: Watcher<'_>) -> Result<PathBuf> {
         let quant = self.listing.gguf(&self.name);
         let files = quant
             .as_ref()
             .map_or_else(|| self.file_type().map(|_| self.checkpoint()), |quant| Ok(quant.files.clone()))?;
-        let label = format!("downloading {}", self.name.repo());
-        let folder = output::with_progress(&label, true, |progress| {
+        let folder = watch(watcher, "downloading", self.name.repo(), |progress| {
             self.hub.download(&self.listing, &files, progress)
         })?;
         Ok(files
@@ -82,11 +92,11 @@ impl Repository {
             .map_or_else(|| folder.clone(), |first| folder.join(&first.path)))
     }
 
-    pub(super) fn fetch(&self) -> Result<PathBuf> {
+    pub(super) fn fetch(&self, watcher: Watcher<'_>) -> Result<PathBuf> {
         if self.listing.gguf(&self.name).is_some() {
-            self.original()
+            self.original(watcher)
         } else {
-            self.converted()?.make(|| self.original())
+            self.converted()?.make(watcher, || self.original(watcher))
         }
     }
 

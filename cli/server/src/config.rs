@@ -1,0 +1,51 @@
+//! How a server is set up.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use plimsoll_placement::Settings;
+
+use crate::Source;
+
+/// How a server is set up.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Config {
+    /// The address or the name to listen on. Anything but loopback needs an `api_key`.
+    pub host: String,
+    /// The port; 0 takes a free one.
+    pub port: u16,
+    /// What clients must send as their bearer token.
+    pub api_key: Option<String>,
+    /// Names besides the machine's own by which clients may reach the server; `*` is any.
+    pub allowed_hosts: Vec<String>,
+    /// Origins besides the server's own whose pages may call it.
+    pub allowed_origins: Vec<String>,
+    /// Folders of models.
+    pub model_folders: Vec<PathBuf>,
+    /// The model to load at the start.
+    pub model: Option<Source>,
+    /// The placement flags, without what the environment sets.
+    pub flags: Settings,
+    /// Requests for inference that may be running or waiting.
+    pub max_queue: usize,
+    /// How long running requests may take to finish before their model or the server stops.
+    pub drain: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            host: "127.0.0.1".into(),
+            port: 8080,
+            api_key: None,
+            allowed_hosts: Vec::new(),
+            allowed_origins: Vec::new(),
+            model_folders: Vec::new(),
+            model: None,
+            flags: Settings::default(),
+            max_queue: 256,
+            drain: Duration::from_secs(30),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Every failure as a kind, a message and the field at fault. It crosses the pipe from a worker as it is.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::{HeaderValue, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use plimsoll_placement::SettingsError;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use crate::plan::Plan;
+
+/// What went wrong. It decides the HTTP status.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[non_exhaustive]
+pub enum Kind {
+    /// 400: the request or its settings are wrong.
+    #[serde(rename = "invalid_request_error")]
+    Invalid,
+    /// 400: the model is damaged, or cannot be run.
+    #[serde(rename = "unreadable_model")]
+    Unreadable,
+    /// 401: the key is missing or wrong.
+    #[serde(rename = "authentication_error")]
+    Unauthorized,
+    /// 403: a foreign origin or host, or a model outside the allowed folders.
+    #[serde(rename = "permission_error")]
+    Forbidden,
+    /// 404: no such model or route.
+    #[serde(rename = "not_found_error")]
+    NotFound,
+    /// 405: the route has no such method.
+    #[serde(rename = "method_not_allowed")]
+    Method,
+    /// 409: the load does not fit, or a hold forbids it.
+    #[serde(rename = "refused")]
+    Refused,
+    /// 409: the load was cancelled.
+    #[serde(rename = "cancelled")]
+    Cancelled,
+    /// 413: the body is too large.
+    #[serde(rename = "request_too_large")]
+    TooLarge,
+    /// 429: the queue is full.
+    #[serde(rename = "queue_full")]
+    QueueFull,
+    /// 500: a download, a disk or a device failed.
+    #[serde(rename = "server_error")]
+    Failed,
+    /// 503: a worker or the server stopped, and another try may succeed.
+    #[serde(rename = "unavailable")]
+    Unavailable,
+}
+
+/// Why a request, or the server itself, failed.
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema, thiserror::Error)]
+#[error("{message}")]
+#[non_exhaustive]
+pub struct Error {
+    /// The cause, in a sentence.
+    pub message: String,
+    /// What went wrong.
+    #[serde(rename = "type")]
+    pub kind: Kind,
+    /// The field at fault.
+    pub param: Option<String>,
+    /// OpenAI's code for it, where clients look for one.
+    pub code: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    plan: Option<Box<Plan>>,
+}
+
+/// The body of every answer that is not a success.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ErrorBody {
+    error: Error,
+    /// The plan of a load that was refused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    plan: Option<Box<Plan>>,
+}
+
+impl Kind {
+    /// An error of this kind.
+    pub fn because(self, message: impl Display) -> Error {
+        Error { kind: self, message: message.to_string(), param: None, code: None, plan: None }
+    }
+
+    fn status(self) -> StatusCode {
+        match self {
+            Self::Invalid | Self::Unreadable => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::Method => StatusCode::METHOD_NOT_ALLOWED,
+            Self::Refused | Self::Cancelled => StatusCode::CONFLICT,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::QueueFull => StatusCode::TOO_MANY_REQUESTS,
+            Self::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+}
+
+impl Error {
+    /// The plan of a load that was refused, in its JSON form.
+    pub fn plan(&self) -> Option<&serde_json::Value> {
+        self.plan.as_deref().map(Plan::json)
+    }
+
+    /// A request whose `field` is wrong.
+    pub(crate) fn field(field: &str, problem: impl Display) -> Self {
+        Self { param: Some(field.into()), ..Kind::Invalid.because(format_args!("{field}: {problem}")) }
+    }
+
+    /// A prompt, in `field`, that is longer than the context. `size` says how long.
+    pub(crate) fn past_context(field: &str, size: impl Display, context: usize) -> Self {
+        let problem = format!("the prompt has {size}, and the model's context is {context} tokens");
+        Self { code: Some("context_length_exceeded".into()), ..Self::field(field, problem) }
+    }
+
+    pub(crate) fn no_model(message: impl Display) -> Self {
+        let (param, code) = (Some("model".into()), Some("model_not_found".into()));
+        Self { param, code, ..Kind::NotFound.because(message) }
+    }
+
+    pub(crate) fn refused(plan: Plan) -> Self {
+        let error = Kind::Refused.because(plan.refusal().unwrap_or("the model does not fit"));
+        Self { plan: Some(Box::new(plan)), ..error }
+    }
+
+    /// The same error with more said about it.
+    pub(crate) fn and(mut self, more: impl Display) -> Self {
+        self.message = format!("{}; {more}", self.message);
+        self
+    }
+
+    pub(crate) fn body(self) -> ErrorBody {
+        ErrorBody { plan: self.plan.clone(), error: self }
+    }
+}
+
+impl IntoResponse for Error {
+    fn into_response(self) -> Response {
+        let extra = match self.kind {
+            Kind::Unauthorized => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            Kind::QueueFull | Kind::Unavailable => Some((header::RETRY_AFTER, "1")),
+            _ => None,
+        };
+        let mut response = (self.kind.status(), Json(self.body())).into_response();
+        response.headers_mut().extend(extra.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+impl From<SettingsError> for Error {
+    fn from(error: SettingsError) -> Self {
+        let field = match &error {
+            SettingsError::Value { what, .. } => what.strip_prefix("--").map(|flag| match flag {
+                "ctx-size" => "context".into(),
+                "batch-size" => "batch".into(),
+                "ubatch-size" => "ubatch".into(),
+                "fit-ctx" => "fit_context".into(),
+                other => other.replace('-', "_"),
+            }),
+            SettingsError::UnknownFlag(name) => Some(name.clone()),
+            SettingsError::Device { among, .. } if among.contains("budget") => Some("budgets".into()),
+            SettingsError::Device { among, .. } if among.contains("GPUs") => Some("gpu_ids".into()),
+            SettingsError::Ambiguous(_) => Some("gpu_ids".into()),
+            SettingsError::Backend(_) => Some("backend".into()),
+            SettingsError::Split(_) => Some("tensor_split".into()),
+            _ => None,
+        };
+        field.map_or_else(|| Kind::Invalid.because(&error), |field| Self::field(&field, &error))
+    }
+}
+
+impl From<plimsoll_engine::Error> for Error {
+    fn from(error: plimsoll_engine::Error) -> Self {
+        use plimsoll_engine::Error::*;
+        let kind = match error {
+            Refused(plan) => return Self::refused(Plan::new(&plan)),
+            Settings(error) => return error.into(),
+            NoBackend { .. } | LeftOut { .. } | ContextFull { .. } | Input(_) | NoTemplate => Kind::Invalid,
+            Model(plimsoll_model::Error::CacheType(_)) => Kind::Invalid,
+            Estimate(ref error) if error.is_bad_setting() => Kind::Invalid,
+            Model(_) | Estimate(_) | Unsupported { .. } | Text(_) => Kind::Unreadable,
+            _ => Kind::Failed,
+        };
+        kind.because(error)
+    }
+}

@@ -1,0 +1,114 @@
+//! Who may call: the key, and the checks that keep a web page elsewhere from using a browser here.
+
+use std::net::IpAddr;
+
+use axum::extract::{Request, State};
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use subtle::ConstantTimeEq;
+
+use super::Shared;
+use crate::{Config, Kind, Result};
+
+pub(super) struct Access {
+    key: Option<String>,
+    /// In lower case.
+    hosts: Vec<String>,
+    origins: Vec<String>,
+    is_exposed: bool,
+}
+
+impl Access {
+    pub(super) fn new(config: &Config, is_exposed: bool) -> Result<Self> {
+        let is_usable = |key: &str| !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+        if !config.api_key.as_deref().is_none_or(is_usable) {
+            return Err(
+                Kind::Invalid.because("--api-key must be printable ASCII without spaces, and not empty")
+            );
+        }
+        let machine = is_exposed.then(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
+        let own = ["localhost".into(), config.host.clone()].into_iter().chain(machine);
+        let hosts = own.chain(config.allowed_hosts.iter().cloned()).map(|host| host.to_lowercase()).collect();
+        let origins = config.allowed_origins.iter().map(|origin| origin.trim_end_matches('/').to_lowercase());
+        Ok(Self { key: config.api_key.clone(), hosts, origins: origins.collect(), is_exposed })
+    }
+
+    /// A name that a stranger controls can be made to lead here. An address cannot. Any port will do, for tunnels.
+    fn is_own_host(&self, host: &str) -> bool {
+        let Some(authority) = host.parse::<Authority>().ok().filter(|_| !host.contains('@')) else {
+            return false;
+        };
+        let name = authority.host().trim_end_matches('.').to_lowercase();
+        let address = name.trim_matches(['[', ']']).parse::<IpAddr>();
+        address.is_ok_and(|address| self.is_exposed || address.to_canonical().is_loopback())
+            || self.hosts.iter().any(|own| *own == name || own == "*" || own.eq_ignore_ascii_case(host))
+    }
+
+    /// The caller's origin, if it is another than the server's own and is allowed all the same.
+    fn check(&self, headers: &HeaderMap) -> Result<Option<HeaderValue>> {
+        let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).to_lowercase();
+        let hosts: Vec<String> = headers.get_all(header::HOST).iter().map(text).collect();
+        if let Some(host) = hosts.iter().find(|host| !self.is_own_host(host)) {
+            return Err(
+                Kind::Forbidden.because(format_args!("the host {host:?} is foreign; see --allow-host"))
+            );
+        }
+        let Some(sent) = headers.get(header::ORIGIN) else { return Ok(None) };
+        let origin = text(sent);
+        let authority = ["http://", "https://"].iter().find_map(|scheme| origin.strip_prefix(scheme));
+        if authority.is_some_and(|authority| hosts.iter().any(|host| host == authority)) {
+            Ok(None)
+        } else if self.origins.contains(&origin) {
+            Ok(Some(sent.clone()))
+        } else {
+            Err(Kind::Forbidden.because(format_args!("the origin {origin:?} is foreign; see --allow-origin")))
+        }
+    }
+}
+
+pub(super) async fn check_caller(State(service): Shared, request: Request, next: Next) -> Response {
+    let (mut response, origin) = match service.access.check(request.headers()) {
+        Err(error) => (super::body::refuse(request, error).await.into_response(), None),
+        Ok(Some(origin)) if request.method() == Method::OPTIONS => {
+            (preflight(request.headers()), Some(origin))
+        }
+        Ok(origin) => (next.run(request).await, origin),
+    };
+    let headers = response.headers_mut();
+    headers.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
+    for (name, value) in [
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::VARY, "origin"),
+    ] {
+        headers.entry(name).or_insert(HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn preflight(asked: &HeaderMap) -> Response {
+    let mut response =
+        (StatusCode::NO_CONTENT, [(header::ACCESS_CONTROL_ALLOW_METHODS, "GET, POST")]).into_response();
+    let wanted = asked.get(header::ACCESS_CONTROL_REQUEST_HEADERS).cloned();
+    response.headers_mut().extend(wanted.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names)));
+    response
+}
+
+pub(super) async fn check_key(State(service): Shared, request: Request, next: Next) -> Response {
+    let is_allowed = service.access.key.as_deref().is_none_or(|key| {
+        let text = |name: HeaderName| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let bearer = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+        let bearer =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token);
+        let mut sent = bearer.into_iter().chain(text(HeaderName::from_static("x-api-key")));
+        sent.any(|sent| sent.trim().as_bytes().ct_eq(key.as_bytes()).into())
+    });
+    if is_allowed {
+        return next.run(request).await;
+    }
+    let error =
+        Kind::Unauthorized.because("the API key is missing or wrong; send it as `Authorization: Bearer KEY`");
+    super::body::refuse(request, error).await.into_response()
+}

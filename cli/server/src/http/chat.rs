@@ -1,0 +1,241 @@
+//! `/v1/chat/completions`.
+
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::body::{Body, parse};
+use super::generation::{Answers, Completion, Layout};
+use super::options::{Common, within};
+use crate::error::ErrorBody;
+use crate::protocol::{Conversation, Delta, FinishReason, Job, Scored, Shape};
+use crate::{Error, Result, limits};
+
+#[derive(Deserialize, ToSchema)]
+struct ChatRequest {
+    /// Each has a `role` and a `content`, and may have `tool_calls`, `tool_call_id` or `reasoning_content`.
+    #[schema(value_type = Vec<Object>)]
+    messages: Vec<Value>,
+    #[schema(value_type = Option<Vec<Object>>)]
+    tools: Option<Vec<Value>>,
+    /// `auto`, `none`, `required`, a named function, or `allowed_tools`.
+    tool_choice: Option<Value>,
+    /// False ends an answer at its first call.
+    parallel_tool_calls: Option<bool>,
+    logprobs: Option<bool>,
+    top_logprobs: Option<usize>,
+    /// `none` turns thinking off. Anything else turns it on, and is passed to the template.
+    reasoning_effort: Option<String>,
+    /// Variables for the chat template, such as `enable_thinking`.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// False leaves out the opening of the assistant's turn.
+    add_generation_prompt: Option<bool>,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChoice {
+    index: usize,
+    message: Message,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: FinishReason,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChunkChoice {
+    index: usize,
+    delta: Message,
+    logprobs: Option<ChatLogprobs>,
+    finish_reason: Option<FinishReason>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Message {
+    /// In a stream, only a choice's first chunk has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    /// Null in an answer that only calls tools.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[schema(required = false)]
+    reasoning_content: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ToolCall>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ToolCall {
+    /// Only in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    id: String,
+    #[serde(rename = "type")]
+    kind: &'static str,
+    function: Function,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Function {
+    name: String,
+    /// A JSON object, as text.
+    arguments: String,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatLogprobs {
+    content: Vec<TokenLogprobs>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TokenLogprobs {
+    #[serde(flatten)]
+    own: Logprob,
+    top_logprobs: Vec<Logprob>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Logprob {
+    token: String,
+    logprob: f32,
+    bytes: Vec<u8>,
+}
+
+#[derive(Clone)]
+struct Chat {
+    logprobs: bool,
+    begun: bool,
+    calls: usize,
+}
+
+impl Chat {
+    fn lay_out(&mut self, delta: Delta, in_stream: bool) -> (Message, Option<ChatLogprobs>) {
+        let (is_first, has_calls) = (!std::mem::replace(&mut self.begun, true), !delta.calls.is_empty());
+        let calls = delta.calls.into_iter().map(|call| {
+            self.calls += 1;
+            let function = Function { name: call.name, arguments: call.arguments };
+            ToolCall { index: in_stream.then(|| self.calls - 1), id: call.id, kind: "function", function }
+        });
+        let content = match delta.content {
+            text if !text.is_empty() => Some(Some(text)),
+            empty => is_first.then(|| (!has_calls).then_some(empty)),
+        };
+        let (role, tool_calls) = (is_first.then_some("assistant"), calls.collect());
+        let logprob = |(bytes, logprob): (Vec<u8>, f32)| Logprob {
+            token: String::from_utf8_lossy(&bytes).into(),
+            logprob,
+            bytes,
+        };
+        let token = |scored: Scored| TokenLogprobs {
+            own: logprob((scored.bytes, scored.logprob.unwrap_or_default())),
+            top_logprobs: scored.top.into_iter().map(logprob).collect(),
+        };
+        let has_scores = self.logprobs && !(in_stream && delta.scores.is_empty());
+        let logprobs =
+            has_scores.then(|| ChatLogprobs { content: delta.scores.into_iter().map(token).collect() });
+        (Message { role, content, reasoning_content: delta.reasoning, tool_calls }, logprobs)
+    }
+}
+
+impl Layout for Chat {
+    type Whole = ChatChoice;
+    type Part = ChatChunkChoice;
+    const ID_PREFIX: &'static str = "chatcmpl";
+    const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn whole(&mut self, index: usize, all: Delta, finish_reason: FinishReason) -> ChatChoice {
+        let (message, logprobs) = self.lay_out(all, false);
+        ChatChoice { index, message, logprobs, finish_reason }
+    }
+
+    fn part(&mut self, index: usize, delta: Delta, finish_reason: Option<FinishReason>) -> ChatChunkChoice {
+        let (delta, logprobs) = self.lay_out(delta, true);
+        ChatChunkChoice { index, delta, logprobs, finish_reason }
+    }
+}
+
+/// Leaves in `tools` those that the model may see, and returns the call that it must make, if it must.
+fn choose_tools(choice: &Value, tools: &mut Vec<Value>) -> Result<Option<Shape>> {
+    let wrong = |problem: &str| Err(Error::field("tool_choice", problem));
+    let name = |tool: &Value| tool["function"]["name"].as_str().map(String::from);
+    match (choice.as_str(), choice["type"].as_str()) {
+        _ if choice.is_null() => Ok(None),
+        (Some("auto"), _) => Ok(None),
+        (Some("none"), _) => {
+            tools.clear();
+            Ok(None)
+        }
+        (Some("required"), _) if tools.is_empty() => wrong("a call is required, and there are no tools"),
+        (Some("required"), _) => Ok(Some(Shape::AnyTool)),
+        (_, Some("function")) => match name(choice) {
+            Some(wanted) if tools.iter().any(|tool| name(tool).as_ref() == Some(&wanted)) => {
+                Ok(Some(Shape::Tool(wanted)))
+            }
+            _ => wrong("function.name must be the name of one of the tools"),
+        },
+        (_, Some("allowed_tools")) => {
+            let allowed = &choice["allowed_tools"];
+            let names: Vec<_> = allowed["tools"].as_array().into_iter().flatten().map(name).collect();
+            tools.retain(|tool| names.contains(&name(tool)));
+            choose_tools(&allowed["mode"], tools)
+        }
+        _ => wrong("expected \"auto\", \"none\", \"required\" or a function"),
+    }
+}
+
+/// The next message of a conversation.
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "inference", request_body = ChatRequest, responses(
+    (status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
+        (Completion<ChatChoice> = "application/json"), (Completion<ChatChunkChoice> = "text/event-stream"))),
+    (status = "default", description = "An error", body = ErrorBody)))]
+pub(super) async fn chat(State(service): Shared, Body { json, bytes }: Body) -> Result<Response> {
+    Common::check(&json)?;
+    let mut request: ChatRequest = parse(&json)?;
+    if json["echo"] == true {
+        return Err(Error::field("echo", "it is supported by /v1/completions only"));
+    }
+    drop(json);
+    let (model, with_usage) = (request.common.model.take(), request.common.wants_usage());
+    let mut options = request.common.options()?;
+    let alternatives = within("top_logprobs", request.top_logprobs, 0..=limits::TOP_LOGPROBS)?.unwrap_or(0);
+    options.logprobs = (request.logprobs == Some(true)).then_some(alternatives);
+    if alternatives > 0 && options.logprobs.is_none() {
+        return Err(Error::field("top_logprobs", "it needs logprobs to be true"));
+    }
+    if request.messages.is_empty() {
+        return Err(Error::field("messages", "it is empty"));
+    }
+
+    let mut tools = request.tools.unwrap_or_default();
+    let call = choose_tools(&request.tool_choice.unwrap_or_default(), &mut tools)?;
+    if call.is_none() && options.shape.is_some() && !tools.is_empty() {
+        return Err(Error::field(
+            "response_format",
+            "it would rule out every call; set tool_choice, or send no tools",
+        ));
+    }
+    options.one_call = request.parallel_tool_calls == Some(false) || matches!(call, Some(Shape::Tool(_)));
+    options.shape = call.or(options.shape);
+    let mut variables = request.chat_template_kwargs.unwrap_or_default();
+    if let Some(effort) = request.reasoning_effort {
+        variables.entry("enable_thinking").or_insert((effort != "none").into());
+        if effort != "none" {
+            variables.entry("reasoning_effort").or_insert(effort.into());
+        }
+    }
+
+    let add_generation_prompt = request.add_generation_prompt != Some(false);
+    let conversation = Conversation { messages: request.messages, tools, variables, add_generation_prompt };
+    let (layout, n, stream) =
+        (Chat { logprobs: options.logprobs.is_some(), begun: false, calls: 0 }, options.n, options.stream);
+    let answers =
+        Answers::new(service.submit(model, Job::Chat(conversation, options), bytes).await?, layout, 1, n);
+    if stream { Ok(answers.stream(with_usage)) } else { answers.whole().await }
+}

@@ -1,0 +1,118 @@
+//! `/v1/completions`.
+
+use std::collections::BTreeMap;
+
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::body::{Body, parse};
+use super::generation::{Answers, Completion, Layout};
+use super::options::{Common, Texts, within};
+use crate::error::ErrorBody;
+use crate::protocol::{Delta, FinishReason, Job, Scored};
+use crate::{Error, Result, limits};
+
+/// OpenAI's default for this route.
+const MAX_TOKENS: usize = 16;
+
+#[derive(Deserialize, ToSchema)]
+struct TextRequest {
+    prompt: Texts,
+    /// Whether an answer begins with its prompt. With `logprobs`, the prompt's tokens are scored too.
+    echo: Option<bool>,
+    /// The number of alternatives to list for each token.
+    logprobs: Option<usize>,
+    #[serde(flatten)]
+    common: Common,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TextChoice {
+    index: usize,
+    text: String,
+    logprobs: Option<TextLogprobs>,
+    finish_reason: Option<FinishReason>,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+struct TextLogprobs {
+    /// A token that is not whole characters is `bytes:` and its bytes, each as `\xNN`.
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Vec<Option<BTreeMap<String, f32>>>,
+    /// The characters before each token.
+    text_offset: Vec<usize>,
+}
+
+#[derive(Clone)]
+struct Text {
+    logprobs: bool,
+    offset: usize,
+}
+
+fn spelling(bytes: Vec<u8>) -> String {
+    String::from_utf8(bytes).unwrap_or_else(|error| {
+        error.as_bytes().iter().fold("bytes:".into(), |text, byte| format!("{text}\\x{byte:02x}"))
+    })
+}
+
+impl Layout for Text {
+    type Whole = TextChoice;
+    type Part = TextChoice;
+    const ID_PREFIX: &'static str = "cmpl";
+    const OBJECTS: [&'static str; 2] = ["text_completion"; 2];
+
+    fn whole(&mut self, index: usize, all: Delta, reason: FinishReason) -> TextChoice {
+        self.part(index, all, Some(reason))
+    }
+
+    fn part(&mut self, index: usize, delta: Delta, finish_reason: Option<FinishReason>) -> TextChoice {
+        let mut all = TextLogprobs::default();
+        for Scored { bytes, logprob, top } in delta.scores {
+            all.text_offset.push(self.offset);
+            // Each character has one byte that does not continue another.
+            self.offset += bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+            // Two tokens may be spelled alike, and then the likelier stands.
+            let mut alternatives = BTreeMap::new();
+            for (bytes, logprob) in top.into_iter().chain(logprob.map(|logprob| (bytes.clone(), logprob))) {
+                alternatives.entry(spelling(bytes)).or_insert(logprob);
+            }
+            all.top_logprobs.push(logprob.map(|_| alternatives));
+            all.token_logprobs.push(logprob);
+            all.tokens.push(spelling(bytes));
+        }
+        TextChoice { index, text: delta.content, logprobs: self.logprobs.then_some(all), finish_reason }
+    }
+}
+
+/// Continues texts as they are. Without `max_tokens`, by 16 tokens.
+#[utoipa::path(post, path = "/v1/completions", tag = "inference", request_body = TextRequest, responses(
+    (status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
+        (Completion<TextChoice> = "application/json"), (Completion<TextChoice> = "text/event-stream"))),
+    (status = "default", description = "An error", body = ErrorBody)))]
+pub(super) async fn completions(State(service): Shared, Body { json, bytes }: Body) -> Result<Response> {
+    Common::check(&json)?;
+    let mut request: TextRequest = parse(&json)?;
+    let has_limit = json.get("max_tokens").or(json.get("max_completion_tokens")).is_some();
+    drop(json);
+    let (model, with_usage) = (request.common.model.take(), request.common.wants_usage());
+    let (prompts, mut options) = (request.prompt.inputs(), request.common.options()?);
+    if prompts.len() * options.n > limits::CHOICES {
+        return Err(Error::field(
+            "prompt",
+            format_args!("a request may ask for {} answers in all", limits::CHOICES),
+        ));
+    }
+    options.max_tokens = options.max_tokens.or((!has_limit).then_some(MAX_TOKENS));
+    options.logprobs = within("logprobs", request.logprobs, 0..=limits::TOP_LOGPROBS)?;
+    options.echo = request.echo == Some(true);
+
+    let layout = Text { logprobs: options.logprobs.is_some(), offset: 0 };
+    let (count, n, stream) = (prompts.len(), options.n, options.stream);
+    let answers =
+        Answers::new(service.submit(model, Job::Complete(prompts, options), bytes).await?, layout, count, n);
+    if stream { Ok(answers.stream(with_usage)) } else { answers.whole().await }
+}

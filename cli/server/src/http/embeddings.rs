@@ -1,0 +1,108 @@
+//! `/v1/embeddings`.
+
+use axum::Json;
+use axum::extract::State;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Shared;
+use super::body::{Body, parse};
+use super::options::{Texts, within};
+use crate::error::ErrorBody;
+use crate::protocol::{Event, Input, Job};
+use crate::{Error, Result, limits};
+
+#[derive(Deserialize, ToSchema)]
+struct EmbeddingRequest {
+    /// It may be left out while only one model is loaded.
+    model: Option<String>,
+    input: Texts,
+    encoding_format: Option<Format>,
+    /// Keeps this many of the first values, and scales them to unit length. It suits models trained for that.
+    dimensions: Option<usize>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Format {
+    Float,
+    Base64,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct Embeddings {
+    object: &'static str,
+    data: Vec<Embedding>,
+    model: String,
+    usage: EmbeddingUsage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embedding {
+    object: &'static str,
+    index: usize,
+    embedding: Vector,
+}
+
+/// Numbers, or their little-endian `f32` in base64.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Vector {
+    Floats(Vec<f32>),
+    Base64(String),
+}
+
+#[derive(Serialize, ToSchema)]
+struct EmbeddingUsage {
+    prompt_tokens: usize,
+    total_tokens: usize,
+}
+
+/// A vector of unit length for each input.
+#[utoipa::path(post, path = "/v1/embeddings", tag = "inference", request_body = EmbeddingRequest, responses(
+    (status = 200, description = "The vectors", body = Embeddings),
+    (status = "default", description = "An error", body = ErrorBody)))]
+pub(super) async fn embeddings(
+    State(service): Shared,
+    Body { json, bytes }: Body,
+) -> Result<Json<Embeddings>> {
+    let EmbeddingRequest { model, input, encoding_format, dimensions } = parse(&json)?;
+    drop(json);
+    let inputs = input.inputs();
+    let count = inputs.len();
+    if count > limits::EMBEDDINGS {
+        return Err(Error::field(
+            "input",
+            format_args!("it has {count} texts, and the limit is {}", limits::EMBEDDINGS),
+        ));
+    }
+    if inputs.iter().any(|input| matches!(input, Input::Text(text) if text.is_empty())) {
+        return Err(Error::field("input", "a text is empty"));
+    }
+
+    let mut job = service.submit(model, Job::Embed(inputs), bytes).await?;
+    let mut data = Vec::new();
+    while data.len() < count {
+        let Event::Embedding(index, mut values) = job.call.next().await? else { continue };
+        if let Some(kept) =
+            within("dimensions", dimensions, 1..=values.len())?.filter(|&kept| kept < values.len())
+        {
+            values.truncate(kept);
+            let length = values.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+            values.iter_mut().for_each(|value| *value /= length);
+        }
+        let embedding = match encoding_format {
+            Some(Format::Base64) => Vector::Base64(
+                STANDARD.encode(Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()))),
+            ),
+            Some(Format::Float) | None => Vector::Floats(values),
+        };
+        data.push(Embedding { object: "embedding", index, embedding });
+    }
+    job.call.complete();
+    data.sort_by_key(|embedding| embedding.index);
+    let usage = EmbeddingUsage { prompt_tokens: job.prompt_tokens, total_tokens: job.prompt_tokens };
+    Ok(Json(Embeddings { object: "list", data, model: job.model, usage }))
+}

@@ -1,0 +1,217 @@
+//! A job's way through the queue and a worker, and its answers as one document or as a stream of events.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::Json;
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use tokio::sync::OwnedSemaphorePermit;
+use utoipa::ToSchema;
+
+use super::Service;
+use crate::lifecycle::{Call, Visit};
+use crate::protocol::{Command, Delta, Ending, Event, FinishReason, Job};
+use crate::{Kind, Result};
+
+/// Proxies close a connection that is silent, as one is while its request waits.
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// A job that a worker has accepted. Dropping it ends the job and frees its place.
+pub(super) struct Accepted {
+    pub(super) call: Call,
+    pub(super) model: String,
+    pub(super) prompt_tokens: usize,
+    visit: Visit,
+    _place: OwnedSemaphorePermit,
+}
+
+impl Service {
+    /// `_bytes` is the body's share of memory, which is free once the worker has the job.
+    pub(super) async fn submit(
+        &self,
+        model: Option<String>,
+        job: Job,
+        _bytes: Option<OwnedSemaphorePermit>,
+    ) -> Result<Accepted> {
+        let full =
+            |_| Kind::QueueFull.because(format_args!("the queue is full at {} requests", self.max_queue));
+        let place = self.places.clone().try_acquire_owned().map_err(full)?;
+        let model = model.filter(|name| !name.is_empty());
+        let mut visit = self.models.visit(model.as_deref()).await?;
+        let (command, mut may_retry) = (Command::Infer(Box::new(job)), true);
+        loop {
+            let link = visit.worker().await?;
+            let _turn = link.intake.acquire().await;
+            if !visit.enter(&link) {
+                continue;
+            }
+            let mut call = link.call(&command)?;
+            match call.next().await {
+                Ok(Event::Accepted(prompt_tokens)) => {
+                    let model = model.unwrap_or_else(|| visit.model.name());
+                    return Ok(Accepted { call, model, prompt_tokens, visit, _place: place });
+                }
+                // The worker may have been dead already. If this job is what kills it, once more is enough.
+                Err(error) if error.kind == Kind::Unavailable && std::mem::take(&mut may_retry) => {}
+                Err(error) => return Err(error),
+                Ok(_) => return Err(Kind::Failed.because("the worker answered out of turn")),
+            }
+            visit.set_inside(false);
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+pub(super) struct Usage {
+    prompt_tokens: usize,
+    /// Without the token that ends a turn.
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Clone, Copy, Default, Serialize, ToSchema)]
+struct PromptDetails {
+    cached_tokens: usize,
+}
+
+/// The speeds of the answer that ended last, under llama.cpp's names.
+#[derive(Clone, Copy, Serialize, ToSchema)]
+pub(super) struct Timings {
+    prompt_ms: f64,
+    predicted_n: usize,
+    predicted_ms: f64,
+    /// Null until there are two tokens.
+    predicted_per_second: Option<f64>,
+}
+
+/// An answer, or a chunk of one.
+#[derive(Serialize, ToSchema)]
+pub(super) struct Completion<Choice> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+    choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Usage>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Timings>,
+}
+
+/// How one route lays out its choices. There is a value for each choice, which knows what has been sent of it.
+pub(super) trait Layout: Clone + Send + 'static {
+    type Whole: Serialize;
+    type Part: Serialize;
+    const ID_PREFIX: &'static str;
+    /// The `object` of a whole answer, and of a chunk.
+    const OBJECTS: [&'static str; 2];
+
+    fn whole(&mut self, index: usize, all: Delta, reason: FinishReason) -> Self::Whole;
+    fn part(&mut self, index: usize, delta: Delta, reason: Option<FinishReason>) -> Self::Part;
+}
+
+/// The answers to a job, as they come.
+pub(super) struct Answers<L> {
+    job: Accepted,
+    layouts: Vec<L>,
+    /// Answers to each prompt.
+    n: usize,
+    left: usize,
+    id: String,
+    created: u64,
+    usage: Usage,
+    timings: Option<Timings>,
+}
+
+impl<L: Layout> Answers<L> {
+    pub(super) fn new(job: Accepted, layout: L, prompts: usize, n: usize) -> Self {
+        let id = format!("{}-{:032x}", L::ID_PREFIX, fastrand::u128(..));
+        let usage =
+            Usage { prompt_tokens: job.prompt_tokens, total_tokens: job.prompt_tokens, ..Usage::default() };
+        let (left, created) = (prompts * n, crate::now());
+        Self { job, layouts: vec![layout; left], n, left, id, created, usage, timings: None }
+    }
+
+    /// More of one answer, or its end. `None` once all have ended.
+    async fn next(&mut self) -> Result<Option<(usize, Delta, Option<FinishReason>)>> {
+        while self.left > 0 {
+            match self.job.call.next().await? {
+                Event::Delta(index, delta) => return Ok(Some((index, delta, None))),
+                Event::Finished(index, ending) => {
+                    self.count(index, &ending);
+                    return Ok(Some((index, Delta::default(), Some(ending.reason))));
+                }
+                _ => {}
+            }
+        }
+        self.job.call.complete();
+        Ok(None)
+    }
+
+    fn count(&mut self, index: usize, ending: &Ending) {
+        self.left -= 1;
+        self.job.visit.model.meter.finished(ending);
+        self.usage.completion_tokens += ending.tokens;
+        self.usage.total_tokens += ending.tokens;
+        if index.is_multiple_of(self.n) {
+            self.usage.prompt_tokens_details.cached_tokens += ending.cached;
+        }
+        // The first token came with the prompt, and the one that ended the turn took a step too.
+        let steps = ending.tokens.saturating_sub(usize::from(ending.reason == FinishReason::Length));
+        self.timings = Some(Timings {
+            prompt_ms: ending.prompt_seconds * 1e3,
+            predicted_n: ending.tokens,
+            predicted_ms: ending.generate_seconds * 1e3,
+            predicted_per_second: (ending.tokens > 1).then(|| steps as f64 / ending.generate_seconds),
+        });
+    }
+
+    fn completion<C>(&self, object: &'static str, choices: Vec<C>, usage: bool) -> Completion<C> {
+        let (id, created, model) = (self.id.clone(), self.created, self.job.model.clone());
+        let (usage, timings) = (usage.then_some(self.usage), self.timings.filter(|_| self.left == 0));
+        Completion { id, object, created, model, choices, usage, timings }
+    }
+
+    pub(super) async fn whole(mut self) -> Result<Response> {
+        let mut all: Vec<_> = self.layouts.iter().map(|_| (Delta::default(), FinishReason::Stop)).collect();
+        while let Some((index, delta, reason)) = self.next().await? {
+            all[index].0.append(delta);
+            all[index].1 = reason.unwrap_or(all[index].1);
+        }
+        let each = all.into_iter().zip(&mut self.layouts).enumerate();
+        let choices =
+            each.map(|(index, ((delta, reason), layout))| layout.whole(index, delta, reason)).collect();
+        Ok(Json(self.completion(L::OBJECTS[0], choices, true)).into_response())
+    }
+
+    /// A failure on the way is an event with an `error`, and then the stream ends without `[DONE]`.
+    pub(super) fn stream(self, with_usage: bool) -> Response {
+        let steps = stream::unfold(Some(self), move |answers| async move {
+            let mut answers = answers?;
+            Some(match answers.next().await {
+                Ok(Some((index, delta, reason))) => {
+                    let part = answers.layouts[index].part(index, delta, reason);
+                    (vec![event(answers.completion(L::OBJECTS[1], vec![part], false))], Some(answers))
+                }
+                Ok(None) => {
+                    let usage =
+                        with_usage.then(|| event(answers.completion::<()>(L::OBJECTS[1], Vec::new(), true)));
+                    (usage.into_iter().chain([sse::Event::default().data("[DONE]")]).collect(), None)
+                }
+                Err(error) => (vec![event(error.body())], None),
+            })
+        });
+        let events = steps.flat_map(stream::iter).map(Ok::<_, Infallible>);
+        // The header asks nginx not to gather the events.
+        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
+            .into_response()
+    }
+}
+
+fn event(json: impl Serialize) -> sse::Event {
+    sse::Event::default().data(serde_json::to_string(&json).unwrap_or_default())
+}

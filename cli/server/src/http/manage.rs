@@ -1,0 +1,245 @@
+//! `/api`: loading, unloading, and what a page needs to offer both.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use plimsoll_placement::{Settings, SettingsError};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use utoipa::openapi::{RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use super::body::{Body, parse};
+use super::{Service, Shared};
+use crate::error::ErrorBody;
+use crate::lifecycle::{LoadStatus, ModelStatus, Order, Outcome};
+use crate::plan::fields;
+use crate::protocol::Command;
+use crate::{Kind, Result, Source};
+
+/// Placement fields that name another model.
+const COMPANIONS: [&str; 2] = ["draft_model", "mmproj"];
+
+pub(super) fn routes() -> OpenApiRouter<Arc<Service>> {
+    OpenApiRouter::new()
+        .routes(routes!(validate))
+        .routes(routes!(load))
+        .routes(routes!(cancel))
+        .routes(routes!(unload))
+        .routes(routes!(status))
+        .routes(routes!(system))
+        .routes(routes!(catalog))
+        .routes(routes!(inspect))
+}
+
+/// The fields of a load that are not placement.
+#[derive(Deserialize)]
+struct LoadRequest {
+    model: String,
+    remember: Option<bool>,
+    replace: Option<String>,
+}
+
+impl ToSchema for LoadRequest {}
+
+/// The placement fields are taken from [`Settings`], so none can be missing here.
+impl PartialSchema for LoadRequest {
+    fn schema() -> RefOr<Schema> {
+        let of = |kind: &str| json!({ "type": [kind, "null"] });
+        let one_of = |words: &[&str]| {
+            let words: Vec<Value> = words.iter().map(|&word| word.into()).chain([Value::Null]).collect();
+            json!({ "type": ["string", "null"], "enum": words })
+        };
+        let list = |items: Value| json!({ "type": ["array", "null"], "items": items });
+        let takes = |name: &str, sample: Value| Settings::deserialize(json!({ name: sample })).is_ok();
+        let mut properties = fields(&Settings::default());
+        for (name, schema) in &mut properties {
+            *schema = match name.as_str() {
+                "gpu_memory_mode" => one_of(&["auto", "manual"]),
+                "cache_type_k" | "cache_type_v" => one_of(&["f16", "q8_0", "q4_0", "f32"]),
+                "host_memory" => one_of(&["auto", "pinned", "resident"]),
+                "stream_experts" => one_of(&["auto", "on", "off"]),
+                "override_tensor" => {
+                    json!({ "type": ["array", "string", "null"], "items": { "type": "string" } })
+                }
+                "budgets" => {
+                    json!({ "type": ["object", "null"], "additionalProperties": { "type": "integer" } })
+                }
+                _ if takes(name, json!(["a", 1])) => list(json!({ "type": ["string", "integer"] })),
+                _ if takes(name, json!([0.5])) => list(json!({ "type": "number" })),
+                _ if takes(name, json!(true)) => of("boolean"),
+                _ if takes(name, json!(0.5)) => of("number"),
+                _ if takes(name, json!(1)) => of("integer"),
+                _ => of("string"),
+            };
+        }
+        let own = [
+            ("model", json!("string"), "A file, a folder of safetensors, or owner/repo[:QUANT]."),
+            (
+                "remember",
+                json!(["boolean", "null"]),
+                "False neither reads nor keeps settings, and forgets them.",
+            ),
+            ("replace", json!(["string", "null"]), "A loaded model to unload for this one."),
+        ];
+        properties.extend(
+            own.map(|(name, kind, about)| (name.into(), json!({ "type": kind, "description": about }))),
+        );
+        let schema = json!({ "type": "object", "required": ["model"], "properties": properties });
+        serde_json::from_value(schema).unwrap_or_else(|_| Schema::default().into())
+    }
+}
+
+/// A model, by the string that loads it.
+#[derive(Deserialize, ToSchema)]
+struct Named {
+    model: String,
+}
+
+impl Service {
+    fn source(&self, name: &str) -> Result<Source> {
+        self.models.first(name).map_or_else(|| self.shelf.resolve("model", name), Ok)
+    }
+
+    fn order(&self, mut json: Value) -> Result<Order> {
+        let LoadRequest { model, remember, replace } = parse(&json)?;
+        let known = fields(&Settings::default());
+        for (name, value) in json.as_object_mut().into_iter().flatten() {
+            let is_own =
+                known.contains_key(name) || ["model", "remember", "replace"].contains(&name.as_str());
+            match (name.as_str(), &*value) {
+                // Auto is a choice, which shadows a number that was remembered.
+                ("gpu_layers", Value::Null) => *value = (-1).into(),
+                ("gpu_layers", Value::String(word)) if word == "auto" => *value = (-1).into(),
+                ("gpu_layers", Value::String(word)) if word == "all" => *value = i32::MAX.into(),
+                (_, Value::Null | Value::Bool(false)) => {}
+                _ if !is_own => return Err(SettingsError::UnknownFlag(name.clone()).into()),
+                (field, Value::String(other)) if COMPANIONS.contains(&field) => {
+                    *value = self.shelf.resolve(field, other)?.name.into();
+                }
+                _ => {}
+            }
+        }
+        let (source, settings) = (self.source(&model)?, parse(&json)?);
+        Ok(Order {
+            name: model,
+            source,
+            settings,
+            remember: remember.unwrap_or(true),
+            replace,
+            is_first: false,
+        })
+    }
+}
+
+/// What a load would do now. Nothing is changed, and a plan that does not fit is still a 200.
+#[utoipa::path(post, path = "/api/validate", tag = "models", request_body = LoadRequest, responses(
+    (status = 200, description = "The verdict", body = Outcome),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn validate(State(service): Shared, body: Body) -> Result<Json<Outcome>> {
+    Ok(Json(service.models.validate(&service.order(body.json)?).await?))
+}
+
+/// Loads a model, or changes one that is loaded. It answers when that is done.
+#[utoipa::path(post, path = "/api/load", tag = "models", request_body = LoadRequest, responses(
+    (status = 200, description = "What was done", body = Outcome),
+    (status = 409, description = "Refused, with the plan and its remedies; or cancelled", body = ErrorBody),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn load(State(service): Shared, body: Body) -> Result<Json<Outcome>> {
+    Ok(Json(service.models.load(service.order(body.json)?).await?))
+}
+
+#[derive(Deserialize, ToSchema)]
+struct CancelRequest {
+    /// Without it, every load is cancelled.
+    model: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cancelled {
+    /// How many loads were under way.
+    cancelled: usize,
+}
+
+/// Cancels a load. It answers when whatever the load had stopped is back.
+#[utoipa::path(post, path = "/api/cancel", tag = "models", request_body = CancelRequest, responses(
+    (status = 200, description = "It is undone", body = Cancelled),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn cancel(State(service): Shared, body: Body) -> Result<Json<Cancelled>> {
+    let CancelRequest { model } = parse(&body.json)?;
+    Ok(Json(Cancelled { cancelled: service.models.cancel(model.as_deref()).await }))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Unloaded {
+    /// `unloaded`.
+    action: &'static str,
+    model: String,
+}
+
+/// Unloads a model once its running requests have finished. It answers when the memory is free.
+#[utoipa::path(post, path = "/api/unload", tag = "models", request_body = Named, responses(
+    (status = 200, description = "It has gone", body = Unloaded),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn unload(State(service): Shared, body: Body) -> Result<Json<Unloaded>> {
+    let Named { model } = parse(&body.json)?;
+    // A client that hangs up must not leave the model half stopped.
+    let task = tokio::spawn(async move { service.models.unload(&model).await.map(|()| model) });
+    let model = task.await.map_err(|error| Kind::Failed.because(error))??;
+    Ok(Json(Unloaded { action: "unloaded", model }))
+}
+
+#[derive(Serialize, ToSchema)]
+struct Status {
+    models: Vec<ModelStatus>,
+    loading: Vec<LoadStatus>,
+}
+
+/// The models that are loaded, and the progress of loads.
+#[utoipa::path(get, path = "/api/status", tag = "models", responses(
+    (status = 200, description = "The models and the loads", body = Status),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn status(State(service): Shared) -> Json<Status> {
+    let models = service.models.all().iter().map(|model| model.status()).collect();
+    Json(Status { models, loading: service.models.loads() })
+}
+
+/// `plimsoll devices --json` as of now. Each device also has `use`: `models`, `others`, `held` and `free`.
+#[utoipa::path(get, path = "/api/system", tag = "models", responses(
+    (status = 200, description = "Plugins, devices and holds", body = Object),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn system(State(service): Shared) -> Result<Json<Value>> {
+    Ok(Json(service.models.ask(&Command::System(service.models.residents())).await?))
+}
+
+/// The models on this machine: in `--models-dir`, in the hub's cache, and converted.
+#[utoipa::path(get, path = "/api/models", tag = "models", responses(
+    (status = 200, description = "`models`, and whether the server `downloads` others", body = Object),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn catalog(State(service): Shared) -> Result<Json<Value>> {
+    let mut catalog = service.models.ask(&Command::Catalog(service.shelf.folders.clone())).await?;
+    let is_allowed = |entry: &Value| {
+        entry["source"] == "hub"
+            || entry["model"].as_str().is_some_and(|path| service.shelf.allows(path.as_ref()))
+    };
+    catalog["models"].as_array_mut().into_iter().for_each(|models| models.retain(is_allowed));
+    catalog["downloads"] = (!service.shelf.is_confined).into();
+    Ok(Json(catalog))
+}
+
+/// What a model's header says, and what is remembered for it. Nothing is downloaded.
+#[utoipa::path(post, path = "/api/inspect", tag = "models", request_body = Named, responses(
+    (status = 200, description = "The summary", body = Object),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn inspect(State(service): Shared, body: Body) -> Result<Json<Value>> {
+    let Named { model } = parse(&body.json)?;
+    let mut summary = service.models.ask(&Command::Inspect(service.source(&model)?)).await?;
+    let origin =
+        summary.as_object_mut().and_then(|summary| summary.shift_remove("origin")).unwrap_or_default();
+    let loaded = service.models.all().into_iter().find(|loaded| origin == *loaded.origin);
+    summary["loaded_as"] = loaded.map(|loaded| loaded.name()).into();
+    Ok(Json(summary))
+}

@@ -1,0 +1,186 @@
+//! The routes. Each is declared once, and that declaration is also its entry in `/openapi.json`.
+
+mod access;
+mod body;
+mod chat;
+mod completions;
+mod embeddings;
+mod generation;
+mod manage;
+mod options;
+mod shelf;
+
+use std::sync::{Arc, Mutex};
+
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::{Extension, Json, Router, middleware};
+use serde::Serialize;
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+use utoipa::{OpenApi, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
+
+use crate::error::ErrorBody;
+use crate::lifecycle::{Model, Models};
+use crate::{Config, Error, Kind, Result, limits, lock, metrics, page};
+use access::Access;
+use shelf::Shelf;
+
+/// What every route shares.
+pub(crate) struct Service {
+    pub(crate) models: Arc<Models>,
+    access: Access,
+    shelf: Shelf,
+    /// A permit for each request for inference that may be in the server, and one for each byte of their bodies.
+    places: Arc<Semaphore>,
+    bytes: Arc<Semaphore>,
+    max_queue: usize,
+    health: Mutex<Health>,
+}
+
+type Shared = State<Arc<Service>>;
+
+/// Whether the server is ready.
+#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
+#[serde(tag = "status", rename_all = "lowercase")]
+pub(crate) enum Health {
+    Ok,
+    /// The model on its command line is not loaded yet.
+    Loading,
+}
+
+impl Service {
+    /// `is_exposed` says that other machines can reach it.
+    pub(crate) fn new(config: &Config, is_exposed: bool) -> Result<Self> {
+        Ok(Self {
+            models: Models::new(config.flags.clone(), is_exposed, config.drain),
+            access: Access::new(config, is_exposed)?,
+            shelf: Shelf::new(&config.model_folders, is_exposed)?,
+            places: Arc::new(Semaphore::new(config.max_queue.min(Semaphore::MAX_PERMITS))),
+            bytes: Arc::new(Semaphore::new(limits::QUEUED_BYTES)),
+            max_queue: config.max_queue,
+            health: Mutex::new(Health::Loading),
+        })
+    }
+
+    pub(crate) fn set_health(&self, health: Health) {
+        *lock(&self.health) = health;
+    }
+}
+
+#[derive(OpenApi)]
+#[openapi(info(
+    title = "plimsoll",
+    description = "OpenAI's API, and the loading of models within their budgets."
+))]
+struct Api;
+
+pub(crate) fn router(service: Arc<Service>) -> Router {
+    let keyed = OpenApiRouter::new()
+        .routes(routes!(chat::chat))
+        .routes(routes!(completions::completions))
+        .routes(routes!(embeddings::embeddings))
+        .routes(routes!(list_models))
+        .routes(routes!(get_model))
+        .routes(routes!(scrape))
+        .merge(manage::routes())
+        .route_layer(middleware::from_fn_with_state(service.clone(), access::check_key));
+    let open = OpenApiRouter::with_openapi(Api::openapi()).routes(routes!(health)).routes(routes!(schema));
+    let (router, mut api) = open.merge(page::routes()).merge(keyed).split_for_parts();
+
+    let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
+    api.components.get_or_insert_default().add_security_scheme("key", bearer);
+    api.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
+    // The router marks a parameter that may hold slashes with a star, which is not part of its name.
+    api.paths.paths =
+        api.paths.paths.into_iter().map(|(path, item)| (path.replace("{*", "{"), item)).collect();
+
+    let no_route = |request: Request| async move {
+        Kind::NotFound
+            .because(format_args!("there is no route {:?}; see /openapi.json", request.uri().path()))
+    };
+    let no_method = |request: Request| async move {
+        Kind::Method.because(format_args!("{} does not take {}", request.uri().path(), request.method()))
+    };
+    router
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_method)
+        .layer(Extension(Arc::new(serde_json::to_value(api).unwrap_or_default())))
+        .layer(middleware::from_fn_with_state(service.clone(), access::check_caller))
+        .with_state(service)
+}
+
+/// Whether the server is up.
+#[utoipa::path(get, path = "/health", tag = "service", security(()), responses(
+    (status = 200, description = "It is", body = Health),
+    (status = 503, description = "The model on its command line is still loading", body = Health)))]
+async fn health(State(service): Shared) -> impl IntoResponse {
+    let health = *lock(&service.health);
+    (if health == Health::Ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(health))
+}
+
+/// This document.
+#[utoipa::path(get, path = "/openapi.json", tag = "service", security(()),
+    responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+async fn schema(Extension(document): Extension<Arc<Value>>) -> Json<Value> {
+    Json(Value::clone(&document))
+}
+
+/// Queue depth, KV use and token rates, for Prometheus.
+#[utoipa::path(get, path = "/metrics", tag = "service", responses(
+    (status = 200, description = "The text format", content_type = "text/plain", body = String),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn scrape(State(service): Shared) -> impl IntoResponse {
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
+        metrics::render(&service.models.all()),
+    )
+}
+
+#[derive(Serialize, ToSchema)]
+struct ModelCard {
+    /// The string that was given to load it.
+    id: String,
+    object: &'static str,
+    created: u64,
+    owned_by: &'static str,
+    /// Its context.
+    max_model_len: u64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ModelList {
+    object: &'static str,
+    data: Vec<ModelCard>,
+}
+
+fn card(model: &Model, id: String) -> ModelCard {
+    let max_model_len = model.facts().plan.context();
+    ModelCard { id, object: "model", created: model.created, owned_by: "plimsoll", max_model_len }
+}
+
+/// The models that are loaded.
+#[utoipa::path(get, path = "/v1/models", tag = "inference", responses(
+    (status = 200, description = "The models", body = ModelList),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn list_models(State(service): Shared) -> Json<ModelList> {
+    let data = service.models.all().iter().map(|model| card(model, model.name())).collect();
+    Json(ModelList { object: "list", data })
+}
+
+/// One model that is loaded.
+#[utoipa::path(get, path = "/v1/models/{*model}", tag = "inference",
+    params(("model" = String, Path, description = "The string that was given to load it")), responses(
+    (status = 200, description = "The model", body = ModelCard),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn get_model(
+    State(service): Shared,
+    name: std::result::Result<Path<String>, axum::extract::rejection::PathRejection>,
+) -> Result<Json<ModelCard>> {
+    let Path(name) = name.map_err(|error| Error::field("model", error))?;
+    Ok(Json(card(&*service.models.find(Some(&name))?, name)))
+}

@@ -1,0 +1,239 @@
+//! The fields that chat and text completions share, and those that neither supports.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+use crate::protocol::{Input, Options, Shape};
+use crate::{Error, Result, limits};
+
+/// Fields of OpenAI's API and of other servers that would change the answer, each with the JSON of the values at
+/// which it would not. Null and what is empty always pass, and so does any field that is not known at all.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    ("audio", &[]),
+    ("modalities", &[r#"["text"]"#]),
+    ("web_search_options", &[]),
+    ("verbosity", &[r#""medium""#]),
+    ("functions", &[]),
+    ("function_call", &[r#""none""#]),
+    ("suffix", &[]),
+    ("grammar", &[]),
+    ("json_schema", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("structured_outputs", &[]),
+    ("typical_p", &["1"]),
+    ("tfs_z", &["1"]),
+    ("top_a", &["0"]),
+    ("top_n_sigma", &["-1", "0"]),
+    ("mirostat", &["0"]),
+    ("dry_multiplier", &["0"]),
+    ("xtc_probability", &["0"]),
+    ("dynatemp_range", &["0"]),
+    ("samplers", &[]),
+    ("lora", &[]),
+    ("min_tokens", &["0"]),
+    ("length_penalty", &["1"]),
+    ("use_beam_search", &["false"]),
+    ("stop_token_ids", &[]),
+    ("allowed_token_ids", &[]),
+    ("bad_words", &[]),
+    ("include_stop_str_in_output", &["false"]),
+    ("skip_special_tokens", &["true"]),
+    ("truncate_prompt_tokens", &[]),
+    ("prompt_logprobs", &[]),
+    ("continue_final_message", &["false"]),
+    ("chat_template", &[]),
+    ("documents", &[]),
+];
+
+/// Fields for sampling and for the form of the answer.
+#[derive(Deserialize, ToSchema)]
+pub(super) struct Common {
+    /// The string that was given to load it. It may be left out while only one model is loaded.
+    pub(super) model: Option<String>,
+    /// Whether to send the answer as server-sent events, as it is written.
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    /// Answers to each prompt.
+    n: Option<usize>,
+    /// Only the value of `n` is supported.
+    best_of: Option<usize>,
+    /// The most tokens in an answer. Without it, or at -1, the context is the limit.
+    max_tokens: Option<i64>,
+    /// The same, and it wins.
+    max_completion_tokens: Option<i64>,
+    stop: Option<Stop>,
+    seed: Option<i64>,
+    /// 0.8 by default; 0 always takes the likeliest token.
+    temperature: Option<f32>,
+    /// 0.95 by default.
+    top_p: Option<f32>,
+    /// 40 by default; 0 or -1 keeps all.
+    top_k: Option<i64>,
+    /// 0.05 by default.
+    min_p: Option<f32>,
+    presence_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    /// Also `repetition_penalty`.
+    #[serde(alias = "repetition_penalty")]
+    repeat_penalty: Option<f32>,
+    /// How many of the answer's last tokens the penalties look at; all by default.
+    repeat_last_n: Option<i64>,
+    /// What to add to the logits of these token ids, from -100 to 100.
+    logit_bias: Option<BTreeMap<String, f32>>,
+    response_format: Option<ResponseFormat>,
+    /// Whether to write on past the token that ends a turn.
+    ignore_eos: Option<bool>,
+    /// False computes the whole prompt, even if its start is cached.
+    cache_prompt: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct StreamOptions {
+    /// Whether a last chunk, without choices, has the usage.
+    include_usage: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum ResponseFormat {
+    Text,
+    JsonObject { schema: Option<Value> },
+    JsonSchema { json_schema: NamedSchema },
+}
+
+#[derive(Deserialize, ToSchema)]
+struct NamedSchema {
+    schema: Option<Value>,
+}
+
+/// One text or several, each as a string or as token ids.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+pub(super) enum Texts {
+    Text(String),
+    Tokens(Vec<u32>),
+    ManyTexts(Vec<String>),
+    ManyTokens(Vec<Vec<u32>>),
+}
+
+impl Texts {
+    pub(super) fn inputs(self) -> Vec<Input> {
+        match self {
+            Self::Text(text) => vec![Input::Text(text)],
+            Self::Tokens(tokens) => vec![Input::Tokens(tokens)],
+            Self::ManyTexts(texts) => texts.into_iter().map(Input::Text).collect(),
+            Self::ManyTokens(lists) => lists.into_iter().map(Input::Tokens).collect(),
+        }
+    }
+}
+
+pub(super) fn within<T: PartialOrd + Display>(
+    field: &str,
+    value: Option<T>,
+    range: RangeInclusive<T>,
+) -> Result<Option<T>> {
+    match value {
+        Some(value) if !range.contains(&value) => Err(Error::field(
+            field,
+            format_args!("expected {} to {}, not {value}", range.start(), range.end()),
+        )),
+        value => Ok(value),
+    }
+}
+
+fn check_supported(json: &Value) -> Result {
+    let is_harmless = |value: &Value, harmless: &[&str]| match value {
+        Value::Null => true,
+        Value::String(text) if text.is_empty() => true,
+        Value::Array(items) if items.is_empty() => true,
+        Value::Number(number) => harmless.iter().any(|own| own.parse().ok() == number.as_f64()),
+        other => harmless.contains(&other.to_string().as_str()),
+    };
+    match UNSUPPORTED.iter().find(|(name, harmless)| !is_harmless(&json[name], harmless)) {
+        Some((name @ ("functions" | "function_call"), _)) => {
+            Err(Error::field(name, "it is not supported; use tools and tool_choice"))
+        }
+        Some((name, _)) => Err(Error::field(name, "it is not supported")),
+        None => Ok(()),
+    }
+}
+
+impl Common {
+    /// It is read apart from the request that holds it, where an error would not name its field.
+    pub(super) fn check(json: &Value) -> Result {
+        super::body::parse::<Self>(json).and_then(|_| check_supported(json))
+    }
+
+    pub(super) fn wants_usage(&self) -> bool {
+        self.stream_options.as_ref().is_some_and(|options| options.include_usage == Some(true))
+    }
+
+    pub(super) fn options(self) -> Result<Options> {
+        let count = |field, value| Ok::<_, Error>(within(field, value, -1..=i64::MAX)?.map(usize::try_from));
+        let n = within("n", self.n, 1..=limits::CHOICES)?.unwrap_or(1);
+        if self.best_of.is_some_and(|best_of| best_of != n) {
+            return Err(Error::field("best_of", "it is not supported, unless it is the same as n"));
+        }
+        let mut stop = match self.stop {
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Many(stops)) => stops,
+            None => Vec::new(),
+        };
+        stop.retain(|stop| !stop.is_empty());
+        if stop.len() > limits::STOPS || stop.iter().any(|stop| stop.len() > limits::STOP_BYTES) {
+            let (most, bytes) = (limits::STOPS, limits::STOP_BYTES);
+            return Err(Error::field("stop", format_args!("the limit is {most} strings of {bytes} bytes")));
+        }
+        if self.logit_bias.as_ref().is_some_and(|biases| biases.len() > limits::BIASES) {
+            return Err(Error::field("logit_bias", format_args!("the limit is {} tokens", limits::BIASES)));
+        }
+        let bias = |(token, bias): (String, f32)| {
+            let wrong = |_| Error::field("logit_bias", "each key must be a token id");
+            Ok((
+                token.parse().map_err(wrong)?,
+                within("logit_bias", Some(bias), -100.0..=100.0)?.unwrap_or(bias),
+            ))
+        };
+        let schema = match self.response_format {
+            None | Some(ResponseFormat::Text) => None,
+            Some(ResponseFormat::JsonObject { schema }) => Some(schema),
+            Some(ResponseFormat::JsonSchema { json_schema }) => Some(json_schema.schema),
+        };
+        let newer = count("max_completion_tokens", self.max_completion_tokens)?;
+        Ok(Options {
+            n,
+            max_tokens: newer.or(count("max_tokens", self.max_tokens)?).and_then(|count| count.ok()),
+            stop,
+            stream: self.stream == Some(true),
+            shape: schema.map(|schema| schema.map_or(Shape::JsonObject, Shape::JsonSchema)),
+            ignore_eos: self.ignore_eos == Some(true),
+            cache_prompt: self.cache_prompt != Some(false),
+            seed: self.seed.filter(|&seed| seed != -1).map(i64::cast_unsigned),
+            temperature: within("temperature", self.temperature, 0.0..=1e3)?,
+            top_k: count("top_k", self.top_k)?.map(|count| count.unwrap_or(0)),
+            top_p: within("top_p", self.top_p, 0.0..=1.0)?,
+            min_p: within("min_p", self.min_p, 0.0..=1.0)?,
+            repeat_penalty: within("repeat_penalty", self.repeat_penalty, 1e-3..=1e3)?,
+            presence_penalty: within("presence_penalty", self.presence_penalty, -2.0..=2.0)?,
+            frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?,
+            penalty_window: count("repeat_last_n", self.repeat_last_n)?.and_then(|count| count.ok()),
+            logit_bias: self.logit_bias.into_iter().flatten().map(bias).collect::<Result<_>>()?,
+            ..Options::default()
+        })
+    }
+}

@@ -1,0 +1,64 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod config;
+mod error;
+mod http;
+mod library;
+mod lifecycle;
+mod metrics;
+mod page;
+mod plan;
+mod protocol;
+mod remembered;
+mod server;
+mod worker;
+
+pub use config::Config;
+pub use error::{Error, Kind};
+pub use library::{Found, Library, Source};
+pub use server::serve;
+pub use worker::work;
+
+/// The argument with which the server starts this program again, to make it call [`work`].
+pub const WORKER_COMMAND: &str = "worker";
+
+/// What the server accepts.
+pub mod limits {
+    /// Bytes in a request's body.
+    pub const BODY_BYTES: usize = 32 << 20;
+    /// Bytes in the bodies of all requests that wait to be read by a worker.
+    pub const QUEUED_BYTES: usize = 256 << 20;
+    /// Answers to one request: its prompts times its `n`.
+    pub const CHOICES: usize = 128;
+    /// Inputs in one request for embeddings.
+    pub const EMBEDDINGS: usize = 2048;
+    /// Alternatives for each token, with their log probabilities.
+    pub const TOP_LOGPROBS: usize = 20;
+    /// Tokens in a `logit_bias`.
+    pub const BIASES: usize = 1024;
+    /// Stop strings in one request.
+    pub const STOPS: usize = 64;
+    /// Bytes in one stop string.
+    pub const STOP_BYTES: usize = 1024;
+    /// Loads that are under way or wait for their turn.
+    pub const LOADS: usize = 64;
+}
+
+type Result<T = ()> = std::result::Result<T, Error>;
+
+/// Writes a line to stderr. Control characters, by which a name could forge a line or drive a terminal, are replaced.
+fn log(line: impl std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "{}", line.to_string().replace(char::is_control, "\u{fffd}"));
+}
+
+/// No lock here guards anything that a panic could leave half changed.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Seconds since 1970.
+fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

@@ -1,0 +1,201 @@
+//! The server's end of a worker process.
+
+use std::collections::HashMap;
+use std::process::Stdio;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, ChildStdout};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{Notify, Semaphore, watch};
+
+use crate::metrics::Meter;
+use crate::protocol::{Command, Event, Line, Progress};
+use crate::{Error, Kind, Result, WORKER_COMMAND, lock};
+
+/// Jobs that a worker holds as text at one time. The rest wait in the server, outside the worker's reserve.
+const INTAKE: usize = 2;
+/// How long a worker that has closed its pipe gets to exit by itself, so that its own status can be reported.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A worker. Dropping this ends it.
+pub(crate) struct Link {
+    pub(crate) process: u32,
+    pub(crate) intake: Semaphore,
+    commands: UnboundedSender<Vec<u8>>,
+    shared: Arc<Shared>,
+    calls: AtomicU64,
+}
+
+struct Shared {
+    /// `None` once the worker can answer no more.
+    listeners: Mutex<Option<HashMap<u64, UnboundedSender<Event>>>>,
+    kill: Notify,
+    /// How it ended, once its memory is free again.
+    ended: watch::Sender<Option<String>>,
+}
+
+/// A command that is being carried out. Dropping it cancels a job.
+pub(crate) struct Call {
+    link: Arc<Link>,
+    number: u64,
+    events: UnboundedReceiver<Event>,
+    is_job: bool,
+}
+
+impl Link {
+    /// Starts this program again as a worker. If it is `offline`, it uses only the hub's cache.
+    pub(crate) fn start(offline: bool, meter: Option<Arc<Meter>>) -> Result<Arc<Self>> {
+        let failed = |error| Kind::Failed.because(format_args!("a worker cannot be started: {error}"));
+        let program = std::env::current_exe().map_err(failed)?;
+        // That name still leads to this program after an upgrade has replaced its file.
+        let running = std::path::Path::new("/proc/self/exe");
+        let mut command = tokio::process::Command::new(if running.exists() { running } else { &program });
+        // In a group of its own, it outlasts a Ctrl-C for as long as the server drains.
+        command.arg0(&program).arg(WORKER_COMMAND).process_group(0).kill_on_drop(true);
+        command.envs(offline.then_some(("HF_HUB_OFFLINE", "1"))).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().map_err(failed)?;
+        let (Some(process), Some(stdin), Some(stdout)) =
+            (child.id(), child.stdin.take(), child.stdout.take())
+        else {
+            return Err(failed(std::io::ErrorKind::BrokenPipe.into()));
+        };
+        let listeners = Mutex::new(Some(HashMap::new()));
+        let shared = Arc::new(Shared { listeners, kill: Notify::new(), ended: watch::Sender::new(None) });
+        let (commands, unsent) = unbounded_channel();
+        tokio::spawn(write(stdin, unsent));
+        tokio::spawn(read(child, stdout, shared.clone(), meter));
+        Ok(Arc::new(Self {
+            process,
+            intake: Semaphore::new(INTAKE),
+            commands,
+            shared,
+            calls: AtomicU64::new(1),
+        }))
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        lock(&self.shared.listeners).is_some()
+    }
+
+    /// Waits until the process has ended, and says how it did. This does not keep it alive.
+    pub(crate) fn ended(&self) -> impl Future<Output = String> + use<> {
+        let mut ended = self.shared.ended.subscribe();
+        async move { ended.wait_for(Option::is_some).await.ok().and_then(|how| how.clone()).unwrap_or_default() }
+    }
+
+    /// Ends the process, and waits until its memory and its holds are free.
+    pub(crate) async fn stop(&self) {
+        self.shared.kill.notify_one();
+        self.ended().await;
+    }
+
+    pub(crate) fn call(self: &Arc<Self>, command: &Command) -> Result<Call> {
+        let (number, (listener, events)) = (self.calls.fetch_add(1, Ordering::Relaxed), unbounded_channel());
+        self.send(number, command)?;
+        if let Some(listeners) = lock(&self.shared.listeners).as_mut() {
+            listeners.insert(number, listener);
+        }
+        Ok(Call { link: self.clone(), number, events, is_job: matches!(command, Command::Infer(_)) })
+    }
+
+    /// Carries out a command that has one answer.
+    pub(crate) async fn ask<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        command: &Command,
+        progress: impl Fn(Progress),
+    ) -> Result<T> {
+        let mut call = self.call(command)?;
+        loop {
+            match call.next().await? {
+                Event::Done(answer) => {
+                    return T::deserialize(answer).map_err(|error| Kind::Failed.because(error));
+                }
+                Event::Progress(report) => progress(report),
+                _ => {}
+            }
+        }
+    }
+
+    fn send(&self, number: u64, command: &Command) -> Result {
+        let mut line =
+            serde_json::to_vec(&(number, command)).map_err(|error| Kind::Invalid.because(error))?;
+        line.push(b'\n');
+        // If the worker has gone, its listeners hear of it from the reader.
+        let _ = self.commands.send(line);
+        Ok(())
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.shared.kill.notify_one();
+    }
+}
+
+impl Call {
+    /// The next event. A failure, and the worker's end, are errors.
+    pub(crate) async fn next(&mut self) -> Result<Event> {
+        match self.events.recv().await {
+            Some(Event::Failed(error)) => Err(error),
+            Some(event) => Ok(event),
+            None => Err(stopped(&self.link.ended().await)),
+        }
+    }
+
+    /// The job has run to its end, so there is nothing to cancel.
+    pub(crate) fn complete(&mut self) {
+        self.is_job = false;
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        lock(&self.link.shared.listeners).as_mut().map(|listeners| listeners.remove(&self.number));
+        if self.is_job {
+            let _ = self.link.send(self.number, &Command::Cancel);
+        }
+    }
+}
+
+fn stopped(how: &str) -> Error {
+    Kind::Unavailable.because(format_args!("the worker process stopped before it had finished ({how})"))
+}
+
+async fn write(mut stdin: ChildStdin, mut lines: UnboundedReceiver<Vec<u8>>) {
+    while let Some(line) = lines.recv().await {
+        if stdin.write_all(&line).await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn read(mut child: Child, stdout: ChildStdout, shared: Arc<Shared>, meter: Option<Arc<Meter>>) {
+    let mut lines = BufReader::with_capacity(64 << 10, stdout).lines();
+    let deliver = async {
+        while let Ok(Some(line)) = lines.next_line().await {
+            match serde_json::from_str::<Line<Event>>(&line) {
+                Ok((_, Event::Activity(activity))) => meter.iter().for_each(|meter| meter.report(activity)),
+                Ok((call, event)) => {
+                    let listeners = lock(&shared.listeners);
+                    let _ = listeners.as_ref().and_then(|all| all.get(&call)).map(|own| own.send(event));
+                }
+                Err(_) => return,
+            }
+        }
+    };
+    let killed = tokio::select! {
+        () = deliver => false,
+        () = shared.kill.notified() => true,
+    };
+    lock(&shared.listeners).take();
+    meter.iter().for_each(|meter| meter.report(Default::default()));
+    if killed || tokio::time::timeout(EXIT_PATIENCE, child.wait()).await.is_err() {
+        let _ = child.start_kill();
+    }
+    let how = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
+    shared.ended.send_replace(Some(if killed { "it was unloaded".into() } else { how }));
+}

@@ -1,0 +1,211 @@
+//! A loaded model: what is known of it, and the gate through which requests reach its worker.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use plimsoll_placement::Settings;
+use serde::Serialize;
+use serde_json::{Map, Value};
+use tokio::sync::watch;
+use utoipa::ToSchema;
+
+use super::link::Link;
+use crate::metrics::Meter;
+use crate::plan::{Plan, fields};
+use crate::protocol::{File, Resident};
+use crate::{Error, Result, lock};
+
+pub(crate) struct Model {
+    pub(crate) origin: String,
+    pub(crate) meter: Arc<Meter>,
+    pub(crate) created: u64,
+    facts: Mutex<Facts>,
+    phase: watch::Sender<Phase>,
+    users: watch::Sender<Users>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Facts {
+    /// Each string by which it was loaded, the first one first.
+    pub(crate) names: Vec<String>,
+    pub(crate) file: File,
+    pub(crate) requested: Settings,
+    /// The request over everything weaker.
+    pub(crate) settings: Settings,
+    /// The same with its share of the server's budgets, as its worker got it.
+    pub(crate) bounded: Settings,
+    pub(crate) plan: Plan,
+    pub(crate) allocated: Value,
+    pub(crate) restarts: u64,
+}
+
+#[derive(Clone)]
+pub(super) enum Phase {
+    Ready(Arc<Link>),
+    /// It is being replaced or restarted. Requests wait.
+    Paused,
+    /// It has gone, or cannot be restarted for now. Requests get this.
+    Down(Error),
+}
+
+#[derive(Clone, Copy)]
+struct Users {
+    /// Requests that the worker has.
+    inside: usize,
+    /// Those, and the ones that wait for it.
+    all: usize,
+    last: Instant,
+}
+
+/// A request's claim on a model.
+pub(crate) struct Visit {
+    pub(crate) model: Arc<Model>,
+    inside: bool,
+}
+
+/// A loaded model.
+#[derive(Serialize, ToSchema)]
+pub(crate) struct ModelStatus {
+    /// The string that was given to load it.
+    model: String,
+    /// Other strings that were found to name it.
+    aliases: Vec<String>,
+    /// `ready`, `restarting` or `down`.
+    state: &'static str,
+    /// Why it is down.
+    error: Option<String>,
+    /// The placement fields of the request that was last applied; null where it stated nothing.
+    #[schema(value_type = Object)]
+    requested: Map<String, Value>,
+    /// The same fields, as they came out.
+    #[schema(value_type = Object)]
+    effective: Map<String, Value>,
+    plan: Plan,
+    /// Each device's `id`, and the `total` that its allocator has held.
+    allocated: Value,
+    /// Its worker's process id.
+    pid: Option<u32>,
+    /// How often its worker has died and been started again.
+    restarts: u64,
+    /// Requests that are running or waiting.
+    requests: usize,
+}
+
+impl Model {
+    pub(super) fn new(origin: String, facts: Facts, meter: Arc<Meter>) -> Arc<Self> {
+        let users = watch::Sender::new(Users { inside: 0, all: 0, last: Instant::now() });
+        let (facts, phase) = (Mutex::new(facts), watch::Sender::new(Phase::Paused));
+        Arc::new(Self { origin, meter, created: crate::now(), facts, phase, users })
+    }
+
+    pub(crate) fn facts(&self) -> MutexGuard<'_, Facts> {
+        lock(&self.facts)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.facts().names[0].clone()
+    }
+
+    pub(super) fn set(&self, phase: Phase) {
+        self.phase.send_replace(phase);
+    }
+
+    /// The worker, if the model is ready. It may just have died.
+    pub(super) fn link(&self) -> Option<Arc<Link>> {
+        if let Phase::Ready(link) = &*self.phase.borrow() { Some(link.clone()) } else { None }
+    }
+
+    pub(super) fn last_used(&self) -> Instant {
+        self.users.borrow().last
+    }
+
+    /// Requests that have not reached the worker's queue.
+    pub(crate) fn held_back(&self) -> usize {
+        let users = self.users.borrow();
+        users.all - users.inside
+    }
+
+    pub(crate) fn visit(self: &Arc<Self>) -> Visit {
+        self.users.send_modify(|users| users.all += 1);
+        Visit { model: self.clone(), inside: false }
+    }
+
+    /// Holds new requests back, gives running ones `patience` to finish, and ends the worker.
+    pub(super) async fn stop(&self, patience: Duration) {
+        let Phase::Ready(link) = self.phase.send_replace(Phase::Paused) else { return };
+        let mut users = self.users.subscribe();
+        let _ = tokio::time::timeout(patience, users.wait_for(|users| users.inside == 0)).await;
+        link.stop().await;
+    }
+
+    pub(super) fn resident(&self) -> Resident {
+        let facts = self.facts();
+        Resident {
+            origin: self.origin.clone(),
+            file: facts.file.clone(),
+            process: self.link().filter(|link| link.is_open()).map(|link| link.process),
+            idle: self.users.borrow().all == 0,
+            settings: facts.settings.clone(),
+            plan: facts.plan.clone(),
+        }
+    }
+
+    pub(crate) fn status(&self) -> ModelStatus {
+        let facts = self.facts();
+        let (state, error, pid) = match &*self.phase.borrow() {
+            Phase::Ready(link) if link.is_open() => ("ready", None, Some(link.process)),
+            Phase::Ready(_) | Phase::Paused => ("restarting", None, None),
+            Phase::Down(error) => ("down", Some(error.message.clone()), None),
+        };
+        ModelStatus {
+            model: facts.names[0].clone(),
+            aliases: facts.names[1..].into(),
+            state,
+            error,
+            requested: fields(&facts.requested),
+            effective: fields(&facts.plan.effective(&facts.settings)),
+            plan: facts.plan.clone(),
+            allocated: facts.allocated.clone(),
+            pid,
+            restarts: facts.restarts,
+            requests: self.users.borrow().all,
+        }
+    }
+}
+
+impl Visit {
+    /// Waits until the model has a worker.
+    pub(crate) async fn worker(&self) -> Result<Arc<Link>> {
+        let mut phases = self.model.phase.subscribe();
+        loop {
+            match &*phases.borrow_and_update() {
+                Phase::Ready(link) if link.is_open() => return Ok(link.clone()),
+                Phase::Down(error) => return Err(error.clone()),
+                Phase::Ready(_) | Phase::Paused => {}
+            }
+            // The model outlives this visit, and so does the sender.
+            let _ = phases.changed().await;
+        }
+    }
+
+    /// Goes in, so that the worker is not stopped under the request, unless it has been paused meanwhile.
+    pub(crate) fn enter(&mut self, link: &Arc<Link>) -> bool {
+        let is_current = self.model.link().is_some_and(|current| Arc::ptr_eq(&current, link));
+        self.set_inside(is_current);
+        is_current
+    }
+
+    pub(crate) fn set_inside(&mut self, inside: bool) {
+        let was = std::mem::replace(&mut self.inside, inside);
+        self.model
+            .users
+            .send_modify(|users| users.inside = users.inside + usize::from(inside) - usize::from(was));
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.set_inside(false);
+        self.model.users.send_modify(|users| (users.all, users.last) = (users.all - 1, Instant::now()));
+    }
+}

@@ -1,0 +1,99 @@
+//! Starts a model's worker again, after it has died or a load has failed in its place.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::Models;
+use super::link::Link;
+use super::model::{Model, Phase};
+use crate::protocol::{Command, Loaded};
+use crate::{Kind, Result, lock, log};
+
+/// The pause before a restart doubles while workers die young or cannot start.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
+const YOUNG: Duration = Duration::from_secs(2);
+
+fn longer(pause: Duration) -> Duration {
+    (pause * 2).clamp(PAUSES.0, PAUSES.1)
+}
+
+impl Models {
+    pub(super) fn has(&self, model: &Arc<Model>) -> bool {
+        lock(&self.loaded).iter().any(|other| Arc::ptr_eq(other, model))
+    }
+
+    /// Opens a model to requests, and watches its worker. `pause` is the one that came before this worker.
+    pub(super) fn attach(self: &Arc<Self>, model: &Arc<Model>, link: Arc<Link>, pause: Duration) {
+        let (ended, process, born) = (link.ended(), link.process, Instant::now());
+        model.set(Phase::Ready(link));
+        let (models, model) = (self.clone(), model.clone());
+        tokio::spawn(async move {
+            let how = ended.await;
+            // Whoever stops a worker on purpose has paused its model first.
+            if model.link().is_some_and(|link| link.process == process) {
+                log(format_args!("the worker of {:?} has died ({how}), and is restarted", model.name()));
+                model.set(Phase::Paused);
+                model.facts().restarts += 1;
+                models
+                    .keep_trying(model, if born.elapsed() < YOUNG { longer(pause) } else { Duration::ZERO });
+            }
+        });
+    }
+
+    /// Revives a model after `pause`, and again until it is back or has been unloaded.
+    pub(super) fn keep_trying(self: &Arc<Self>, model: Arc<Model>, mut pause: Duration) {
+        let models = self.clone();
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(pause).await;
+                let _turn = models.turn.lock().await;
+                if !models.has(&model) || model.link().is_some() || models.revive(&model, pause).await.is_ok()
+                {
+                    return;
+                }
+                pause = longer(pause);
+            }
+        });
+    }
+
+    /// Starts a worker with the model's effective settings. The caller has the turn.
+    pub(super) async fn revive(self: &Arc<Self>, model: &Arc<Model>, pause: Duration) -> Result {
+        let facts = model.facts().clone();
+        let effective = facts.plan.effective(&facts.bounded);
+        // The same context usually gets the same placement. Where memory has come free since, it must be stated.
+        let (mut same_context, mut same_layers) = (facts.bounded.clone(), effective.clone());
+        (same_context.context, same_layers.gpu_memory_mode) = (effective.context, None);
+        let choices = vec![same_context, facts.bounded, same_layers];
+        let command =
+            Command::Load { file: facts.file.path.clone(), choices, like: Some(facts.plan.clone()) };
+        let started = async {
+            let link = Link::start(true, Some(model.meter.clone()))?;
+            match link.ask::<Loaded>(&command, drop).await {
+                Ok(loaded) => Ok((link, loaded)),
+                Err(error) => {
+                    link.stop().await;
+                    Err(error)
+                }
+            }
+        };
+        match started.await {
+            Ok((link, Loaded { plan, allocated })) => {
+                let mut facts = model.facts();
+                if !facts.plan.same_layout(&plan) {
+                    facts.plan = plan;
+                    facts.plan.note(["after a restart, the earlier placement no longer fit".into()]);
+                }
+                (facts.allocated, facts.file) = (allocated, crate::protocol::File::at(&facts.file.path));
+                drop(facts);
+                self.attach(model, link, pause);
+                Ok(())
+            }
+            Err(error) => {
+                let message = format!("{:?} cannot be restarted for now: {error}", model.name());
+                log(&message);
+                model.set(Phase::Down(Kind::Unavailable.because(message)));
+                Err(error)
+            }
+        }
+    }
+}

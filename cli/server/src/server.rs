@@ -1,0 +1,107 @@
+//! From listening to the last request's end.
+
+use std::future::IntoFuture;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+
+use crate::http::{self, Health, Service};
+use crate::lifecycle::Order;
+use crate::{Config, Kind, Result, Source, log};
+
+/// How long the errors of requests that outlast the drain get to reach their clients.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Serves until SIGTERM or SIGINT, and then until running requests have finished.
+///
+/// `ready` gets the address once the first model is loaded. This program must call [`work`](crate::work) when it is
+/// started with [`WORKER_COMMAND`](crate::WORKER_COMMAND).
+pub fn serve(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
+    // Workers do the computing. They also die with the thread that started them, so there must be only this one.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Kind::Failed.because(error))?;
+    let outcome = runtime.block_on(run(config, ready));
+    runtime.shutdown_timeout(FAREWELL);
+    outcome
+}
+
+async fn run(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
+    let Config { host, port, .. } = &config;
+    let unusable =
+        |kind: Kind| move |error| kind.because(format_args!("cannot listen on {host}:{port}: {error}"));
+    let addresses =
+        (host.trim_matches(['[', ']']), *port).to_socket_addrs().map_err(unusable(Kind::Invalid))?;
+    let addresses: Vec<SocketAddr> = addresses.collect();
+    let is_exposed = addresses.iter().any(|address| !address.ip().to_canonical().is_loopback());
+    if is_exposed && config.api_key.is_none() {
+        return Err(
+            Kind::Invalid.because(format_args!("other machines can reach {host}, so it needs --api-key"))
+        );
+    }
+    let service = Arc::new(Service::new(&config, is_exposed)?);
+    let listener = TcpListener::bind(&addresses[..]).await.map_err(unusable(Kind::Failed))?;
+    let address = listener.local_addr().map_err(unusable(Kind::Failed))?;
+    let mut signals = Signals::new().map_err(|error| Kind::Failed.because(error))?;
+
+    let (stop, mut stopped) = watch::channel(false);
+    // Without this, a token waits for the acknowledgement of the one before it.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let serving = axum::serve(listener, http::router(service.clone()));
+    let serving = serving.with_graceful_shutdown(async move { drop(stopped.wait_for(|&stop| stop).await) });
+    let mut serving = tokio::spawn(serving.into_future());
+
+    let start = async {
+        if let Some(source) = config.model.clone() {
+            service.models.load(first_order(source, &config)).await?;
+        }
+        service.set_health(Health::Ok);
+        ready(address);
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        failure = start => failure,
+        () = signals.next() => Ok(()),
+    };
+    stop.send_replace(true);
+    service.models.abandon_loads();
+    if outcome.is_ok() {
+        log("stopping once running requests have finished; a second signal ends them");
+        tokio::select! {
+            _ = tokio::time::timeout(config.drain, &mut serving) => {}
+            () = signals.next() => {}
+        }
+    }
+    service.models.close().await;
+    if !serving.is_finished() {
+        let _ = tokio::time::timeout(FAREWELL, serving).await;
+    }
+    outcome
+}
+
+fn first_order(source: Source, config: &Config) -> Order {
+    let mut settings = config.flags.clone();
+    // They stay the server's, for all of its models to share.
+    settings.budgets.clear();
+    Order { name: source.name.clone(), source, settings, remember: true, replace: None, is_first: true }
+}
+
+struct Signals([Signal; 2]);
+
+impl Signals {
+    fn new() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! One answer as it is written: from each row of logits to a token, and from tokens to text and calls.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use plimsoll_engine::{Engine, Sampler, Sampling, Tokenizer, likeliest, log_normalizer};
+use plimsoll_grammar::Matcher;
+use plimsoll_text::{Event, Reply, ReplyParser};
+
+use super::stops::Stops;
+use crate::protocol::{Call, Delta, FinishReason, Scored};
+use crate::{Error, Kind, Result};
+
+/// What the answers to one request have in common.
+pub(super) struct Rules {
+    pub(super) sampling: Sampling,
+    pub(super) max_tokens: Option<usize>,
+    pub(super) stop: Arc<[String]>,
+    pub(super) logprobs: Option<usize>,
+    pub(super) reply: Reply,
+    /// A template has put the space that some vocabularies join to the first word.
+    pub(super) is_chat: bool,
+    pub(super) one_call: bool,
+    pub(super) ignore_eos: bool,
+}
+
+pub(super) struct Answer {
+    rules: Arc<Rules>,
+    sampler: Sampler,
+    matcher: Option<Matcher>,
+    parser: ReplyParser,
+    stops: Stops,
+    at_start: bool,
+    calls: usize,
+    pub(super) tokens: Vec<u32>,
+    /// What has not been sent yet.
+    pub(super) unsent: Delta,
+}
+
+fn off_format(error: plimsoll_grammar::Error) -> Error {
+    Kind::Failed.because(format_args!("the answer cannot keep to its format: {error}"))
+}
+
+impl Answer {
+    /// `number` is its place among the answers to its prompt, which sets its seed apart.
+    pub(super) fn new(rules: Arc<Rules>, number: usize, matcher: Option<Matcher>) -> Self {
+        let mut sampling = rules.sampling.clone();
+        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(number as u64));
+        Self {
+            sampler: Sampler::new(sampling),
+            matcher,
+            parser: rules.reply.parser(),
+            stops: Stops::new(rules.stop.clone()),
+            at_start: rules.is_chat,
+            calls: 0,
+            tokens: Vec::new(),
+            unsent: Delta::default(),
+            rules,
+        }
+    }
+
+    /// Notes how likely `token` was by `logits`, if the request wants to know.
+    pub(super) fn score(&mut self, tokenizer: &Tokenizer, logits: Option<&[f32]>, token: u32) {
+        let Some(alternatives) = self.rules.logprobs else { return };
+        let mut scored = Scored { bytes: tokenizer.piece(token).into(), logprob: None, top: Vec::new() };
+        if let Some(logits) = logits {
+            let normalizer = log_normalizer(logits);
+            // JSON has no infinity, which the difference of two finite logits can reach.
+            let logprob = |logit: f32| (logit - normalizer).clamp(f32::MIN, 0.0);
+            scored.logprob = Some(logprob(logits[token as usize]));
+            let top = likeliest(logits, alternatives).into_iter();
+            scored.top = top.map(|(token, logit)| (tokenizer.piece(token).into(), logprob(logit))).collect();
+        }
+        self.unsent.scores.push(scored);
+    }
+
+    /// Chooses the next token from a `row` of the last step, and says why if the answer ends here.
+    pub(super) fn advance(
+        &mut self,
+        tokenizer: &Tokenizer,
+        engine: &mut Engine,
+        row: usize,
+    ) -> Result<Option<FinishReason>> {
+        let rules = self.rules.clone();
+        if rules.max_tokens == Some(0) {
+            return Ok(Some(FinishReason::Length));
+        }
+        let (token, logits) =
+            if rules.sampling.is_greedy() && self.matcher.is_none() && rules.logprobs.is_none() {
+                (engine.greedy(row)?, None)
+            } else {
+                let logits = engine.logits(row)?;
+                (self.sample(logits)?, Some(logits))
+            };
+        if tokenizer.is_end(token) && (self.matcher.is_some() || !rules.ignore_eos) {
+            return Ok(Some(self.end(FinishReason::Stop)));
+        }
+        self.matcher.as_mut().map(|matcher| matcher.accept(token)).transpose().map_err(off_format)?;
+        self.tokens.push(token);
+        self.score(tokenizer, logits, token);
+
+        let events = self.parser.push_token(tokenizer, token);
+        Ok(if self.take(events) {
+            Some(self.or_calls(FinishReason::Stop))
+        } else if self.matcher.as_ref().is_some_and(Matcher::is_complete) {
+            Some(self.end(FinishReason::Stop))
+        } else {
+            (rules.max_tokens == Some(self.tokens.len())).then(|| self.end(FinishReason::Length))
+        })
+    }
+
+    fn sample(&mut self, logits: &[f32]) -> Result<u32> {
+        let mut logits = Cow::Borrowed(logits);
+        self.matcher.as_mut().map(|matcher| matcher.mask(logits.to_mut())).transpose().map_err(off_format)?;
+        Ok(self.sampler.sample(&logits, &self.tokens))
+    }
+
+    /// Lets out all that was held back, and returns the reason to report.
+    pub(super) fn end(&mut self, reason: FinishReason) -> FinishReason {
+        let events = self.parser.finish();
+        let stopped = self.take(events);
+        self.stops.finish(&mut self.unsent.content);
+        self.or_calls(if stopped { FinishReason::Stop } else { reason })
+    }
+
+    fn or_calls(&self, reason: FinishReason) -> FinishReason {
+        if reason == FinishReason::Stop && self.calls > 0 { FinishReason::ToolCalls } else { reason }
+    }
+
+    /// Returns whether the answer must stop here.
+    fn take(&mut self, events: Vec<Event>) -> bool {
+        events.into_iter().any(|event| match event {
+            Event::Reasoning(text) => {
+                self.unsent.reasoning += &text;
+                false
+            }
+            Event::Content(text) => {
+                let at_start = !text.is_empty() && std::mem::take(&mut self.at_start);
+                let text = text.strip_prefix(' ').filter(|_| at_start).unwrap_or(&text);
+                self.stops.push(text, &mut self.unsent.content)
+            }
+            Event::ToolCall(call) => {
+                // Some templates take back only ids of nine letters and digits.
+                let id = call.id.unwrap_or_else(|| (0..9).map(|_| fastrand::alphanumeric()).collect());
+                self.stops.finish(&mut self.unsent.content);
+                self.unsent.calls.push(Call { id, name: call.name, arguments: call.arguments });
+                self.calls += 1;
+                self.rules.one_call
+            }
+        })
+    }
+}

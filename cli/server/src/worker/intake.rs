@@ -1,0 +1,194 @@
+//! Checks a job against the model and makes tasks of it, away from the thread that runs the model.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender};
+use std::sync::{Arc, OnceLock};
+
+use plimsoll_engine::{Gguf, Sampling, Tokenizer};
+use plimsoll_grammar::{Constraint, Grammars};
+use plimsoll_text::{Chat, ChatTemplate, Reply};
+use serde_json::Value;
+
+use super::answer::{Answer, Rules};
+use super::batch::Task;
+use super::outbox::Outbox;
+use super::runner::Order;
+use crate::protocol::{Conversation, Event, Input, Job, Line, Options, Shape};
+use crate::{Error, Kind, Result};
+
+/// What turns the loaded model's requests into tokens.
+pub(super) struct Vocabulary {
+    pub(super) tokenizer: Tokenizer,
+    /// A model without a working template still completes text.
+    template: Result<ChatTemplate>,
+    grammars: Grammars,
+    /// The bytes of the longest token, by which a text is known to be too long before it is tokenized.
+    longest: usize,
+    /// The ids that the model takes, which may be more or fewer than the tokenizer has.
+    pub(super) ids: AtomicUsize,
+    pub(super) context: AtomicUsize,
+}
+
+/// `None` cancels the job of its call.
+pub(super) fn run(
+    jobs: &Receiver<Line<Option<Box<Job>>>>,
+    runner: &Sender<Line<Order>>,
+    vocabulary: &OnceLock<Vocabulary>,
+    outbox: &Outbox,
+) {
+    for (call, job) in jobs {
+        let order = match job.map(|job| vocabulary.wait().prepare(call, *job)) {
+            None => Order::Cancel,
+            Some(Ok((tasks, prompt_tokens))) => {
+                outbox.send(call, &Event::Accepted(prompt_tokens));
+                Order::Run(tasks)
+            }
+            Some(Err(error)) => {
+                outbox.send(call, &Event::Failed(error));
+                continue;
+            }
+        };
+        let _ = runner.send((call, order));
+    }
+}
+
+impl Vocabulary {
+    pub(super) fn new(file: &Gguf) -> Result<Self> {
+        let tokenizer =
+            Tokenizer::from_header(file.header()).map_err(|error| Kind::Unreadable.because(error))?;
+        let template = match ChatTemplate::from_header(file.header(), &tokenizer) {
+            Ok(Some(template)) => Ok(template),
+            Ok(None) => Err(Error::field("messages", "this model has no chat template; use /v1/completions")),
+            Err(error) => Err(Error::field("messages", error)),
+        };
+        // A control token prints nothing, and may yet be typed.
+        let pieces = (0..tokenizer.len() as u32).map(|token| tokenizer.piece(token).len());
+        let longest = pieces.fold(64, usize::max);
+        let (ids, context) = Default::default();
+        Ok(Self { tokenizer, template, grammars: Grammars::new(), longest, ids, context })
+    }
+
+    /// The job's tasks, and the tokens in all of its prompts.
+    fn prepare(&self, call: u64, job: Job) -> Result<(Vec<Task>, usize)> {
+        let (field, prompts, reply, options) = match job {
+            Job::Embed(inputs) => {
+                let prompts = self.encode("input", inputs)?;
+                let tokens = prompts.iter().map(|prompt| prompt.len()).sum();
+                let task = |(index, prompt)| Task::new(call, index, "input", prompt, None);
+                return Ok((prompts.into_iter().enumerate().map(task).collect(), tokens));
+            }
+            Job::Complete(inputs, options) => ("prompt", self.encode("prompt", inputs)?, None, options),
+            Job::Chat(conversation, options) => {
+                let (prompt, reply) = self.lay_out(conversation)?;
+                ("messages", vec![prompt], Some(reply), options)
+            }
+        };
+        let rules = Arc::new(self.rules(&options, reply)?);
+        let constraint = options.shape.map(|shape| match shape {
+            Shape::JsonObject => ("response_format", Constraint::JsonObject),
+            Shape::JsonSchema(schema) => ("response_format", Constraint::JsonSchema(schema)),
+            Shape::AnyTool => ("tool_choice", Constraint::AnyTool),
+            Shape::Tool(name) => ("tool_choice", Constraint::Tool(name)),
+        });
+        let mut tasks = Vec::new();
+        for (prompt, number) in prompts.iter().flat_map(|prompt| (0..options.n).map(move |n| (prompt, n))) {
+            let matcher = constraint.as_ref().map(|(field, constraint)| {
+                let matcher = self.grammars.matcher(&self.tokenizer, constraint, &rules.reply);
+                matcher.map_err(|error| Error::field(field, error))
+            });
+            let mut answer = Answer::new(rules.clone(), number, matcher.transpose()?);
+            if options.echo {
+                answer.unsent.content = self.tokenizer.decode(prompt);
+                answer.score(&self.tokenizer, None, prompt[0]);
+            }
+            let mut task = Task::new(call, tasks.len(), field, prompt.clone(), Some(answer));
+            (task.stream, task.reuses) = (options.stream, options.cache_prompt);
+            if options.echo && options.logprobs.is_some() {
+                task.scored = 1;
+            }
+            tasks.push(task);
+        }
+        Ok((tasks, prompts.iter().map(|prompt| prompt.len()).sum()))
+    }
+
+    fn encode(&self, field: &str, inputs: Vec<Input>) -> Result<Vec<Arc<[u32]>>> {
+        let encode = |input| match input {
+            Input::Tokens(tokens) => self.check(field, tokens),
+            Input::Text(text) => {
+                self.check_size(field, text.len())?;
+                self.check(field, self.tokenizer.encode(&text, plimsoll_text::Options::default()))
+            }
+        };
+        inputs.into_iter().map(encode).collect()
+    }
+
+    fn lay_out(&self, conversation: Conversation) -> Result<(Arc<[u32]>, Reply)> {
+        let template = self.template.as_ref().map_err(Error::clone)?;
+        let Conversation { messages, tools, variables, add_generation_prompt } = conversation;
+        // Templates leave out some of what the assistant said, but not what it was told.
+        let told = messages.iter().filter(|message| message["role"] != "assistant");
+        self.check_size("messages", told.map(|message| text_bytes(&message["content"])).sum())?;
+        let chat = Chat { messages, tools, kwargs: variables, add_generation_prompt };
+        let prompt = template.prompt(&self.tokenizer, &chat).map_err(|error| match error {
+            plimsoll_text::Error::Invalid { field, problem } => Error::field(&field, problem),
+            other => Error::field("messages", other),
+        })?;
+        Ok((self.check("messages", prompt.tokens)?, prompt.reply))
+    }
+
+    fn check_size(&self, field: &str, bytes: usize) -> Result {
+        let context = self.context.load(Ordering::Relaxed);
+        if bytes / self.longest > context {
+            return Err(Error::past_context(field, format_args!("{bytes} bytes"), context));
+        }
+        Ok(())
+    }
+
+    fn check(&self, field: &str, tokens: Vec<u32>) -> Result<Arc<[u32]>> {
+        let context = self.context.load(Ordering::Relaxed);
+        match tokens.len() {
+            0 => Err(Error::field(field, "it is empty")),
+            len if len > context => Err(Error::past_context(field, format_args!("{len} tokens"), context)),
+            _ => self.check_ids(field, tokens.iter().copied()).map(|()| tokens.into()),
+        }
+    }
+
+    fn check_ids(&self, field: &str, mut tokens: impl Iterator<Item = u32>) -> Result {
+        let ids = self.ids.load(Ordering::Relaxed);
+        match tokens.find(|&token| token as usize >= ids) {
+            Some(token) => {
+                Err(Error::field(field, format_args!("there is no token {token}: the model has {ids}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn rules(&self, options: &Options, reply: Option<Reply>) -> Result<Rules> {
+        self.check_ids("logit_bias", options.logit_bias.iter().map(|&(token, _)| token))?;
+        let mut sampling = Sampling::default();
+        macro_rules! take {
+            ($($field:ident),*) => { $(sampling.$field = options.$field.unwrap_or(sampling.$field);)* };
+        }
+        take!(temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty);
+        sampling.penalty_window = options.penalty_window.unwrap_or(usize::MAX);
+        (sampling.seed, sampling.logit_bias) = (options.seed, options.logit_bias.clone());
+        Ok(Rules {
+            sampling,
+            max_tokens: options.max_tokens,
+            stop: options.stop.iter().cloned().collect(),
+            logprobs: options.logprobs,
+            is_chat: reply.is_some(),
+            reply: reply.unwrap_or_default(),
+            one_call: options.one_call,
+            ignore_eos: options.ignore_eos,
+        })
+    }
+}
+
+/// The bytes of a message's content, which is a string or a list of parts.
+fn text_bytes(content: &Value) -> usize {
+    match content {
+        Value::Array(parts) => parts.iter().map(|part| text_bytes(&part["text"])).sum(),
+        other => other.as_str().map_or(0, str::len),
+    }
+}

@@ -1,0 +1,87 @@
+//! A worker process. It holds one model, or else it answers questions that need a header or a driver.
+//!
+//! One thread reads commands. Jobs pass through a second, which makes tokens of them, to the main thread, which
+//! owns the engine. Each question gets a thread of its own.
+
+mod answer;
+mod batch;
+mod catalog;
+mod intake;
+mod judge;
+mod outbox;
+mod planner;
+mod runner;
+mod slots;
+mod stops;
+
+use std::io::{self, BufRead};
+use std::sync::{OnceLock, mpsc};
+use std::thread;
+
+use plimsoll_engine::Host;
+use signal_hook::low_level::exit;
+
+use crate::protocol::{Command, Line};
+use crate::{Library, log};
+use outbox::Outbox;
+use planner::Planner;
+use runner::Order;
+
+/// Serves the server that started this process, over stdin and stdout, and ends when that server does.
+pub fn work(library: &dyn Library) -> ! {
+    bind_to_server();
+    let outbox = &Outbox::from_stdout().unwrap_or_else(|error| {
+        log(format_args!("error: a worker cannot use its stdout: {error}"));
+        exit(1)
+    });
+    let (host, vocabulary) = (&Host::discover(), &OnceLock::new());
+    let planner = &Planner::new(library, host);
+    let ((to_intake, jobs), (to_runner, orders)) = (mpsc::channel(), mpsc::channel());
+    thread::scope(|scope| {
+        let prepared = to_runner.clone();
+        scope.spawn(move || intake::run(&jobs, &prepared, vocabulary, outbox));
+        scope.spawn(move || {
+            for line in io::stdin().lock().lines().map_while(Result::ok) {
+                let (call, command): Line<Command> = match serde_json::from_str(&line) {
+                    Ok(parsed) => parsed,
+                    Err(error) => {
+                        log(format_args!("error: a worker cannot read its command: {error}"));
+                        exit(2)
+                    }
+                };
+                let order = |order| drop(to_runner.send((call, order)));
+                match command {
+                    Command::Load { file, choices, like } => order(Order::Load { file, choices, like }),
+                    Command::Adjust(settings) => order(Order::Adjust(settings)),
+                    Command::Infer(job) => drop(to_intake.send((call, Some(job)))),
+                    // The job may be running, and then it ends at once. Or it may still be on its way.
+                    Command::Cancel => {
+                        order(Order::Cancel);
+                        let _ = to_intake.send((call, None));
+                    }
+                    question => {
+                        scope.spawn(move || outbox.conclude(call, planner.answer(question, outbox, call)));
+                    }
+                }
+            }
+            // No destructor runs, since a driver's could hang. The system takes everything back.
+            exit(0)
+        });
+        runner::run(host, &orders, vocabulary, outbox);
+        exit(1)
+    })
+}
+
+/// The end of stdin already ends a worker. This covers one that is stopped, or that has lost a thread.
+fn bind_to_server() {
+    #[cfg(target_os = "linux")]
+    {
+        let _ = rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL));
+        let _ = rustix::thread::set_name(c"plimsoll-worker");
+    }
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        exit(101)
+    }));
+}

@@ -1,0 +1,146 @@
+//! Answers about models and devices. They come from a worker because a driver or a damaged file may crash it.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use plimsoll_engine::{Host, Text};
+use plimsoll_guard::Hold;
+use plimsoll_holds::Held;
+use plimsoll_placement::{Bytes, Device};
+use serde_json::{Value, json};
+
+use super::outbox::Outbox;
+use super::{catalog, judge};
+use crate::plan::stated;
+use crate::protocol::{Command, File, Resident};
+use crate::remembered::{self, Remembered};
+use crate::{Found, Kind, Library, Result, Source, lock};
+
+/// A page asks about the same model each time that a slider moves, and its header may be on the hub.
+const HEADER_LIFE: Duration = Duration::from_secs(60);
+const HEADERS: usize = 4;
+
+pub(super) struct Opened {
+    pub(super) found: Found,
+    pub(super) file: Option<File>,
+    source: Source,
+    read: Instant,
+    vocabulary: OnceLock<Result>,
+}
+
+impl Opened {
+    pub(super) fn check_vocabulary(&self) -> Result {
+        let check = || Ok(Text::without_template(self.found.header.header()).map(drop)?);
+        self.vocabulary.get_or_init(check).clone()
+    }
+
+    fn is_current(&self) -> bool {
+        self.read.elapsed() < HEADER_LIFE
+            && self.file.as_ref().is_none_or(|file| *file == File::at(&file.path))
+    }
+}
+
+pub(super) struct Planner<'a> {
+    library: &'a dyn Library,
+    /// An open GPU takes memory, which another probe at the same time would miss.
+    host: Mutex<&'a Host>,
+    headers: Mutex<Vec<Arc<Opened>>>,
+}
+
+impl<'a> Planner<'a> {
+    pub(super) fn new(library: &'a dyn Library, host: &'a Host) -> Self {
+        Self { library, host: Mutex::new(host), headers: Mutex::default() }
+    }
+
+    pub(super) fn answer(&self, command: Command, outbox: &Outbox, call: u64) -> Result<Value> {
+        let failed = |error| Kind::Failed.because(error);
+        match command {
+            Command::System(residents) => self.system(&residents),
+            Command::Catalog(folders) => Ok(json!({ "models": catalog::list(&folders) })),
+            Command::Inspect(source) => Ok(inspect(&*self.open(&source, false)?)),
+            Command::Judge(question) => {
+                let opened = self.open(&question.source, question.fresh)?;
+                serde_json::to_value(judge::judge(&lock(&self.host), &opened, &question)?).map_err(failed)
+            }
+            Command::Fetch(source) => {
+                let progress = |stage: &str, done, total| outbox.progress(call, stage, done, total);
+                self.library.fetch(&source, &progress).map(|()| Value::Null)
+            }
+            _ => Err(Kind::Failed.because("that command is not a question")),
+        }
+    }
+
+    fn open(&self, source: &Source, fresh: bool) -> Result<Arc<Opened>> {
+        let mut headers = lock(&self.headers);
+        headers.retain(|known| known.is_current() && !(fresh && known.source == *source));
+        if let Some(known) = headers.iter().find(|known| known.source == *source) {
+            return Ok(known.clone());
+        }
+        drop(headers);
+        let found = self.library.open(source)?;
+        let (file, source) = (found.file.as_deref().map(File::at), source.clone());
+        let opened =
+            Arc::new(Opened { found, file, source, read: Instant::now(), vocabulary: OnceLock::new() });
+        let mut headers = lock(&self.headers);
+        headers.insert(0, opened.clone());
+        headers.truncate(HEADERS);
+        Ok(opened)
+    }
+
+    fn system(&self, residents: &[Resident]) -> Result<Value> {
+        let host = lock(&self.host);
+        let leases =
+            host.ledger().map(|ledger| ledger.held()).transpose().map_err(|e| Kind::Failed.because(e))?;
+        let is_ours = |lease: &Held| {
+            lease.process.is_some() && residents.iter().any(|own| own.process == lease.process)
+        };
+        let (ours, theirs) = leases.into_iter().flatten().partition(is_ours);
+        let (ours, theirs, survey) = (Held::holds(ours), Held::holds(theirs), host.survey());
+        let holds = [&theirs[..], &ours].concat();
+        let mut document = self.library.devices(&host, &survey, &holds);
+        for (index, device) in survey.devices.iter().enumerate() {
+            document["devices"][index]["use"] = division(device, &survey.devices, &ours, &theirs);
+        }
+        Ok(document)
+    }
+}
+
+/// Who has a device's memory. The four parts add up to its total.
+fn division(device: &Device, machine: &[Device], ours: &[Hold], theirs: &[Hold]) -> Value {
+    let is_here = |hold: &&Hold| {
+        let unknown = !machine.iter().any(|other| other.answers_to(&hold.device));
+        device.answers_to(&hold.device) || (unknown && !device.is_host())
+    };
+    let [ours, theirs] = [ours, theirs].map(|holds| Vec::from_iter(holds.iter().filter(is_here)));
+    let models = ours.iter().map(|hold| hold.bytes).sum::<Bytes>().min(device.total);
+    let in_use = device.total - device.available();
+    let others = (in_use - ours.iter().map(|hold| hold.used).sum()).min(device.total - models);
+    let left = device.total - models - others;
+    let held = theirs.iter().map(|hold| hold.bytes - hold.used).sum::<Bytes>().min(left);
+    let holders: Vec<&str> = theirs.iter().map(|hold| hold.label.as_str()).collect();
+    json!({ "models": models, "others": others, "held": held, "free": left - held, "holders": holders })
+}
+
+fn inspect(opened: &Opened) -> Value {
+    let Found { header, origin, file, quants } = &opened.found;
+    let summary = plimsoll_estimate::summary(header);
+    let kept = Remembered::at_home().and_then(|store| store.get(&remembered::key(origin, header)).ok());
+    let problem = plimsoll_model::describe(header, &plimsoll_model::Options::default()).err();
+    let text = |key| header.header().get::<&str>(key).ok().flatten();
+    json!({
+        "name": text("general.name"),
+        "architecture": summary.architecture,
+        "block_count": summary.block_count,
+        "moe_layers": summary.moe_layers,
+        "context_length": summary.context_length,
+        "tensor_count": header.tensors().len(),
+        "tensor_bytes": header.tensor_bytes(),
+        "shards": header.shards().len(),
+        "has_template": text("tokenizer.chat_template").is_some_and(|template| !template.is_empty()),
+        "local": file.is_some(),
+        "quants": quants,
+        "problem": problem.map(|error| error.to_string()),
+        "remembered": kept.map(|kept| stated(&kept)).filter(|fields| !fields.is_empty()),
+        "origin": origin,
+    })
+}

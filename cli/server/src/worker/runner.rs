@@ -1,0 +1,110 @@
+//! The thread that owns the engine: it loads the model, adjusts it, and steps it while there is work.
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::Receiver;
+
+use plimsoll_engine::{Engine, Gguf, Host, Settings};
+
+use super::batch::{Batch, Task};
+use super::intake::Vocabulary;
+use super::outbox::Outbox;
+use crate::plan::Plan;
+use crate::protocol::{Line, Loaded};
+use crate::{Kind, Result, log};
+
+pub(super) enum Order {
+    Load { file: PathBuf, choices: Vec<Settings>, like: Option<Plan> },
+    Adjust(Box<Settings>),
+    Run(Vec<Task>),
+    Cancel,
+}
+
+/// Returns when the engine cannot be used any more.
+pub(super) fn run(
+    host: &Host,
+    orders: &Receiver<Line<Order>>,
+    shared: &OnceLock<Vocabulary>,
+    outbox: &Outbox,
+) {
+    let Ok((call, Order::Load { file, choices, like })) = orders.recv() else { return };
+    let mut progress = |done, total| outbox.progress(call, "loading", done, total);
+    let (file, vocabulary, mut engine) = match load(host, &file, &choices, like.as_ref(), &mut progress) {
+        Ok(loaded) => loaded,
+        Err(error) => return outbox.conclude(call, Err::<(), _>(error)),
+    };
+    let vocabulary = shared.get_or_init(|| vocabulary);
+    outbox.conclude(call, publish(&mut engine, vocabulary));
+
+    let mut batch = Batch::new(engine, needs_checkpoints(&file), &vocabulary.tokenizer, outbox);
+    let fault = loop {
+        let first = if batch.is_idle() { orders.recv().ok() } else { None };
+        let obeyed = first.into_iter().chain(orders.try_iter()).try_for_each(|(call, order)| match order {
+            Order::Run(tasks) => {
+                batch.submit(tasks);
+                Ok(())
+            }
+            Order::Cancel => {
+                batch.cancel(call);
+                Ok(())
+            }
+            Order::Adjust(settings) => {
+                let mut progress = |done, total| outbox.progress(call, "adjusting", done, total);
+                let outcome = match host.adjust(batch.engine(), &file, &settings, &mut progress) {
+                    Ok(()) => {
+                        batch.restart();
+                        publish(batch.engine(), vocabulary)
+                    }
+                    Err(error) => Err(error.into()),
+                };
+                let fault = outcome.as_ref().err().filter(|error| error.kind != Kind::Refused).cloned();
+                outbox.conclude(call, outcome);
+                fault.map_or(Ok(()), Err)
+            }
+            Order::Load { .. } => Err(Kind::Failed.because("a worker was asked for a second model")),
+        });
+        if let Err(fault) = obeyed.and_then(|()| batch.turn()) {
+            break fault;
+        }
+    };
+    log(format_args!("error: a worker stops: {fault}"));
+    batch.fail_running(&fault);
+}
+
+fn load(
+    host: &Host,
+    path: &Path,
+    choices: &[Settings],
+    like: Option<&Plan>,
+    progress: &mut dyn FnMut(u64, u64),
+) -> Result<(Gguf, Vocabulary, Engine)> {
+    let file = Gguf::open(path).map_err(|error| Kind::Unreadable.because(error))?;
+    let is_alike = |settings: &&Settings| {
+        let same = |like: &Plan| {
+            host.validate(&file, settings).is_ok_and(|plan| like.same_layout(&Plan::new(&plan)))
+        };
+        like.is_some_and(same)
+    };
+    let settings = choices.iter().find(is_alike).or(choices.first()).cloned().unwrap_or_default();
+    let admission = host.admit(&file, &settings)?;
+    let vocabulary = Vocabulary::new(&file)?;
+    let engine = admission.load(progress)?;
+    Ok((file, vocabulary, engine))
+}
+
+/// Tells the intake the engine's limits, and describes the engine for the server.
+fn publish(engine: &mut Engine, vocabulary: &Vocabulary) -> Result<Loaded> {
+    vocabulary.ids.store(engine.vocabulary() as usize, Ordering::Relaxed);
+    vocabulary.context.store(engine.plan().context as usize, Ordering::Relaxed);
+    let allocated = serde_json::to_value(engine.allocated()?).unwrap_or_default();
+    Ok(Loaded { plan: Plan::new(engine.plan()), allocated })
+}
+
+/// Whether the model has recurrent state or windows, and so can go back only to where it was marked.
+fn needs_checkpoints(file: &Gguf) -> bool {
+    plimsoll_model::describe(file, &plimsoll_model::Options::default()).is_ok_and(|model| {
+        let mut caches = model.stages.iter().flat_map(|stage| stage.graph.caches());
+        model.pools.iter().any(|pool| pool.window.is_some()) || caches.any(|cache| cache.pool.is_none())
+    })
+}

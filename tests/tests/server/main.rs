@@ -1,0 +1,13 @@
+//! `plimsoll serve`, as its clients call it.
+
+mod api;
+mod batching;
+mod inference;
+mod lifecycle;
+mod remembering;
+mod safety;
+#[allow(dead_code, reason = "the other suite uses the rest")]
+#[path = "../end_to_end/sandbox.rs"]
+mod sandbox;
+mod server;
+mod workers;
