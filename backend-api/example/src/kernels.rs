@@ -44,7 +44,7 @@ impl Program {
         let value = |id: ValueId| decode(&self.values[id.index()], Encoding::F32, self.graph[id].width, row);
         match *op {
             Op::Add { a, b, scale } => value(a).iter().zip(value(b)).map(|(a, b)| a + scale * b).collect(),
-            Op::Gate { gate, up, .. } => {
+            Op::Gate { gate, up, activation: _ } => {
                 let gate: Vec<f32> = value(gate).iter().map(|x| x / (1.0 + (-x).exp())).collect();
                 match up {
                     // The gate may be one value for the whole row.

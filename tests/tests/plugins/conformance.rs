@@ -42,6 +42,8 @@ fn each_mistake_fails_the_case_that_is_about_it() {
         ("window-one-short", "Attention/window-45", "(Attention)"),
         ("window-one-short", "Attention/long-context-F16", "output 2"),
         ("sinks-ignored", "Attention/sinks-F32", "expected"),
+        ("ahead-ignored", "Attention/ahead-by-any", "expected"),
+        ("positions-ignored", "Rope/pairs-a-position", "expected"),
         ("page-table-ignored", "Attention/ragged", "expected"),
         ("cache-offset-ignored", "Attention/one-sequence", "before the start of cache 0"),
         ("state-by-place-in-the-step", "ShortConv/4-taps", "expected"),

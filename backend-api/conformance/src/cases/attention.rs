@@ -79,6 +79,7 @@ pub(super) fn add(cases: &mut Cases) {
         [9, 3, 64, 64],
         [4, 2, 32, 40],
         [26, 1, 8, 8],
+        [2, 2, 72, 72],
         [2, 2, 80, 80],
         [2, 1, 96, 96],
         [8, 1, 128, 128],
@@ -133,6 +134,7 @@ pub(super) fn add(cases: &mut Cases) {
         rewound.map(|step| step.map(|(sequence, position, len)| span(sequence, position, len)).to_vec());
     add("rewound-and-restarted".into(), rewound.to_vec(), plain, true);
     several_ops(cases);
+    looking_ahead(cases);
     cases.graph("Attention/scores-past-65504", short(), large_scores);
 }
 
@@ -161,6 +163,29 @@ fn several_ops(cases: &mut Cases) {
             sample.output(op.clone(), Tolerance::HALF);
             sample.output(reader(op.clone(), None), Tolerance::HALF);
             sample.output(reader(op, Some(1000)), Tolerance::HALF);
+        });
+    }
+}
+
+/// An image's tokens see each other, and so do those of a diffusion model's block.
+fn looking_ahead(cases: &mut Cases) {
+    let plain = Layer::PLAIN;
+    let odd: &[f32] = &[0.0, 1.0, 2.0, 5.0, 40.0, 1e12, f32::INFINITY, -3.0, f32::NAN];
+    let variants = [
+        ("to-the-end-of-the-span", Layer { shape: [2, 2, 72, 72], ..plain }, &[1000.0][..]),
+        ("by-any-distance", plain, odd),
+        ("in-a-window", Layer { window: Some(9), sinks: Some(F32), ..plain }, odd),
+        ("Q8_0", Layer { keys: Q8_0, values: Some(Q8_0), ..plain }, odd),
+    ];
+    for (name, layer, distances) in variants {
+        let steps = ragged(&[[1, 0, 0], [70, 3, 0], [1, 0, 1], [4, 0, 34]]);
+        cases.graph(format!("Attention/ahead-{name}"), steps, move |sample| {
+            let mut op = layer.op(sample);
+            if let Op::Attention { ahead, .. } = &mut op {
+                *ahead =
+                    Some(sample.input(1, |rng: &mut Rng, _| vec![distances[rng.usize(..distances.len())]]));
+            }
+            sample.output(op, Tolerance::HALF);
         });
     }
 }

@@ -3,7 +3,7 @@
 use plimsoll_backend_api::Encoding::{self, F32};
 use plimsoll_backend_api::graph::{Activation, Op, RowCount, Shape, ValueId, Weight};
 
-use super::{Cases, FLOATS, usual_steps};
+use super::{Case, Cases, FLOATS, usual_steps};
 use crate::compare::Tolerance;
 use crate::data::{around, noise};
 use crate::sample::Sample;
@@ -13,7 +13,11 @@ use crate::script::{batches, span};
 const WIDTHS: [u32; 3] = [3, 75, 1101];
 
 /// Adds a case whose graph has what `build` makes of two inputs, for each width.
-fn each_width(cases: &mut Cases, name: &str, build: impl Fn(&mut Sample, u32, [ValueId; 2]) + 'static) {
+fn each_width<'a>(
+    cases: &'a mut Cases,
+    name: &str,
+    build: impl Fn(&mut Sample, u32, [ValueId; 2]) + 'static,
+) -> &'a mut Case {
     cases.graph(name, usual_steps(), move |sample| {
         for width in WIDTHS {
             // Only the narrow ones have a row for every token, which keeps the case small.
@@ -21,7 +25,7 @@ fn each_width(cases: &mut Cases, name: &str, build: impl Fn(&mut Sample, u32, [V
             let inputs = [sample.input_of(shape, noise(3.0)), sample.input_of(shape, noise(3.0))];
             build(sample, width, inputs);
         }
-    });
+    })
 }
 
 pub(super) fn add(cases: &mut Cases) {
@@ -69,6 +73,7 @@ pub(super) fn add(cases: &mut Cases) {
     });
     gates(cases);
     norms(cases);
+    layer_norms(cases);
     ropes(cases);
     for encoding in FLOATS {
         cases
@@ -123,6 +128,24 @@ fn norms(cases: &mut Cases) {
     }
 }
 
+fn layer_norms(cases: &mut Cases) {
+    for encoding in FLOATS {
+        each_width(cases, &format!("LayerNorm/gains-{encoding}"), move |sample, width, [x, _]| {
+            let table = Weight::table(encoding, width, 1);
+            let (gains, bias) =
+                (sample.weight_of(table, around(1.0, 0.8)), sample.weight_of(table, noise(1.0)));
+            sample.output(Op::LayerNorm { x, gains, bias: Some(bias), epsilon: 1e-6 }, Tolerance::FLOAT);
+            sample.output(Op::LayerNorm { x, gains, bias: None, epsilon: 0.5 }, Tolerance::FLOAT);
+        })
+        .required = encoding == F32;
+    }
+    // The mean of the squares less the square of the mean would have no digits left.
+    cases.graph("LayerNorm/a-large-mean", batches(&[3]), |sample| {
+        let (x, gains) = (sample.input(1152, around(300.0, 1.0)), sample.vector(1152, around(1.0, 0.8)));
+        sample.output(Op::LayerNorm { x, gains, bias: None, epsilon: 1e-6 }, Tolerance::LARGE);
+    });
+}
+
 fn rope(
     sample: &mut Sample,
     [head_size, pairs]: [u32; 2],
@@ -146,6 +169,16 @@ fn ropes(cases: &mut Cases) {
         cases.graph(format!("Rope/{order}"), usual_steps(), move |sample| {
             for shape in [[2, 1], [64, 32], [81, 10], [256, 100]] {
                 rope(sample, shape, halves, None, Tolerance::FLOAT);
+            }
+        });
+        cases.graph(format!("Rope/{order}-a-position-for-each-pair"), usual_steps(), move |sample| {
+            for (head_size, pairs, divided) in [(72, 36, false), (128, 20, true)] {
+                let (x, positions) =
+                    (sample.input(2 * head_size, noise(1.0)), Some(sample.input(pairs, around(20.0, 20.0))));
+                let frequencies = (0..pairs).map(|pair| 0.8f32.powi(pair as i32)).collect();
+                let factors = divided.then(|| sample.vector(pairs, around(3.0, 2.0)));
+                let op = Op::Rope { x, head_size, frequencies, halves, factors, magnitude: 1.0, positions };
+                sample.output(op, Tolerance::FLOAT);
             }
         });
         let far = vec![vec![span(0, 4095, 2), span(1, 70_001, 3)], vec![span(0, 131_071, 1)]];

@@ -54,6 +54,8 @@ fn mistaken(fault: &str, mut op: Op) -> Op {
         ("scores-off-by-a-hundredth", Op::Attention { scale, .. }) => *scale *= 1.01,
         ("window-one-short", Op::Attention { window: Some(window @ 2..), .. }) => *window -= 1,
         ("sinks-ignored", Op::Attention { sinks, .. }) => *sinks = None,
+        ("ahead-ignored", Op::Attention { ahead, .. }) => *ahead = None,
+        ("positions-ignored", Op::Rope { positions, .. }) => *positions = None,
         ("epsilon-ignored", Op::RmsNorm { epsilon, .. }) => *epsilon = 0.0,
         ("rope-always-in-pairs", Op::Rope { halves, .. }) => *halves = false,
         ("gelu-as-silu", Op::Gate { activation: activation @ Activation::Gelu, .. }) => {
