@@ -22,6 +22,8 @@ impl Tolerance {
     pub(crate) const HALF: Self = Self { usual: 1.5e-3, strict: 2e-5 };
     /// As `HALF`, where the last bits of a large `f32` matter too.
     pub(crate) const LARGE: Self = Self { usual: 1.5e-3, strict: 2e-4 };
+    /// What is left once a mean of hundreds, itself added up in `f32`, is taken from values that differ by one.
+    pub(crate) const CANCELLED: Self = Self { usual: 1.5e-3, strict: 1.5e-3 };
     /// What only some backends round coarsely: an angle of many turns, an input that is `bf16` or eight bits.
     pub(crate) const COARSE: Self = Self { usual: 1e-2, strict: 2e-5 };
     /// Activations that are rounded to eight bits.

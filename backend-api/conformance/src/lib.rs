@@ -76,12 +76,21 @@ pub fn run_with(
         };
         progress(&case.name, Some(&outcome));
         report.submitted |= subject.submitted;
-        if matches!(outcome, Outcome::Failed(_)) {
+        let failed = matches!(outcome, Outcome::Failed(_));
+        report.outcomes.push((case.name.clone(), outcome));
+        if failed {
             // A failure may have put the device out of use, and must not spread to the next case.
             drop(subject);
-            subject = Subject::open(plugin, options)?;
+            subject = match Subject::open(plugin, options) {
+                Ok(subject) => subject,
+                Err(error) => {
+                    let why =
+                        format!("the rest were not run, because the device does not open again: {error}");
+                    report.outcomes.push(("device/reopening".into(), Outcome::Failed(why)));
+                    break;
+                }
+            };
         }
-        report.outcomes.push((case.name.clone(), outcome));
     }
     Ok(report)
 }

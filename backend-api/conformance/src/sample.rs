@@ -28,6 +28,8 @@ pub(crate) struct Sample {
     pub(crate) shared_slots: bool,
     /// This many steps only fill the caches, through the first program.
     pub(crate) prefill: usize,
+    /// Whether the second half of the first step has the same inputs as its first half.
+    pub(crate) twins: bool,
     /// Whether nothing is read or waited for until the last step.
     pub(crate) queued: bool,
     fills: Vec<Box<dyn Fill>>,
@@ -44,6 +46,7 @@ impl Sample {
             sharded: false,
             shared_slots: false,
             prefill: 0,
+            twins: false,
             queued: false,
             fills: Vec::new(),
             tolerances: Vec::new(),
@@ -118,7 +121,10 @@ impl Sample {
             let filled = shapes.zip(&self.fills).map(|(shape, fill)| {
                 (0..step.rows(shape.rows)).flat_map(|_| fill(&mut self.rng, shape.width as usize)).collect()
             });
-            let filled: Vec<Vec<f32>> = filled.collect();
+            let mut filled: Vec<Vec<f32>> = filled.collect();
+            for input in filled.iter_mut().filter(|_| self.twins && index == 0) {
+                *input = input[..input.len() / 2].repeat(2);
+            }
             expected.push(if index < self.prefill {
                 reference.prefill(&step, &filled).map(|()| Vec::new())?
             } else {

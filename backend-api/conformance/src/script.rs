@@ -33,7 +33,7 @@ pub(crate) struct Batch {
     tokens: Vec<u32>,
     spans: Vec<Span>,
     outputs: Vec<u32>,
-    pages: Vec<u32>,
+    pub(crate) pages: Vec<u32>,
 }
 
 impl Batch {

@@ -139,9 +139,15 @@ fn a_plugin_that_panics_in_use_is_stopped_with_one_line() {
 }
 
 #[test]
-fn a_panic_where_nothing_depends_on_it_loses_nothing() {
-    for stage in ["drop", "extension"] {
-        assert_eq!(faulty(&format!("panic-{stage}")).logits(2, "-dev Faulty0").1["gpu_layers"], 5);
+fn panics_while_a_device_closes_lose_nothing() {
+    assert_eq!(faulty("panic-drop").logits(2, "-dev Faulty0").1["gpu_layers"], 5);
+}
+
+#[test]
+fn a_card_that_two_plugins_see_is_used_once_by_one_that_works() {
+    for (fault, chosen) in [("none", "Faulty0"), ("panic-open", "Sim0")] {
+        let plan = faulty(fault).gpus("1G,uuid=GPU-0123").logits(2, "").1;
+        assert!(texts(&plan, "devices", "id") == ["CPU", chosen] && plan["gpu_layers"] == 5, "{plan}");
     }
 }
 

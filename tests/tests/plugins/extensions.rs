@@ -1,14 +1,13 @@
 //! The host's side of the optional calls gives the same answers with them, without them, and when they decline.
 
-use plimsoll_backend_api::host::{Device, Plugin};
+use plimsoll_backend_api::host::Device;
 use plimsoll_backend_api::{Argmax, ErrorKind, Extension};
 
-use crate::faulty;
+use crate::{faulty, load};
 
 /// Each is of a plugin of its own, as far as the host can tell.
 fn devices() -> [Device; 3] {
-    let file = std::env::current_exe().unwrap().with_file_name("libplimsoll_backend_cpu.so");
-    let cpu = Plugin::load(&file).unwrap().open("CPU", "portable", 1).unwrap();
+    let cpu = load("cpu").open("CPU", "portable", 1).unwrap();
     [cpu, faulty().open("Faulty0", "none", 1).unwrap(), faulty().open("Faulty0", "declines", 1).unwrap()]
 }
 

@@ -152,6 +152,16 @@ fn several_ops(cases: &mut Cases) {
         Layer { window: Some(20), pool: 1, ..plain }.build(sample);
         plain.build(sample);
     });
+    cases.add("Attention/a-page-shared-by-two-sequences", move |subject| {
+        let mut sample = Sample::new();
+        sample.twins = true;
+        plain.build(&mut sample);
+        let mut trial = sample.start(subject, &ragged(&[[32, 32, 0], [1, 3, 0]]))?;
+        // Each table has two entries.
+        let pages = &mut trial.script.batches[1].pages;
+        pages[2] = pages[0];
+        trial.run(subject)
+    });
     for keys in [F16, Q8_0] {
         // A window of one stores the past cheaply. The sink must count once however the past is cut up.
         let mut steps = ragged(&[[[0, 0, 420]; 10].as_slice(), &[[0, 0, 1], [2, 0, 1], [0, 0, 9]]].concat());

@@ -142,7 +142,7 @@ fn layer_norms(cases: &mut Cases) {
     // The mean of the squares less the square of the mean would have no digits left.
     cases.graph("LayerNorm/a-large-mean", batches(&[3]), |sample| {
         let (x, gains) = (sample.input(1152, around(300.0, 1.0)), sample.vector(1152, around(1.0, 0.8)));
-        sample.output(Op::LayerNorm { x, gains, bias: None, epsilon: 1e-6 }, Tolerance::LARGE);
+        sample.output(Op::LayerNorm { x, gains, bias: None, epsilon: 1e-6 }, Tolerance::CANCELLED);
     });
 }
 

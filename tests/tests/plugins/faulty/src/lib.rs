@@ -137,7 +137,7 @@ impl Backend for Faulty {
         let unknown = unsafe { std::mem::transmute::<u32, DeviceKind>(99) };
         let kind = if chosen_fault() == "future" { unknown } else { DeviceKind::DISCRETE };
         let mut info = DeviceInfo::new(ID, "faulty GPU", kind, &chosen_fault());
-        (info.total, info.free) = (MEMORY, MEMORY);
+        (info.total, info.free, info.uuid) = (MEMORY, MEMORY, "GPU-0123".into());
         Ok(vec![info])
     }
 
