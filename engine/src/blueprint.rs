@@ -8,12 +8,14 @@ use plimsoll_backend_api::graph::{Op, Shape, ValueId, Weight};
 use plimsoll_backend_api::host::Lowered;
 use plimsoll_guard::Priced;
 use plimsoll_model::{Side, Source, Stage};
-use plimsoll_placement::{Bytes, HOST, Placement};
+use plimsoll_placement::{Bytes, HOST, Placement, Role};
 
 use crate::cut::Piece;
+use crate::files::File;
 use crate::handover::Handed;
 use crate::layout::{Layout, Placed};
 use crate::loan::Loan;
+use crate::member::Member;
 use crate::price::Residence;
 
 /// A buffer's index, and an offset in it.
@@ -29,9 +31,9 @@ pub(crate) enum Contents {
         unit: u64,
     },
     /// A whole tensor in the mapped file.
-    Mapped(Source),
+    Mapped(File, Source),
     /// Weights at their offsets.
-    Weights(Vec<(u64, Weight, Source)>),
+    Weights(File, Vec<(u64, Weight, Source)>),
     /// The slots of streamed experts.
     Slots,
 }
@@ -46,6 +48,7 @@ pub(crate) struct Buffer {
 /// A tensor whose experts are read from the file as they are needed.
 pub(crate) struct Stream<'a> {
     pub(crate) weight: Weight,
+    pub(crate) file: File,
     pub(crate) source: &'a Source,
     pub(crate) class: usize,
     pub(crate) table: Spot,
@@ -62,25 +65,45 @@ pub(crate) struct Choices<A> {
 pub(crate) enum Task<'a> {
     Run { lowered: &'a Lowered, bindings: Bindings<Spot> },
     Copy { from: Spot, to: Spot, shape: Shape },
+    Replace { at: Spot, shape: Shape },
     Fetch { choices: Choices<Spot>, streams: Range<usize> },
-    Upload { choices: Choices<Spot>, weight: Weight, source: &'a Source, to: Spot },
+    Upload { choices: Choices<Spot>, weight: Weight, file: File, source: &'a Source, to: Spot },
     Either { from: u32, shape: Shape, long: Vec<Task<'a>>, short: Vec<Task<'a>> },
 }
 
+/// What one member does in a step.
+#[derive(Default)]
+pub(crate) struct Script<'a> {
+    pub(crate) tasks: Vec<Task<'a>>,
+    /// Each device's scratch buffer.
+    pub(crate) scratch: Vec<Option<usize>>,
+    /// The buffers of its caches.
+    pub(crate) caches: Vec<usize>,
+    /// Where the sides that no stage makes are to be written.
+    pub(crate) fed: Vec<(Side, Spot)>,
+    /// The outputs of the last stage.
+    pub(crate) results: Vec<(Spot, Shape)>,
+}
+
+#[derive(Default)]
 pub(crate) struct Blueprint<'a> {
     pub(crate) buffers: Vec<Buffer>,
-    pub(crate) tasks: Vec<Task<'a>>,
+    /// One for each member.
+    pub(crate) scripts: Vec<Script<'a>>,
     pub(crate) streams: Vec<Stream<'a>>,
     /// For each class of streamed experts that has slots, their buffer and their number.
     pub(crate) classes: Vec<Option<(usize, u32)>>,
-    /// The outputs of the last stage.
-    pub(crate) results: Vec<Spot>,
-    layout: &'a Layout,
-    context: u32,
-    /// Each device's scratch buffer.
-    scratch: Vec<Option<usize>>,
-    /// By device and id, the tensors and the caches that stages share.
+    /// By device and id, the tensors that stages share.
     shared: HashMap<(usize, u8), usize>,
+}
+
+/// Adds one member to a blueprint.
+struct Writer<'a, 'b> {
+    blueprint: &'b mut Blueprint<'a>,
+    member: &'a Member,
+    context: u32,
+    script: Script<'a>,
+    /// By device and id, the caches that its stages share.
     shared_caches: HashMap<(usize, u8), usize>,
     /// Every place where each side is, the one where it was made first.
     sides: HashMap<Side, Vec<Spot>>,
@@ -105,34 +128,32 @@ impl<'a> Wave<'a> {
 
 impl<'a> Blueprint<'a> {
     pub(crate) fn new(layout: &'a Layout, placement: &Placement) -> Self {
-        let (buffers, tasks, streams, classes, results, scratch, shared, shared_caches, sides) =
-            Default::default();
-        let context = placement.context;
-        let mut plan = Self {
-            buffers,
-            tasks,
-            streams,
-            classes,
-            results,
-            layout,
-            context,
-            scratch,
-            shared,
-            shared_caches,
-            sides,
-        };
-        for (device, usage) in placement.usage.iter().enumerate() {
-            let buffer = plan.add_if_any(device, usage.scratch, Contents::Scratch);
-            plan.scratch.push(buffer);
-        }
+        let mut blueprint = Self::default();
         for (class, &count) in layout.table().slot_classes.iter().zip(&placement.slots) {
-            let buffer = plan.add_if_any(HOST, class.slot * count.into(), Contents::Slots);
-            plan.classes.push(buffer.zip(Some(count)));
+            let buffer = blueprint.add_if_any(HOST, class.slot * count.into(), Contents::Slots);
+            blueprint.classes.push(buffer.zip(Some(count)));
         }
-        for (index, &choice) in placement.choices.iter().enumerate() {
-            plan.add_stage(index, &layout.placed[index][choice]);
+        for (number, member) in layout.members.iter().enumerate() {
+            let (stages, mut script) = (layout.chosen(number, placement), Script::default());
+            for device in 0..layout.targets.len() {
+                let most = stages.iter().map(|(_, placed)| placed.cut.scratch[device]).max();
+                script.scratch.push(blueprint.add_if_any(
+                    device,
+                    most.unwrap_or_default(),
+                    Contents::Scratch,
+                ));
+            }
+            let (context, (shared_caches, sides)) = (placement.context, Default::default());
+            let mut writer =
+                Writer { blueprint: &mut blueprint, member, context, script, shared_caches, sides };
+            stages
+                .iter()
+                .enumerate()
+                .for_each(|(index, (stage, placed))| writer.add_stage(index, stage, placed));
+            let script = writer.script;
+            blueprint.scripts.push(script);
         }
-        plan
+        blueprint
     }
 
     fn add(&mut self, device: usize, bytes: Bytes, contents: Contents) -> usize {
@@ -143,15 +164,19 @@ impl<'a> Blueprint<'a> {
     fn add_if_any(&mut self, device: usize, bytes: Bytes, contents: Contents) -> Option<usize> {
         (bytes != Bytes::ZERO).then(|| self.add(device, bytes, contents))
     }
+}
 
+impl<'a> Writer<'a, '_> {
     fn in_scratch(&self, device: usize, offset: u64) -> Spot {
-        (self.scratch[device].expect("every piece is charged scratch"), offset)
+        (self.script.scratch[device].expect("every piece is charged scratch"), offset)
     }
 
-    fn add_stage(&mut self, index: usize, placed: &'a Placed) {
-        let (stage, cut) = (self.layout.stage(index, placed), &placed.cut);
+    fn add_stage(&mut self, index: usize, stage: &'a Stage, placed: &'a Placed) {
+        let cut = &placed.cut;
         let packed: Vec<Option<usize>> = (placed.buffers.packed.iter().enumerate())
-            .map(|(device, &bytes)| self.add_if_any(device, bytes, Contents::Weights(Vec::new())))
+            .map(|(device, &bytes)| {
+                self.blueprint.add_if_any(device, bytes, Contents::Weights(self.member.file, Vec::new()))
+            })
             .collect();
         // Every place where each value is, the one where it was made first.
         let mut places: HashMap<ValueId, Vec<Spot>> = HashMap::new();
@@ -159,8 +184,8 @@ impl<'a> Blueprint<'a> {
             places.insert(
                 input,
                 match Handed::of(stage, input) {
-                    Some(Handed::Aside(side)) => self.sides[&side].clone(),
-                    _ => self.results[..1].to_vec(),
+                    Some(Handed::Aside(side)) => self.side(side, cut.pieces[0].device),
+                    _ => vec![self.script.results[0].0],
                 },
             );
         }
@@ -169,11 +194,11 @@ impl<'a> Blueprint<'a> {
         for (number, piece) in cut.pieces.iter().enumerate() {
             let Piece { device, segment, .. } = piece;
             if segment.inputs.iter().any(|value| wave.made.contains(value)) {
-                self.tasks.extend(wave.end());
+                self.script.tasks.extend(wave.end());
             }
             let spot = |&value: &ValueId| {
                 let handed =
-                    Handed::of(stage, value).map(|handed| self.layout.handover.offset(handed, index));
+                    Handed::of(stage, value).map(|handed| self.member.handover.offset(handed, index));
                 self.in_scratch(*device, handed.unwrap_or_else(|| cut.transfers[&(*device, value)]))
             };
             let mut bindings = Bindings::new(self.in_scratch(*device, cut.working[*device]));
@@ -204,9 +229,23 @@ impl<'a> Blueprint<'a> {
                 None => Task::Run { lowered: &piece.lowered, bindings },
             });
         }
-        self.tasks.extend(wave.end());
+        self.script.tasks.extend(wave.end());
         self.sides.extend(stage.sides.iter().map(|(value, side)| (*side, places[value].clone())));
-        self.results = stage.graph.outputs().iter().map(|output| places[output][0]).collect();
+        self.script.results =
+            stage.graph.outputs().iter().map(|&output| (places[&output][0], stage.graph[output])).collect();
+        if stage.role == Role::Input {
+            let (at, shape) = self.script.results[0];
+            self.script.tasks.push(Task::Replace { at, shape });
+        }
+    }
+
+    /// Every place where a side is. One that no stage has made is fed, on `device`.
+    fn side(&mut self, side: Side, device: usize) -> Vec<Spot> {
+        self.sides.get(&side).cloned().unwrap_or_else(|| {
+            let spot = self.in_scratch(device, self.member.handover.offset(Handed::Aside(side), 0));
+            self.script.fed.push((side, spot));
+            vec![spot]
+        })
     }
 
     /// Returns what must be done before the piece runs, if any of its weights are streamed.
@@ -219,34 +258,40 @@ impl<'a> Blueprint<'a> {
         bindings: &mut Bindings<Spot>,
     ) -> Option<Task<'a>> {
         let packed = || packed.expect("what is packed has a size");
-        let first_stream = self.streams.len();
+        let first_stream = self.blueprint.streams.len();
         for ((&weight, id), &residence) in
             segment.graph.weights().iter().zip(&segment.weights).zip(residences)
         {
             let source = &stage.sources[id.index()];
-            let mut slots = (self.in_scratch(*device, self.layout.handover.identity), weight.experts);
+            let mut slots = (self.in_scratch(*device, self.member.handover.identity), weight.experts);
             bindings.weights.push(match residence {
                 Residence::Packed(offset) => {
-                    if let Contents::Weights(weights) = &mut self.buffers[packed()].contents {
+                    if let Contents::Weights(_, weights) = &mut self.blueprint.buffers[packed()].contents {
                         weights.push((offset, weight, source.clone()));
                     }
                     (packed(), offset)
                 }
                 Residence::Alone { bytes, mapped, shared } => {
                     let contents = match mapped {
-                        true => Contents::Mapped(source.clone()),
-                        false => Contents::Weights(vec![(0, weight, source.clone())]),
+                        true => Contents::Mapped(self.member.file, source.clone()),
+                        false => Contents::Weights(self.member.file, vec![(0, weight, source.clone())]),
                     };
-                    let held = shared.and_then(|id| self.shared.get(&(*device, id)).copied());
-                    let buffer = held.unwrap_or_else(|| self.add(*device, bytes, contents));
-                    self.shared.extend(shared.map(|id| ((*device, id), buffer)));
+                    let held = shared.and_then(|id| self.blueprint.shared.get(&(*device, id)).copied());
+                    let buffer = held.unwrap_or_else(|| self.blueprint.add(*device, bytes, contents));
+                    self.blueprint.shared.extend(shared.map(|id| ((*device, id), buffer)));
                     (buffer, 0)
                 }
                 Residence::Streamed { class, table } => {
                     let (buffer, count) =
-                        self.classes[class].expect("the plan has slots for every streamed tensor");
+                        self.blueprint.classes[class].expect("the plan has slots for every streamed tensor");
                     slots = ((packed(), table), count);
-                    self.streams.push(Stream { weight, source, class, table: slots.0 });
+                    self.blueprint.streams.push(Stream {
+                        weight,
+                        file: self.member.file,
+                        source,
+                        class,
+                        table: slots.0,
+                    });
                     (buffer, 0)
                 }
             });
@@ -256,7 +301,7 @@ impl<'a> Blueprint<'a> {
             }
         }
 
-        let (graph, streams) = (&segment.graph, first_stream..self.streams.len());
+        let (graph, streams) = (&segment.graph, first_stream..self.blueprint.streams.len());
         let routes = |&input: &ValueId| {
             graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input))
         };
@@ -268,13 +313,18 @@ impl<'a> Blueprint<'a> {
     fn bind_caches(&mut self, stage: &Stage, placed: &Placed, number: usize, bindings: &mut Bindings<Spot>) {
         let Piece { device, segment, .. } = &placed.cut.pieces[number];
         for (cost, &id) in placed.buffers.caches[number].iter().zip(&segment.caches) {
+            bindings.cache_units.push(cost.units.at(self.context));
+            if let Some(&offset) = placed.cut.transients.get(&id) {
+                bindings.caches.push(self.in_scratch(*device, offset));
+                continue;
+            }
             let shared = stage.shared_caches[id.index()].map(|id| (*device, id));
             let contents = Contents::Cache { pool: stage.graph[id].pool, unit: cost.unit.0 };
             let held = shared.and_then(|key| self.shared_caches.get(&key).copied());
-            let buffer = held.unwrap_or_else(|| self.add(*device, cost.at(self.context), contents));
+            let buffer = held.unwrap_or_else(|| self.blueprint.add(*device, cost.at(self.context), contents));
             self.shared_caches.extend(shared.zip(Some(buffer)));
+            self.script.caches.extend(held.is_none().then_some(buffer));
             bindings.caches.push((buffer, 0));
-            bindings.cache_units.push(cost.units.at(self.context));
         }
     }
 
@@ -305,10 +355,10 @@ impl<'a> Blueprint<'a> {
             bindings.outputs = segment.outputs.iter().map(spot).collect();
             for (&id, &offset) in segment.weights.iter().zip(&part.weights) {
                 let (weight, source) = (graph[id], &stage.sources[piece.segment.weights[id.index()].index()]);
-                long.push(Task::Upload { choices, weight, source, to: at(offset) });
+                long.push(Task::Upload { choices, weight, file: self.member.file, source, to: at(offset) });
                 bindings.weights.push(at(offset));
                 if weight.experts > 0 {
-                    bindings.slot_tables.push(self.in_scratch(loan.lender, self.layout.handover.identity));
+                    bindings.slot_tables.push(self.in_scratch(loan.lender, self.member.handover.identity));
                     bindings.slot_counts.push(weight.experts);
                 }
             }

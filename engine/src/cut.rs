@@ -1,18 +1,19 @@
 //! Cuts a stage's graph where its ops change device, lowers the pieces, and lays out each device's scratch.
 //!
-//! After the [`Handover`], a device's scratch buffer has this stage's values that pass between pieces, and last
+//! After the handover, a device's scratch buffer has this stage's values that pass between pieces and its transient caches, and last
 //! the pieces' own working memory.
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::{Graph, Op, Segment, ValueId};
+use plimsoll_backend_api::graph::{CacheId, Graph, Op, Segment, ValueId};
 use plimsoll_backend_api::host::{Lowered, Plugin};
-use plimsoll_backend_api::{ErrorKind, Limits};
+use plimsoll_backend_api::{ALIGNMENT, ErrorKind, Limits};
 use plimsoll_model::Stage;
 use plimsoll_placement::{Bytes, HOST, Request, Streaming};
 
-use crate::handover::{Handed, Handover, room};
+use crate::handover::{Handed, room};
 use crate::loan::{Loan, errand};
+use crate::member::{Member, transient_pages};
 use crate::{Error, Result};
 
 /// What a device's graphs are lowered with.
@@ -56,6 +57,8 @@ pub(crate) struct Cut {
     pub(crate) pieces: Vec<Piece>,
     /// For each device and each value that passes between pieces there, its offset in the scratch buffer.
     pub(crate) transfers: HashMap<(usize, ValueId), u64>,
+    /// The offset of each transient cache, in the scratch buffer of its piece's device.
+    pub(crate) transients: HashMap<CacheId, u64>,
     /// For each device, where the pieces' working memory starts.
     pub(crate) working: Vec<u64>,
     /// For each device, the size of the scratch buffer that this stage needs.
@@ -70,8 +73,7 @@ type Run = (usize, Vec<ValueId>);
 pub(crate) struct Cutter<'a> {
     pub(crate) request: &'a Request,
     pub(crate) targets: &'a [Target],
-    pub(crate) limits: Limits,
-    pub(crate) handover: &'a Handover,
+    pub(crate) member: &'a Member,
     pub(crate) model_bytes: Bytes,
 }
 
@@ -82,18 +84,27 @@ impl Cutter<'_> {
         let mut cut = Cut {
             pieces: Vec::new(),
             transfers: HashMap::new(),
-            working: vec![self.handover.end; self.targets.len()],
+            transients: HashMap::new(),
+            working: vec![self.member.handover.end; self.targets.len()],
             scratch: vec![Bytes::ZERO; self.targets.len()],
             cpu_ops: Vec::new(),
         };
         for (device, members) in overlapped(graph, self.runs(stage, devices, &mut cut.cpu_ops)?) {
-            let mut piece = Piece::new(graph, &members, (device, &self.targets[device]), &self.limits)?;
+            let mut piece =
+                Piece::new(graph, &members, (device, &self.targets[device]), &self.member.limits)?;
             for &value in piece.boundary().filter(|&&value| Handed::of(stage, value).is_none()) {
                 cut.transfers.entry((device, value)).or_insert_with(|| {
                     let offset = cut.working[device];
-                    cut.working[device] += room(graph[value], &self.limits);
+                    cut.working[device] += room(graph[value], &self.member.limits);
                     offset
                 });
+            }
+            for (&id, unit) in piece.segment.caches.iter().zip(piece.lowered.cache_unit_bytes()) {
+                if graph[id].pool.is_some_and(|pool| self.member.model.pools[pool as usize].transient) {
+                    cut.transients.insert(id, cut.working[device]);
+                    let pages = transient_pages(&self.member.limits);
+                    cut.working[device] += (unit * u64::from(pages)).next_multiple_of(ALIGNMENT);
+                }
             }
             piece.loan = self.loan(&piece, home)?;
             cut.pieces.push(piece);
@@ -131,10 +142,10 @@ impl Cutter<'_> {
         let terms =
             errand(graph, self.model_bytes).filter(|_| piece.device == HOST).and_then(|(choices, errand)| {
                 let from = self.request.borrows_from(home, errand)?;
-                (from <= self.limits.rows(graph[choices].rows)).then_some((choices, from))
+                (from <= self.member.limits.rows(graph[choices].rows)).then_some((choices, from))
             });
         let Some((choices, from)) = terms else { return Ok(None) };
-        Loan::new(graph, choices, from, (home, &self.targets[home]), &self.limits)
+        Loan::new(graph, choices, from, (home, &self.targets[home]), &self.member.limits)
     }
 
     /// `wanted`, or the host if only that can run the op.

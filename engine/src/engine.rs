@@ -1,16 +1,15 @@
 //! A loaded model: tokens in, logits out.
 
-use plimsoll_backend_api::{Span, Step};
-use plimsoll_guard::{Hold, Plan};
+use plimsoll_guard::{Admitted, Hold, Plan};
 use plimsoll_holds::Lease;
-use plimsoll_model::{Model, Pooling};
-use plimsoll_placement::Bytes;
+use plimsoll_model::Pooling;
+use plimsoll_placement::{Bytes, Companion};
 use serde::Serialize;
 
-use crate::blueprint::Contents;
-use crate::devices::{Location, after};
-use crate::pages::{Move, Pages};
-use crate::schedule::{Action, Runner};
+use crate::draft::Drafter;
+use crate::layout::Layout;
+use crate::program::{Extras, Program};
+use crate::schedule::Runner;
 use crate::stock::Stock;
 use crate::{Error, Result};
 
@@ -21,6 +20,8 @@ pub enum Logits {
     None,
     /// The last one.
     Last,
+    /// The last so many.
+    Tail(u32),
     /// Each of them.
     All,
 }
@@ -36,6 +37,19 @@ pub struct Feed<'a> {
     pub logits: Logits,
 }
 
+impl<'a> Feed<'a> {
+    /// The same in steps of at most `tokens`, of which only the last gives logits.
+    pub(crate) fn in_steps(self, tokens: u32) -> impl Iterator<Item = Feed<'a>> {
+        let steps = self.tokens.chunks(tokens as usize);
+        let last = steps.len();
+        (1..).zip(steps).map(move |(step, tokens)| Self {
+            tokens,
+            logits: if step == last { self.logits } else { Logits::None },
+            ..self
+        })
+    }
+}
+
 /// The most that a device's allocator has held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
@@ -46,48 +60,53 @@ pub struct Allocated {
     pub total: Bytes,
 }
 
-/// All the memory of a loaded model. The default holds nothing, and has no sequence.
+/// All the memory of a loaded model.
 #[derive(Default)]
 pub(crate) struct Loaded {
     pub(crate) runner: Runner,
-    pub(crate) actions: Vec<Action>,
     pub(crate) stock: Stock,
-    pub(crate) pages: Pages,
     /// Declared last, so that the memory is free before the hold on it ends.
     pub(crate) lease: Option<Lease>,
 }
 
 /// A loaded model. Dropping it frees its memory and ends its hold.
 pub struct Engine {
-    loaded: Loaded,
-    logits: Location,
-    /// The final states that the logits were made from, and the width of one.
-    states: (Location, usize),
+    pub(crate) loaded: Loaded,
+    pub(crate) model: Program,
+    drafter: Option<Drafter>,
+    looks_up: bool,
     pooling: Pooling,
     /// One row of logits, as it was last read.
     row: Vec<f32>,
-    /// The rows that the last step made, and the most that one can.
-    outputs: usize,
-    most_outputs: usize,
     plan: Plan,
 }
 
 impl Engine {
+    /// `programs` has one for each of the layout's members.
     pub(crate) fn new(
         loaded: Loaded,
-        [logits, states]: [Location; 2],
-        model: &Model,
-        most_outputs: u32,
+        mut programs: Vec<Program>,
+        admitted: &Admitted<Layout>,
         plan: Plan,
     ) -> Self {
-        let (row, most_outputs) = (vec![0.0; model.vocabulary as usize], most_outputs as usize);
-        let (states, pooling) = ((states, model.carried.width as usize), model.pooling);
-        Self { loaded, logits, states, pooling, row, outputs: 0, most_outputs, plan }
+        let model = programs.remove(0);
+        let drafts =
+            |program: &mut Program| matches!(program.kind, Some(Companion::DraftModel | Companion::Mtp));
+        Self {
+            drafter: programs.extract_if(.., drafts).next().map(Drafter::new),
+            looks_up: admitted.request().companions.lookup,
+            pooling: admitted.priced().members[0].model.pooling,
+            row: vec![0.0; model.vocabulary as usize],
+            loaded,
+            model,
+            plan,
+        }
     }
 
     /// Takes all its memory. Every later call then fails, for want of a sequence.
     pub(crate) fn empty(&mut self) -> Loaded {
-        (self.outputs, self.plan.parallel) = (0, 0);
+        (self.model.outputs, self.model.limits.sequences, self.drafter) = (0, 0, None);
+        self.model.pages.clear();
         std::mem::take(&mut self.loaded)
     }
 
@@ -130,7 +149,7 @@ impl Engine {
 
     /// The tokens that the KV pool can still take, in whole pages. A sequence can also fill up its own last page.
     pub fn room(&self) -> u32 {
-        self.loaded.pages.room()
+        self.model.pages.room()
     }
 
     /// Shortens a sequence to at most `len` tokens, and returns how many it keeps. A model with windows or
@@ -142,96 +161,68 @@ impl Engine {
     /// Makes sequence `to` what `from` would be if it were [truncated](Self::truncate) to `len`, and returns its
     /// length. The two share their whole pages, and a last page that is part full is copied if there is room.
     pub fn fork(&mut self, from: u32, to: u32, len: u32) -> Result<u32> {
-        self.len(from).and(self.len(to))?;
-        let moves = self.loaded.pages.fork(from, to, len);
-        self.carry_out(to, moves).and(self.len(to))
+        let devices = &mut self.loaded.runner.devices;
+        let kept = self.model.fork(devices, from, to, len)?;
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.fork(devices, &self.model, from, to, len))?;
+        Ok(kept)
     }
 
     /// Marks a sequence's present length as a point that a model with windows or recurrent state can go back to.
     /// A sequence keeps its last few, as many as the plan's `checkpoints`.
     pub fn checkpoint(&mut self, sequence: u32) -> Result<()> {
-        self.len(sequence)?;
-        let moves = self.loaded.pages.checkpoint(sequence);
-        self.carry_out(sequence, moves)
-    }
-
-    /// Copies units of caches for `sequence`, which is emptied if that fails.
-    fn carry_out(&mut self, sequence: u32, moves: impl IntoIterator<Item = Move>) -> Result<()> {
-        let Loaded { runner, stock, pages, .. } = &mut self.loaded;
-        let outcome = moves.into_iter().try_for_each(|Move { pool, from, to }| {
-            stock.buffers.iter().try_for_each(|(buffer, id)| match buffer.contents {
-                Contents::Cache { pool: own, unit } if own == pool => {
-                    let at = |index: u32| (buffer.device, id.at(u64::from(index) * unit));
-                    runner.devices.copy(at(from), at(to), unit)
-                }
-                _ => Ok(()),
-            })
-        });
-        outcome.inspect_err(|_| drop(pages.fork(sequence, sequence, 0)))
+        self.model.checkpoint(&mut self.loaded.runner.devices, sequence, false)
     }
 
     /// The tokens that a sequence holds.
     pub fn len(&self, sequence: u32) -> Result<u32> {
-        let absent =
-            || Error::Input(format!("there is no sequence {sequence}: the plan has {}", self.plan.parallel));
-        self.loaded.pages.len(sequence).ok_or_else(absent)
+        self.model.len(sequence)
     }
 
     /// Runs one step over several sequences, with at most the plan's `ubatch` tokens in all.
     ///
     /// A step that fails leaves each sequence as [`truncate`](Self::truncate) to its old length would.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<()> {
-        let (mut tokens, mut spans, mut outputs) = (Vec::new(), Vec::<Span>::new(), Vec::new());
-        for &Feed { sequence, tokens: own, logits } in feeds {
-            if own.is_empty() || spans.iter().any(|span| span.sequence == sequence) {
-                return Err(Error::Input(format!("sequence {sequence} is fed nothing, or is fed twice")));
-            }
-            spans.push(Span { sequence, position: self.len(sequence)?, len: own.len() as u32 });
-            tokens.extend_from_slice(own);
-            let wanted = match logits {
-                Logits::None => 0,
-                Logits::Last => 1,
-                Logits::All => own.len(),
-            };
-            outputs.extend((tokens.len() - wanted..tokens.len()).map(|row| row as u32));
-        }
-        self.check_tokens(&tokens)?;
-        if tokens.len() > self.plan.ubatch as usize || outputs.len() > self.most_outputs {
-            let (tokens, rows) = (self.plan.ubatch, self.most_outputs);
-            return Err(Error::Input(format!(
-                "a step of this plan takes at most {tokens} tokens and gives {rows} rows"
-            )));
-        }
-
-        self.outputs = 0;
-        let pages = self.loaded.pages.extend(&spans)?;
-        let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
-        if let Err(error) = self.loaded.runner.run(&self.loaded.actions, &step) {
-            // A sequence that cannot even go back is emptied.
-            spans.iter().for_each(|span| drop(self.truncate(span.sequence, span.position)));
-            return Err(error);
-        }
-        self.outputs = outputs.len();
-        Ok(())
+        self.step_with(feeds, Extras::default())
     }
 
-    fn row_start(&self, index: usize) -> Result<Location> {
-        if index >= self.outputs {
-            return Err(Error::Input(format!("the last step gave {} rows of logits", self.outputs)));
-        }
-        Ok(after(self.logits, (index * size_of_val(&self.row[..])) as u64))
+    pub(crate) fn step_with(&mut self, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
+        let runner = &mut self.loaded.runner;
+        self.model.step(runner, feeds, extras)?;
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.follow(runner, &self.model, feeds))
+    }
+
+    /// Up to `count` tokens that the plan's draft model or MTP block expects to follow `history`, which is the
+    /// sequence with at least one token more. Without either, there are none.
+    pub fn draft(&mut self, sequence: u32, history: &[u32], count: usize) -> Result<Vec<u32>> {
+        self.len(sequence)?;
+        let Some(drafter) = self.drafter.as_mut().filter(|_| count > 0) else { return Ok(Vec::new()) };
+        let proposed = drafter.propose(&mut self.loaded.runner, sequence, history, count)?;
+        Ok(proposed.into_iter().take_while(|&token| token < self.model.vocabulary).collect())
+    }
+
+    /// What a proposed token adds to a step of 1 by being checked, and by being drafted if there is a drafter.
+    pub(crate) fn proposal_costs(&self) -> (f64, Option<f64>) {
+        let share = |drafter: &Drafter| drafter.program.seconds / self.model.seconds;
+        (self.model.row_share, self.drafter.as_ref().map(share))
+    }
+
+    pub(crate) fn looks_up(&self) -> bool {
+        self.looks_up
+    }
+
+    /// Makes sure that the sequence can come back to its present length after the next step.
+    pub(crate) fn prepare_to_go_back(&mut self, sequence: u32) -> Result<()> {
+        self.model.checkpoint(&mut self.loaded.runner.devices, sequence, true)
     }
 
     /// The likeliest token in row `index` of the last step's logits, the lowest in a tie. Its device finds it.
     pub fn greedy(&mut self, index: usize) -> Result<u32> {
-        let ((device, address), len) = (self.row_start(index)?, self.vocabulary());
-        let found = self.loaded.runner.devices.all[device].call(|device| device.argmax(address, len))?;
-        if found.finite { Ok(found.index) } else { Err(Error::NotFinite) }
+        self.model.greedy(&mut self.loaded.runner.devices, index)
     }
 
     /// Row `index` of the last step's logits, in the order of its feeds.
     pub fn logits(&mut self, index: usize) -> Result<&[f32]> {
-        let start = self.row_start(index)?;
+        let start = self.model.logits(index)?;
         self.loaded.runner.devices.read(start, bytemuck::cast_slice_mut(&mut self.row))?;
         // Without a short cut, this loop is vectorized.
         let finite = self.row.iter().fold(true, |finite, logit| finite & logit.is_finite());
@@ -247,15 +238,8 @@ impl Engine {
     /// As [`feed`](Self::feed), but the logits stay on their device as row 0.
     pub fn advance(&mut self, sequence: u32, tokens: &[u32]) -> Result<()> {
         self.check_room(sequence, tokens)?;
-        let mut chunks = tokens.chunks(self.plan.ubatch as usize).peekable();
-        while let Some(tokens) = chunks.next() {
-            self.step(&[Feed {
-                sequence,
-                tokens,
-                logits: if chunks.peek().is_some() { Logits::None } else { Logits::Last },
-            }])?;
-        }
-        Ok(())
+        let mut steps = Feed { sequence, tokens, logits: Logits::Last }.in_steps(self.model.limits.tokens);
+        steps.try_for_each(|feed| self.step(&[feed]))
     }
 
     /// Feeds any number of tokens to one sequence, and shows `visit` each one's logits.
@@ -266,7 +250,7 @@ impl Engine {
         mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         self.check_room(sequence, tokens)?;
-        for tokens in tokens.chunks(self.most_outputs) {
+        for tokens in tokens.chunks(self.model.limits.outputs as usize) {
             self.step(&[Feed { sequence, tokens, logits: Logits::All }])?;
             (0..tokens.len()).try_for_each(|row| visit(self.logits(row)?))?;
         }
@@ -288,17 +272,17 @@ impl Engine {
 
     /// The sum of the final states that count.
     fn pool(&mut self, sequence: u32, tokens: &[u32]) -> Result<Vec<f32>> {
-        let (start, width) = self.states;
+        let (start, width) = self.model.results[1];
         let (unread, counted) = match self.pooling {
             Pooling::Mean => (&[][..], tokens),
             Pooling::First => (&[][..], &tokens[..1]),
             _ => tokens.split_at(tokens.len() - 1),
         };
-        for tokens in unread.chunks(self.plan.ubatch as usize) {
+        for tokens in unread.chunks(self.model.limits.tokens as usize) {
             self.step(&[Feed { sequence, tokens, logits: Logits::None }])?;
         }
         let mut sum = vec![0.0; width];
-        for tokens in counted.chunks(self.most_outputs) {
+        for tokens in counted.chunks(self.model.limits.outputs as usize) {
             self.step(&[Feed { sequence, tokens, logits: Logits::All }])?;
             let mut states = vec![0f32; tokens.len() * width];
             self.loaded.runner.devices.read(start, bytemuck::cast_slice_mut(&mut states))?;
@@ -307,23 +291,13 @@ impl Engine {
         Ok(sum)
     }
 
-    fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
-        match tokens.iter().find(|&&token| token >= self.vocabulary()) {
-            Some(token) => {
-                Err(Error::Input(format!("there is no token {token}: the model has {}", self.vocabulary())))
-            }
-            None if tokens.is_empty() => Err(Error::Input("there are no tokens".into())),
-            None => Ok(()),
-        }
-    }
-
     /// Fails before the first step what would fail in a later one.
     fn check_room(&self, sequence: u32, tokens: &[u32]) -> Result<()> {
         let (needed, context) = (self.len(sequence)? as usize + tokens.len(), self.plan.context);
         if needed > context as usize {
             Err(Error::ContextFull { needed, context })
         } else {
-            self.check_tokens(tokens)
+            self.model.check_tokens(tokens)
         }
     }
 }

@@ -37,6 +37,14 @@ pub enum Error {
     /// The file cannot even be priced.
     #[error(transparent)]
     Estimate(#[from] plimsoll_estimate::Error),
+    /// A companion's file cannot be used.
+    #[error("{what}: {error}")]
+    Companion {
+        /// Which companion.
+        what: &'static str,
+        /// What is wrong with it.
+        error: Box<Error>,
+    },
     /// No backend can run one of the model's ops.
     #[error("{what} cannot be run: {reason}")]
     Unsupported {
@@ -90,10 +98,18 @@ impl Error {
     /// Whether the model is sound, and only this engine cannot run it. Such a model still gets an estimate.
     pub(crate) fn leaves_an_estimate(&self) -> bool {
         use plimsoll_model::Error::{Architecture, Feature};
-        matches!(
-            self,
-            Self::Unsupported { .. } | Self::NoBackend { .. } | Self::Model(Architecture(_) | Feature(_))
-        )
+        match self {
+            Self::Companion { error, .. } => error.leaves_an_estimate(),
+            Self::Unsupported { .. } | Self::NoBackend { .. } | Self::Model(Architecture(_) | Feature(_)) => {
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Names the companion whose file is at fault.
+    pub(crate) fn of(what: &'static str, error: impl Into<Self>) -> Self {
+        Self::Companion { what, error: Box::new(error.into()) }
     }
 
     /// Names the device in its backend's errors.

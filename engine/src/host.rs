@@ -5,7 +5,6 @@ use std::num::NonZero;
 
 use plimsoll_backend_api::Table as EntryPoints;
 use plimsoll_backend_api::host::{self, Plugins};
-use plimsoll_gguf::Gguf;
 use plimsoll_guard::{Admitted, Hold, Plan, Priced, Verdict, review};
 use plimsoll_holds::{Held, Lease, Ledger};
 use plimsoll_placement::{Bytes, Device, Request, Settings};
@@ -13,6 +12,8 @@ use plimsoll_placement::{Bytes, Device, Request, Settings};
 use crate::bandwidth::Bandwidths;
 use crate::credit::{without_own, without_processes};
 use crate::engine::Loaded;
+use crate::estimate::estimate;
+use crate::files::Files;
 use crate::layout::Layout;
 use crate::probe::{self, Probed, Survey};
 use crate::{Engine, Error, Home, Result, load};
@@ -26,7 +27,7 @@ pub struct Host {
 
 /// A plan that the guard admitted. Its memory is held against other loads from now until it is unloaded.
 pub struct Admission<'a> {
-    pub(crate) file: &'a Gguf,
+    pub(crate) files: Files<'a>,
     pub(crate) admitted: Box<Admitted<Layout>>,
     pub(crate) plan: Plan,
     pub(crate) opened: HashMap<String, host::Device>,
@@ -103,32 +104,43 @@ impl Host {
     /// The plan that [`admit`](Self::admit) would make now, whether it fits or not. Nothing is changed.
     ///
     /// A model that the engine cannot run gets an estimate.
-    pub fn validate(&self, file: &Gguf, settings: &Settings) -> Result<Plan> {
-        self.validate_without(file, settings, &[])
+    pub fn validate<'a>(&self, files: impl Into<Files<'a>>, settings: &Settings) -> Result<Plan> {
+        self.validate_without(files, settings, &[])
     }
 
     /// The same, as if the models that these processes have loaded were gone.
-    pub fn validate_without(&self, file: &Gguf, settings: &Settings, processes: &[u32]) -> Result<Plan> {
+    pub fn validate_without<'a>(
+        &self,
+        files: impl Into<Files<'a>>,
+        settings: &Settings,
+        processes: &[u32],
+    ) -> Result<Plan> {
         // In the same order as `admit`.
         let (mut leases, mut probed) = (self.leases()?, self.probe(settings, &[])?);
         without_processes(&mut leases, processes)
             .iter()
             .for_each(|leaver| leaver.credit(&mut probed.devices));
-        let mut plan = self.judge_or_estimate(file, settings, &probed.devices, &Held::holds(leases))?;
+        let mut plan =
+            self.judge_or_estimate(files.into(), settings, &probed.devices, &Held::holds(leases))?;
         plan.notes.extend(probed.notes);
         Ok(plan)
     }
 
     /// The plan for another machine. No driver is touched, and this machine's holds do not count.
-    pub fn validate_for(&self, file: &Gguf, settings: &Settings, machine: &[Device]) -> Result<Plan> {
-        self.judge_or_estimate(file, settings, machine, &[])
+    pub fn validate_for<'a>(
+        &self,
+        files: impl Into<Files<'a>>,
+        settings: &Settings,
+        machine: &[Device],
+    ) -> Result<Plan> {
+        self.judge_or_estimate(files.into(), settings, machine, &[])
     }
 
     /// Judges a load and, if it fits, holds its memory. Two loads that race are judged one after the other.
     ///
-    /// Only the header is read, so `file` need not have its weights until [`Admission::load`].
-    pub fn admit<'a>(&self, file: &'a Gguf, settings: &Settings) -> Result<Admission<'a>> {
-        self.admit_in_place_of(None, file, settings)
+    /// Only headers are read, so the files need not have their weights until [`Admission::load`].
+    pub fn admit<'a>(&self, files: impl Into<Files<'a>>, settings: &Settings) -> Result<Admission<'a>> {
+        self.admit_in_place_of(None, files.into(), settings)
     }
 
     /// Changes a loaded model's context or placement in place. Only the tensors and caches that change are moved,
@@ -136,14 +148,14 @@ impl Host {
     ///
     /// If the new plan is refused or the settings are wrong, `engine` is as it was. If it is admitted, every
     /// sequence is emptied; should a device then fail, `engine` has no memory and no sequences left.
-    pub fn adjust(
+    pub fn adjust<'a>(
         &self,
         engine: &mut Engine,
-        file: &Gguf,
+        files: impl Into<Files<'a>>,
         settings: &Settings,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
-        let admission = self.admit_in_place_of(Some(engine), file, settings)?;
+        let admission = self.admit_in_place_of(Some(engine), files.into(), settings)?;
         *engine = load::load(admission, engine.empty(), progress)?;
         Ok(())
     }
@@ -151,7 +163,7 @@ impl Host {
     fn admit_in_place_of<'a>(
         &self,
         old: Option<&Engine>,
-        file: &'a Gguf,
+        files: Files<'a>,
         settings: &Settings,
     ) -> Result<Admission<'a>> {
         let mut notes = Vec::new();
@@ -162,7 +174,7 @@ impl Host {
         if let Some(old) = old {
             without_own(&mut leases, old.holds()).credit(&mut probed.devices);
         }
-        let verdict = self.judge(file, settings, &probed.devices, &Held::holds(leases))?;
+        let verdict = self.judge(files, settings, &probed.devices, &Held::holds(leases))?;
         let mut plan = verdict.plan().clone();
         plan.notes.extend(probed.notes.into_iter().chain(notes));
         let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
@@ -177,7 +189,7 @@ impl Host {
         let own: Vec<Hold> =
             used.map(|(device, share)| Hold::new(hold_name(device), share.total, &label)).collect();
         let lease = unless_unwritable(locked.map(|locked| locked.record(&own)), &mut plan.notes)?;
-        Ok(Admission { file, admitted, plan, opened: probed.opened, lease })
+        Ok(Admission { files, admitted, plan, opened: probed.opened, lease })
     }
 
     /// The holds that are live now.
@@ -205,24 +217,24 @@ impl Host {
 
     fn judge(
         &self,
-        file: &Gguf,
+        files: Files<'_>,
         settings: &Settings,
         machine: &[Device],
         holds: &[Hold],
     ) -> Result<Verdict<Layout>> {
-        judge(settings, machine, holds, |request| Layout::new(file, &self.plugins, request))
+        judge(settings, machine, holds, |request| Layout::new(files, &self.plugins, request))
     }
 
     fn judge_or_estimate(
         &self,
-        file: &Gguf,
+        files: Files<'_>,
         settings: &Settings,
         machine: &[Device],
         holds: &[Hold],
     ) -> Result<Plan> {
-        match self.judge(file, settings, machine, holds) {
+        match self.judge(files, settings, machine, holds) {
             Err(error) if error.leaves_an_estimate() => {
-                let estimate = |request: &Request| Ok(plimsoll_estimate::tabulate(file, request)?);
+                let estimate = |request: &Request| estimate(files, request);
                 let mut plan = judge(settings, machine, holds, estimate)?.plan().clone();
                 let why = match error {
                     Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),

@@ -1,4 +1,4 @@
-//! Lays a model out in buffers, for every placing that a request allows.
+//! Lays a model and its companions out in buffers, for every placing that a request allows.
 //!
 //! The table that the planner sees is a sum over these buffers, and the loader allocates these same buffers. No
 //! other formula for a size exists.
@@ -7,22 +7,26 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use plimsoll_backend_api::host::Plugins;
-use plimsoll_backend_api::{Encoding, Limits, PAGE_TOKENS};
-use plimsoll_gguf::{Gguf, Tensor};
+use plimsoll_gguf::Tensor;
 use plimsoll_guard::Priced;
-use plimsoll_model::{Model, Options, Source, Stage, describe};
-use plimsoll_placement::{self as placement, Bytes, Home, Request, Table, Units};
+use plimsoll_model::{Source, Stage};
+use plimsoll_placement::{
+    self as placement, Bytes, Charge, Choice, Home, Placement, Placing, Request, Role, Table,
+};
 
 use crate::cut::{Cut, Cutter, Target};
-use crate::handover::Handover;
+use crate::files::{File, Files};
 use crate::locate::Locator;
+use crate::member::{Member, Seat, members};
 use crate::price::{Buffers, Pricer};
 use crate::{Error, Result, probe};
 
-/// One stage in one placing.
+/// One stage of one member in one placing.
 #[derive(Debug)]
 pub(crate) struct Placed {
-    pub(crate) divided: bool,
+    member: usize,
+    index: usize,
+    divided: bool,
     pub(crate) cut: Arc<Cut>,
     pub(crate) buffers: Buffers,
 }
@@ -30,15 +34,11 @@ pub(crate) struct Placed {
 #[derive(Debug)]
 pub(crate) struct Layout {
     table: Table,
-    pub(crate) model: Model,
-    /// The same model in shards, under tensor parallelism.
-    sharded: Option<Model>,
+    /// The main model first.
+    pub(crate) members: Vec<Member>,
     pub(crate) targets: Vec<Target>,
-    pub(crate) handover: Handover,
-    /// For each stage, one for each of the table's choices.
-    pub(crate) placed: Vec<Vec<Placed>>,
-    /// For each pool, its number of pages.
-    pub(crate) pools: Vec<Units>,
+    /// For each of the table's stages and each of its choices, that stage and those of the companions with it.
+    placed: Vec<Vec<Vec<Placed>>>,
 }
 
 impl Priced for Layout {
@@ -48,68 +48,55 @@ impl Priced for Layout {
 }
 
 impl Layout {
-    pub(crate) fn new(file: &Gguf, plugins: &Plugins, request: &Request) -> Result<Self> {
-        let encoding = |kind: placement::CacheType| {
-            Encoding::from_name(&kind.to_string())
-                .ok_or_else(|| Error::Input(format!("{kind} is not an encoding")))
-        };
-        let mut options = Options::default();
-        (options.keys, options.values) = (encoding(request.cache_type_k)?, encoding(request.cache_type_v)?);
-        options.context = request.context.or(request.workload.most_context);
-        let model = describe(file, &options)?;
-        options.lanes = request.tensor_parallel.then(|| request.split());
-        let sharded = request.tensor_parallel.then(|| describe(file, &options)).transpose()?;
-
+    pub(crate) fn new(files: Files<'_>, plugins: &Plugins, request: &Request) -> Result<Self> {
+        let members = members(files, request)?;
         let targets =
             request.devices.iter().map(|device| target(plugins, device)).collect::<Result<Vec<_>>>()?;
-        let limits = Limits {
-            tokens: request.ubatch,
-            outputs: request.outputs,
-            sequences: request.parallel,
-            threads: request.threads,
-        };
-        let handover = Handover::new(&model, &limits);
-        let pools: Vec<Units> =
-            model.pools.iter().map(|pool| request.pages(PAGE_TOKENS, pool.window)).collect();
-        let (staged, shared) = census(&model);
+        let (staged, shared) = census(&members);
         let size = |tensor: &Tensor| Bytes(tensor.bytes());
-        let model_bytes = file.tensors().iter().map(size).sum();
-        let cutter = Cutter { request, targets: &targets, limits, handover: &handover, model_bytes };
-        let mut pricer = Pricer { request, pools: &pools, shared, classes: Vec::new() };
+        let model_bytes = Bytes(files.model.tensor_bytes());
+        let mut placer = Placer {
+            request,
+            members: &members,
+            cutters: members
+                .iter()
+                .map(|member| Cutter { request, targets: &targets, member, model_bytes })
+                .collect(),
+            pricer: Pricer { request, shared, classes: Vec::new() },
+            cuts: Vec::new(),
+        };
 
-        let mut table = Table::new(model.architecture, model.trained_context);
-        let (mut placed, mut cuts) = (Vec::new(), Cuts::default());
+        let model = &members[0].model;
+        let (mut table, mut placed) = (Table::new(&model.architecture, model.trained_context), Vec::new());
         for (index, whole) in model.stages.iter().enumerate() {
-            let (locator, mut ways) = (Locator::new(request, whole), Vec::new());
+            // The experts of a block that goes with the output spill as that stage's own would.
+            let guests =
+                members.iter().filter(|member| member.seat == Seat::WithOutput && whole.role == Role::Output);
+            let locator =
+                Locator::new(request, guests.flat_map(|member| &member.model.stages).chain([whole]));
+            let mut ways = Vec::new();
             table.push(placement::Stage::new(request, whole.role, locator.experts.clone(), |choice| {
-                let (placing, divided) = (choice.placing, choice.placing.home == Home::Divided);
-                let stage = &sharded.as_ref().filter(|_| divided).unwrap_or(&model).stages[index];
-                let cut = cuts.get(
-                    &cutter,
-                    stage,
-                    locator.devices(stage, placing),
-                    request.home_device(placing, None),
-                )?;
-                let buffers = pricer.price(stage, &cut, &mut choice.charges);
-                choice.cpu_ops.clone_from(&cut.cpu_ops);
-                choice.borrows_from =
-                    cut.pieces.iter().flat_map(|piece| &piece.loan).map(|loan| loan.from).min();
-                ways.push(Placed { divided, cut, buffers });
-                Ok::<(), Error>(())
+                placer.fill(index, &locator, choice).map(|way| ways.push(way))
             })?);
             placed.push(ways);
         }
         table.exact = true;
-        table.slot_classes = pricer.classes.iter().map(|(_, class)| *class).collect();
-        table.unstaged =
-            file.tensors().iter().filter(|tensor| !staged.contains(tensor.name())).map(size).sum();
-        Ok(Self { table, model, sharded, targets, handover, placed, pools })
+        table.slot_classes = placer.pricer.classes.iter().map(|(_, class)| *class).collect();
+        let unstaged = files.model.tensors().iter().filter(|tensor| !staged.contains(tensor.name()));
+        table.unstaged = unstaged.map(size).sum();
+        Ok(Self { table, members, targets, placed })
     }
 
-    /// The graph that a placing of stage `index` was cut from.
-    pub(crate) fn stage(&self, index: usize, placed: &Placed) -> &Stage {
-        &self.sharded.as_ref().filter(|_| placed.divided).unwrap_or(&self.model).stages[index]
+    /// The stages of one member, in order, as `placement` has them.
+    pub(crate) fn chosen(&self, member: usize, placement: &Placement) -> Vec<(&Stage, &Placed)> {
+        let all = self.placed.iter().zip(&placement.choices).flat_map(|(ways, &choice)| &ways[choice]);
+        let own = all.filter(|placed| placed.member == member);
+        own.map(|placed| (stage_of(&self.members[member], placed.index, placed.divided), placed)).collect()
     }
+}
+
+fn stage_of(member: &Member, index: usize, divided: bool) -> &Stage {
+    &member.sharded.as_ref().filter(|_| divided).unwrap_or(&member.model).stages[index]
 }
 
 fn target(plugins: &Plugins, device: &placement::Device) -> Result<Target> {
@@ -121,43 +108,89 @@ fn target(plugins: &Plugins, device: &placement::Device) -> Result<Target> {
     Ok(Target { id: device.id.clone(), plugin, profile })
 }
 
-/// The tensors that the model uses, and the parts of them that it uses more than once.
-fn census(model: &Model) -> (HashSet<&str>, Vec<&Source>) {
+/// The tensors that are used of the model's file, and the parts of any file that are used more than once.
+fn census(members: &[Member]) -> (HashSet<&str>, Vec<(File, &Source)>) {
     let (mut staged, mut parts, mut shared) = (HashSet::new(), HashSet::new(), Vec::new());
-    for source in model.stages.iter().flat_map(|stage| &stage.sources) {
-        staged.insert(source.tensor.name());
-        if !parts.insert((source.tensor.name(), &source.rows, &source.columns)) && !shared.contains(&source) {
-            shared.push(source);
+    for Member { file, model, .. } in members {
+        for source in model.stages.iter().flat_map(|stage| &stage.sources) {
+            let name = source.tensor.name();
+            staged.extend((*file == File::Model).then_some(name));
+            if !parts.insert((*file as u8, name, &source.rows, &source.columns))
+                && !shared.contains(&(*file, source))
+            {
+                shared.push((*file, source));
+            }
         }
     }
     (staged, shared)
 }
 
 /// One graph's cuts, by the device of each op and the stage's home.
-type CutsOfShape = HashMap<(Vec<usize>, usize), Arc<Cut>>;
+type Cuts = HashMap<(Vec<usize>, usize), Arc<Cut>>;
 
-/// The cuts so far, with the first stage of each shape.
-#[derive(Default)]
-struct Cuts<'a>(Vec<(&'a Stage, CutsOfShape)>);
+struct Placer<'a> {
+    request: &'a Request,
+    members: &'a [Member],
+    /// One for each member.
+    cutters: Vec<Cutter<'a>>,
+    pricer: Pricer<'a>,
+    /// The cuts so far, with the member and the first stage of each shape.
+    cuts: Vec<(usize, &'a Stage, Cuts)>,
+}
 
-impl<'a> Cuts<'a> {
-    fn get(
-        &mut self,
-        cutter: &Cutter<'_>,
-        stage: &'a Stage,
-        devices: Vec<usize>,
-        home: usize,
-    ) -> Result<Arc<Cut>> {
-        let alike = |other: &Stage| {
-            (other.role, &other.graph, &other.sides) == (stage.role, &stage.graph, &stage.sides)
-        };
-        let index = self.0.iter().position(|(other, _)| alike(other)).unwrap_or(self.0.len());
-        if index == self.0.len() {
-            self.0.push((stage, HashMap::new()));
+impl<'a> Placer<'a> {
+    /// Prices a choice for the main model's stage `index`, with the companions that go with it.
+    fn fill(&mut self, index: usize, locator: &Locator<'_>, choice: &mut Choice) -> Result<Vec<Placed>> {
+        let (members, anchor) = (self.members, choice.placing);
+        let mut way = vec![self.place(0, index, locator, anchor, &mut choice.charges)?];
+        let role = members[0].model.stages[index].role;
+        for (number, member) in members.iter().enumerate().filter(|(_, member)| member.anchor() == Some(role))
+        {
+            let (mut charges, unpinned) =
+                (vec![Charge::default(); choice.charges.len()], Locator::new(self.request, []));
+            let locator = if member.seat == Seat::WithOutput { locator } else { &unpinned };
+            for index in 0..member.model.stages.len() {
+                way.push(self.place(number, index, locator, member.placing(index, anchor), &mut charges)?);
+            }
+            if let Some(kind) = member.kind {
+                choice.accompany(kind, charges);
+            }
         }
-        let (cuts, key) = (&mut self.0[index].1, (devices, home));
+        let cuts = way.iter().map(|placed| &placed.cut);
+        choice.cpu_ops = cuts.clone().flat_map(|cut| cut.cpu_ops.clone()).collect();
+        choice.borrows_from =
+            cuts.flat_map(|cut| &cut.pieces).flat_map(|piece| &piece.loan).map(|loan| loan.from).min();
+        Ok(way)
+    }
+
+    fn place(
+        &mut self,
+        member: usize,
+        index: usize,
+        locator: &Locator<'_>,
+        placing: Placing,
+        charges: &mut [Charge],
+    ) -> Result<Placed> {
+        let divided = placing.home == Home::Divided;
+        let stage = stage_of(&self.members[member], index, divided);
+        let devices = locator.devices(stage, placing, &self.members[member].model.pools);
+        let cut = self.cut(member, stage, (devices, self.request.home_device(placing, None)))?;
+        let buffers = self.pricer.price((member, &self.members[member]), stage, &cut, charges);
+        Ok(Placed { member, index, divided, cut, buffers })
+    }
+
+    fn cut(&mut self, member: usize, stage: &'a Stage, key: (Vec<usize>, usize)) -> Result<Arc<Cut>> {
+        let alike = |(owner, other, _): &(usize, &Stage, Cuts)| {
+            (*owner, other.role, &other.graph, &other.sides)
+                == (member, stage.role, &stage.graph, &stage.sides)
+        };
+        let index = self.cuts.iter().position(alike).unwrap_or(self.cuts.len());
+        if index == self.cuts.len() {
+            self.cuts.push((member, stage, HashMap::new()));
+        }
+        let cuts = &mut self.cuts[index].2;
         if !cuts.contains_key(&key) {
-            cuts.insert(key.clone(), Arc::new(cutter.cut(stage, &key.0, home)?));
+            cuts.insert(key.clone(), Arc::new(self.cutters[member].cut(stage, &key.0, key.1)?));
         }
         Ok(Arc::clone(&cuts[&key]))
     }

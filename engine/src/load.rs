@@ -2,15 +2,20 @@
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{BufferId, NO_SLOT};
+use plimsoll_guard::Admitted;
 use plimsoll_holds::Lease;
+use plimsoll_model::Stage;
 use plimsoll_placement::{Bytes, HOST, HostMemory, Placement, Request};
 
-use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Spot, Task};
+use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Script, Spot, Task};
 use crate::cut::Target;
 use crate::devices::{Devices, Location, Opened};
 use crate::engine::Loaded;
 use crate::host::{Admission, hold_name};
+use crate::layout::{Layout, Placed};
+use crate::member::Member;
 use crate::pages::Pages;
+use crate::program::{Program, Store};
 use crate::schedule::{Action, Runner, push};
 use crate::stock::{Provenance, Stock, obtain};
 use crate::stream::{Streamed, Streamer};
@@ -23,10 +28,10 @@ pub(crate) fn load(
     old: Loaded,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Engine> {
-    let Admission { file, admitted, plan, mut opened, mut lease } = admission;
+    let Admission { files, admitted, plan, mut opened, mut lease } = admission;
     let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
-    let (blueprint, provenance) = (Blueprint::new(layout, placement), Provenance::new(file, request));
-    let mut uploader = Uploader::new(file, request.host_memory != HostMemory::Resident)?;
+    let (blueprint, provenance) = (Blueprint::new(layout, placement), Provenance::new(files, request));
+    let mut uploader = Uploader::new(files, request.host_memory != HostMemory::Resident)?;
     let (still_open, kept) =
         old.stock.thin(old.runner.devices, &layout.targets, &provenance, &blueprint.buffers)?;
     drop(old.lease);
@@ -48,30 +53,25 @@ pub(crate) fn load(
         let id = kept.map_or_else(|| obtain(buffer, &mut loader.devices, &uploader), Ok)?;
         loader.buffers.push((buffer.clone(), id));
     }
-    let actions = loader.bind(&blueprint.tasks)?;
+    let mut programs = Vec::new();
+    for (number, script) in blueprint.scripts.iter().enumerate() {
+        programs.push(loader.program(&admitted, number, script)?);
+    }
     for opened in loader.devices.all.iter_mut().filter(|opened| opened.device.is_some()) {
         opened.call(|device| device.seal())?;
     }
-    loader.number_experts(layout.handover.identity, layout.handover.experts)?;
     loader.fill(&kept, &mut uploader, progress)?;
     if request.host_memory == HostMemory::Pinned {
         loader.lock()?;
     }
 
-    let results = [0, 1].map(|index| loader.locate(blueprint.results[index]));
     let streamer = loader.streamer(&blueprint);
     let stock = Stock { provenance, buffers: loader.buffers };
     if let Some(lease) = &mut lease {
         release_used(lease, request, placement, stock.unfilled());
     }
-    let pools = layout.model.pools.iter().zip(&layout.pools);
-    let pools = pools.map(|(pool, pages)| (pool.window, pages.at(placement.context)));
-    let recurrent =
-        stock.buffers.iter().any(|(buffer, _)| matches!(buffer.contents, Contents::Cache { pool: None, .. }));
-    let pages = Pages::new(pools, placement.context, request.parallel, request.checkpoints, recurrent);
-    let runner = Runner { devices: loader.devices, streamer, uploader: Uploader::new(file, false)? };
-    let loaded = Loaded { runner, actions, stock, pages, lease };
-    Ok(Engine::new(loaded, results, &layout.model, request.outputs, plan))
+    let runner = Runner { devices: loader.devices, streamer, uploader: Uploader::new(files, false)? };
+    Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan))
 }
 
 /// What other processes can now see as used need no longer be held against them.
@@ -89,6 +89,28 @@ fn release_used(lease: &mut Lease, request: &Request, placement: &Placement, unf
             let _ = lease.set_used(hold_name(device), used);
         }
     }
+}
+
+/// The seconds that reading a member's weights takes for one token, and the share of that which a further row of
+/// the step adds. A processor's arithmetic is not free, and further rows choose further experts.
+fn pace(request: &Request, stages: &[(&Stage, &Placed)]) -> (f64, f64) {
+    let (mut seconds, mut further) = (0.0, 0.0);
+    for (stage, placed) in stages {
+        let routed = stage.sources.iter().any(|source| source.routed);
+        for (device, touched) in request.devices.iter().zip(&placed.buffers.touched) {
+            let own = touched.0 as f64 / device.bandwidth().0 as f64;
+            seconds += own;
+            further += own
+                * if routed {
+                    0.45
+                } else if device.is_host() {
+                    0.2
+                } else {
+                    0.05
+                };
+        }
+    }
+    (seconds, further / seconds.max(f64::MIN_POSITIVE))
 }
 
 struct Loader {
@@ -118,12 +140,14 @@ impl Loader {
                 Task::Copy { from, to, shape } => {
                     Action::Copy { from: self.locate(from), to: self.locate(to), shape }
                 }
+                Task::Replace { at, shape } => Action::Replace { at: self.locate(at), shape },
                 Task::Fetch { choices, ref streams } => {
                     Action::Fetch { choices: on_host(choices), streams: streams.clone() }
                 }
-                Task::Upload { choices, weight, source, to } => Action::Upload {
+                Task::Upload { choices, weight, file, source, to } => Action::Upload {
                     choices: on_host(choices),
                     weight,
+                    file,
                     source: source.clone(),
                     to: self.locate(to),
                 },
@@ -136,15 +160,47 @@ impl Loader {
         Ok(actions)
     }
 
-    /// Writes the slot table that all resident experts share, at `offset` in each scratch buffer.
-    fn number_experts(&mut self, offset: u64, experts: u32) -> Result<()> {
-        let identity: Vec<u32> = (0..experts).collect();
-        let scratch =
-            self.buffers.iter().filter(|(buffer, _)| experts > 0 && buffer.contents == Contents::Scratch);
-        for (buffer, id) in scratch {
-            self.devices.write((buffer.device, id.at(offset)), bytemuck::cast_slice(&identity))?;
+    /// Binds the member with this number.
+    fn program(
+        &mut self,
+        admitted: &Admitted<Layout>,
+        number: usize,
+        script: &Script<'_>,
+    ) -> Result<Program> {
+        let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
+        let Member { kind, model, limits, handover, pools, .. } = &layout.members[number];
+        let identity: Vec<u32> = (0..handover.experts).collect();
+        for &buffer in script.scratch.iter().flatten().filter(|_| !identity.is_empty()) {
+            self.devices.write(self.locate((buffer, handover.identity)), bytemuck::cast_slice(&identity))?;
         }
-        Ok(())
+        let store = |&index: &usize| match self.buffers[index].0.contents {
+            Contents::Cache { pool, unit } => Some(Store { start: self.locate((index, 0)), pool, unit }),
+            _ => None,
+        };
+        let stores: Vec<Store> = script.caches.iter().filter_map(store).collect();
+        let context =
+            if model.pools.iter().any(|pool| pool.transient) { limits.tokens } else { placement.context };
+        let pools = model.pools.iter().zip(pools).map(|(pool, pages)| (pool.window, pages.at(context)));
+        let recurrent = stores.iter().any(|store| store.pool.is_none());
+        let (seconds, row_share) = pace(request, &layout.chosen(number, placement));
+        Ok(Program {
+            kind: *kind,
+            pages: Pages::new(pools, context, limits.sequences, request.checkpoints, recurrent),
+            stores,
+            fed: script.fed.iter().map(|&(side, spot)| (side, self.locate(spot))).collect(),
+            results: script
+                .results
+                .iter()
+                .map(|&(spot, shape)| (self.locate(spot), shape.width as usize))
+                .collect(),
+            actions: self.bind(&script.tasks)?,
+            limits: *limits,
+            vocabulary: model.vocabulary,
+            seconds,
+            row_share,
+            spans: Vec::new(),
+            outputs: 0,
+        })
     }
 
     /// Reads the weights of the buffers that were not `kept`, in the order in which the files have them.
@@ -156,24 +212,26 @@ impl Loader {
     ) -> Result<()> {
         let mut pending = Vec::new();
         for ((buffer, id), _) in self.buffers.iter().zip(kept).filter(|(_, kept)| kept.is_none()) {
-            if let Contents::Weights(weights) = &buffer.contents {
+            if let Contents::Weights(file, weights) = &buffer.contents {
                 pending.extend(
-                    weights
-                        .iter()
-                        .map(|(offset, weight, source)| (buffer.device, id.at(*offset), weight, source)),
+                    weights.iter().map(|(offset, weight, source)| {
+                        (buffer.device, id.at(*offset), weight, *file, source)
+                    }),
                 );
             }
         }
-        pending.sort_by_key(|(.., source)| (source.tensor.shard(), source.tensor.range().start));
+        pending.sort_by_key(|&(.., file, source)| {
+            (file as u8, source.tensor.shard(), source.tensor.range().start)
+        });
         let matrix = |weight: &Weight| weight.row_bytes() as u64 * u64::from(weight.rows);
         let total =
-            pending.iter().map(|(_, _, weight, _)| matrix(weight) * u64::from(weight.experts.max(1))).sum();
+            pending.iter().map(|(_, _, weight, ..)| matrix(weight) * u64::from(weight.experts.max(1))).sum();
         let mut done = 0;
-        for (device, address, weight, source) in pending {
+        for (device, address, weight, file, source) in pending {
             for expert in 0..weight.experts.max(1) {
                 uploader.upload(
                     &mut self.devices.all[device],
-                    (weight, source),
+                    (weight, file, source),
                     expert,
                     (address, expert),
                 )?;
@@ -200,6 +258,7 @@ impl Loader {
             .map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)).1, count)));
         let tensors = blueprint.streams.iter().map(|stream| Streamed {
             weight: stream.weight,
+            file: stream.file,
             source: stream.source.clone(),
             class: stream.class,
             table: self.locate(stream.table).1,

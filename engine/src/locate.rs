@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::Op;
-use plimsoll_model::Stage;
+use plimsoll_backend_api::graph::{CacheId, Op};
+use plimsoll_model::{Pool, Source, Stage};
 use plimsoll_placement::{Placing, Request};
 
 pub(crate) struct Locator<'a> {
@@ -15,9 +15,10 @@ pub(crate) struct Locator<'a> {
 }
 
 impl<'a> Locator<'a> {
-    pub(crate) fn new(request: &'a Request, whole: &'a Stage) -> Self {
-        let names = whole.sources.iter().map(|source| source.tensor.name());
-        let routed = whole.sources.iter().filter(|source| source.routed);
+    pub(crate) fn new(request: &'a Request, stages: impl IntoIterator<Item = &'a Stage>) -> Self {
+        let sources: Vec<&Source> = stages.into_iter().flat_map(|stage| &stage.sources).collect();
+        let names = sources.iter().map(|source| source.tensor.name());
+        let routed = sources.iter().filter(|source| source.routed);
         let mut experts: Vec<String> = routed.rev().map(|source| source.tensor.name().into()).collect();
         // A fused tensor is two weights.
         experts.dedup();
@@ -29,11 +30,12 @@ impl<'a> Locator<'a> {
     }
 
     /// The device of each op. An op goes where its weights or its cache go, or else with the product before it.
-    pub(crate) fn devices(&self, stage: &Stage, placing: Placing) -> Vec<usize> {
+    pub(crate) fn devices(&self, stage: &Stage, placing: Placing, pools: &[Pool]) -> Vec<usize> {
+        let lasts = |id: &CacheId| stage.graph[*id].pool.is_none_or(|pool| !pools[pool as usize].transient);
         let mut devices: Vec<usize> = Vec::new();
         for (op, &lane) in stage.graph.ops().iter().zip(&stage.lanes) {
             devices.push(match *op {
-                _ if !op.caches().is_empty() => self.request.cache_device(placing, lane),
+                _ if op.caches().iter().any(lasts) => self.request.cache_device(placing, lane),
                 Op::Gate { up: Some(x), .. } | Op::Mix { x, .. } | Op::Scale { x, choices: Some(_), .. } => {
                     devices[x.index()]
                 }

@@ -3,9 +3,14 @@
 use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
-use plimsoll_placement::{Bytes, CacheCost, Charge, HOST, HostMemory, Request, SlotClass, Streaming, Units};
+use plimsoll_placement::{Bytes, CacheCost, Charge, HOST, HostMemory, Request, SlotClass, Streaming};
 
 use crate::cut::{Cut, Piece};
+use crate::files::File;
+use crate::member::Member;
+
+/// Each member has this many ids for the caches that its stages share.
+const CACHE_IDS: u8 = 8;
 
 /// Where one weight of a piece lives.
 #[derive(Clone, Copy, Debug)]
@@ -27,44 +32,51 @@ pub(crate) struct Buffers {
     pub(crate) weights: Vec<Vec<Residence>>,
     /// For each piece, one for each of its caches.
     pub(crate) caches: Vec<Vec<CacheCost>>,
+    /// For each device, the bytes of weights that one token reads.
+    pub(crate) touched: Vec<Bytes>,
 }
 
 pub(crate) struct Pricer<'a> {
     pub(crate) request: &'a Request,
-    /// For each pool, its number of pages.
-    pub(crate) pools: &'a [Units],
-    /// The parts of tensors that the model uses more than once.
-    pub(crate) shared: Vec<&'a Source>,
+    /// The parts of tensors that are used more than once.
+    pub(crate) shared: Vec<(File, &'a Source)>,
     pub(crate) classes: Vec<(Weight, SlotClass)>,
 }
 
 impl Pricer<'_> {
-    /// `charges` has one for each device.
-    pub(crate) fn price(&mut self, stage: &Stage, cut: &Cut, charges: &mut [Charge]) -> Buffers {
-        let mut buffers =
-            Buffers { packed: vec![Bytes::ZERO; charges.len()], weights: Vec::new(), caches: Vec::new() };
+    /// Adds a stage of the member with this number to `charges`, which has one for each device.
+    pub(crate) fn price(
+        &mut self,
+        (number, member): (usize, &Member),
+        stage: &Stage,
+        cut: &Cut,
+        charges: &mut [Charge],
+    ) -> Buffers {
+        let (mut own, mut packed) =
+            (vec![Charge::default(); charges.len()], vec![Bytes::ZERO; charges.len()]);
+        let (mut weights, mut caches) = (Vec::new(), Vec::new());
         for piece in &cut.pieces {
-            let (charge, packed) = (&mut charges[piece.device], &mut buffers.packed[piece.device]);
-            let weights = 0..piece.segment.weights.len();
-            buffers
-                .weights
-                .push(weights.map(|index| self.weight(stage, piece, index, packed, charge)).collect());
-            buffers.caches.push(self.caches(stage, piece, charge));
+            let (charge, packed) = (&mut own[piece.device], &mut packed[piece.device]);
+            let each = 0..piece.segment.weights.len();
+            weights.push(
+                each.map(|index| self.weight((member.file, stage), piece, index, packed, charge)).collect(),
+            );
+            caches.push(self.caches((number, member), stage, cut, piece, charge));
         }
         for Piece { device, lowered, .. } in &cut.pieces {
-            buffers.packed[*device] = buffers.packed[*device].round_up(lowered.granule());
+            packed[*device] = packed[*device].round_up(lowered.granule());
         }
-        for ((charge, &packed), &scratch) in charges.iter_mut().zip(&buffers.packed).zip(&cut.scratch) {
-            charge.weights += packed;
-            charge.scratch = scratch;
+        for (device, own) in own.iter_mut().enumerate() {
+            (own.weights, own.scratch) = (own.weights + packed[device], cut.scratch[device]);
+            charges[device].add(own);
         }
-        buffers
+        Buffers { packed, weights, caches, touched: own.iter().map(|charge| charge.touched).collect() }
     }
 
     /// Each tensor of experts has its own buffer, so that it can move while the rest of its layer stays.
     fn weight(
         &mut self,
-        stage: &Stage,
+        (file, stage): (File, &Stage),
         piece: &Piece,
         index: usize,
         packed: &mut Bytes,
@@ -90,7 +102,8 @@ impl Pricer<'_> {
             && layout.importable
             && self.request.host_memory != HostMemory::Resident
             && can_map(source, bytes);
-        let shared = self.shared.iter().take(64).position(|other| *other == source).map(|id| id as u8);
+        let shared =
+            self.shared.iter().take(64).position(|other| *other == (file, source)).map(|id| id as u8);
         if !mapped && !source.routed && shared.is_none() {
             return Residence::Packed(pack(bytes));
         }
@@ -102,13 +115,22 @@ impl Pricer<'_> {
         Residence::Alone { bytes, mapped, shared }
     }
 
-    fn caches(&self, stage: &Stage, piece: &Piece, charge: &mut Charge) -> Vec<CacheCost> {
+    fn caches(
+        &self,
+        (number, member): (usize, &Member),
+        stage: &Stage,
+        cut: &Cut,
+        piece: &Piece,
+        charge: &mut Charge,
+    ) -> Vec<CacheCost> {
         let Piece { segment, lowered, .. } = piece;
         let each = segment.caches.iter().zip(lowered.cache_unit_bytes()).map(|(&id, &unit)| {
-            let units = stage.graph[id].pool.map_or(self.request.states(), |pool| self.pools[pool as usize]);
+            let units =
+                stage.graph[id].pool.map_or(self.request.states(), |pool| member.pools[pool as usize]);
             let cost = CacheCost { unit: Bytes(unit), units, granule: lowered.granule() };
             match stage.shared_caches[id.index()] {
-                Some(shared) => charge.shared_caches.push((shared, cost)),
+                _ if cut.transients.contains_key(&id) => {}
+                Some(shared) => charge.shared_caches.push((number as u8 * CACHE_IDS + shared, cost)),
                 None => charge.caches.push(cost),
             }
             cost

@@ -9,7 +9,8 @@ use plimsoll_placement::HOST;
 
 use crate::Result;
 use crate::blueprint::Choices;
-use crate::devices::{Devices, Location};
+use crate::devices::{Devices, Location, after};
+use crate::files::File;
 use crate::stream::Streamer;
 use crate::upload::Uploader;
 
@@ -23,6 +24,11 @@ pub(crate) enum Action {
         to: Location,
         shape: Shape,
     },
+    /// Puts the embeddings that the step was given in the place of some rows of the input stage's result.
+    Replace {
+        at: Location,
+        shape: Shape,
+    },
     /// Brings the chosen experts of these streamed tensors into slots.
     Fetch {
         choices: Choices<Location>,
@@ -32,6 +38,7 @@ pub(crate) enum Action {
     Upload {
         choices: Choices<Location>,
         weight: Weight,
+        file: File,
         source: Source,
         to: Location,
     },
@@ -65,7 +72,12 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub(crate) fn run(&mut self, actions: &[Action], step: &Step<'_>) -> Result<()> {
+    pub(crate) fn run(
+        &mut self,
+        actions: &[Action],
+        step: &Step<'_>,
+        embeddings: &[(usize, &[f32])],
+    ) -> Result<()> {
         for action in actions {
             match action {
                 Action::Run { device, programs } => {
@@ -73,6 +85,14 @@ impl Runner {
                 }
                 Action::Copy { from, to, shape } => {
                     self.devices.copy(*from, *to, step.rows(shape.rows) as u64 * shape.row_bytes())?;
+                }
+                Action::Replace { at, shape } => {
+                    for &(row, values) in embeddings {
+                        self.devices.write(
+                            after(*at, row as u64 * shape.row_bytes()),
+                            bytemuck::cast_slice(values),
+                        )?;
+                    }
                 }
                 Action::Fetch { choices, streams } => {
                     let experts = self.chosen(choices, step)?;
@@ -83,14 +103,18 @@ impl Runner {
                         &experts,
                     )?;
                 }
-                Action::Upload { choices, weight, source, to: (device, address) } => {
+                Action::Upload { choices, weight, file, source, to: (device, address) } => {
                     for expert in if weight.experts > 0 { self.chosen(choices, step)? } else { vec![0] } {
                         let device = &mut self.devices.all[*device];
-                        self.uploader.upload(device, (weight, source), expert, (*address, expert))?;
+                        self.uploader.upload(device, (weight, *file, source), expert, (*address, expert))?;
                     }
                 }
                 Action::Either { from, shape, long, short } => {
-                    self.run(if step.rows(shape.rows) >= *from as usize { long } else { short }, step)?;
+                    self.run(
+                        if step.rows(shape.rows) >= *from as usize { long } else { short },
+                        step,
+                        embeddings,
+                    )?;
                 }
             }
         }

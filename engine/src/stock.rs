@@ -11,23 +11,29 @@ use plimsoll_placement::{Bytes, HOST, HostMemory, Request};
 use crate::blueprint::{Buffer, Contents};
 use crate::cut::Target;
 use crate::devices::{Devices, Opened};
+use crate::files::{File, Files};
 use crate::upload::Uploader;
 use crate::{Error, Result};
 
 /// All that must be the same for buffers to be of use to another plan.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Provenance {
-    /// For each shard: its device, inode, size and time of change.
-    files: Vec<(u64, u64, u64, i64, i64)>,
+    /// For each file's shards: the device, the inode, the size and the time of change.
+    files: [Vec<(u64, u64, u64, i64, i64)>; 3],
     /// The host's device is opened for a number of threads, and its buffers may be locked.
     host: Option<(u32, HostMemory)>,
 }
 
 impl Provenance {
-    pub(crate) fn new(file: &Gguf, request: &Request) -> Self {
-        let found = file.shards().iter().filter_map(|shard| shard.mapping()?.file().metadata().ok());
-        let files = found.map(|file| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec()));
-        Self { files: files.collect(), host: Some((request.threads, request.host_memory)) }
+    pub(crate) fn new(files: Files<'_>, request: &Request) -> Self {
+        let identify = |file: Option<&Gguf>| {
+            let found = file
+                .into_iter()
+                .flat_map(Gguf::shards)
+                .filter_map(|shard| shard.mapping()?.file().metadata().ok());
+            found.map(|file| (file.dev(), file.ino(), file.len(), file.mtime(), file.mtime_nsec())).collect()
+        };
+        Self { files: files.all().map(identify), host: Some((request.threads, request.host_memory)) }
     }
 }
 
@@ -54,13 +60,20 @@ impl Stock {
             (usable && wanted.iter().any(|buffer| buffer.device == new)).then_some(new)
         };
         let successors: Vec<Option<usize>> = old.all.iter().enumerate().map(successor).collect();
-        let same_files = !provenance.files.is_empty() && self.provenance.files == provenance.files;
+        let unchanged = |file: File| {
+            let (before, now) = (&self.provenance.files[file as usize], &provenance.files[file as usize]);
+            !now.is_empty() && before == now
+        };
 
         let mut kept = vec![None; wanted.len()];
         for (buffer, id) in self.buffers {
             let Some(device) = successors[buffer.device] else { continue };
-            // Freeing the scratch ends the old programs, since all of them are bound to it.
-            let reusable = same_files && buffer.contents != Contents::Scratch;
+            let reusable = match buffer.contents {
+                Contents::Mapped(file, _) | Contents::Weights(file, _) => unchanged(file),
+                // Freeing it ends the old programs, since all of them are bound to it.
+                Contents::Scratch => false,
+                Contents::Cache { .. } | Contents::Slots => true,
+            };
             let serves = |(other, kept): &(&Buffer, &mut Option<BufferId>)| {
                 reusable
                     && kept.is_none()
@@ -85,7 +98,7 @@ impl Stock {
 
     /// The bytes on the host that are the file's pages or empty slots, and so look free to other processes.
     pub(crate) fn unfilled(&self) -> Bytes {
-        let unfilled = |buffer: &&Buffer| matches!(buffer.contents, Contents::Mapped(_) | Contents::Slots);
+        let unfilled = |buffer: &&Buffer| matches!(buffer.contents, Contents::Mapped(..) | Contents::Slots);
         self.buffers.iter().map(|(buffer, _)| buffer).filter(unfilled).map(|buffer| buffer.bytes).sum()
     }
 }
@@ -93,10 +106,12 @@ impl Stock {
 /// Allocates `buffer`, or maps it.
 pub(crate) fn obtain(buffer: &Buffer, devices: &mut Devices, uploader: &Uploader) -> Result<BufferId> {
     devices.all[buffer.device].call(|device| match &buffer.contents {
-        Contents::Mapped(source) => {
+        Contents::Mapped(file, source) => {
             let range = source.tensor.range();
-            device
-                .import(Arc::new(uploader.mapping(source).clone()), range.start as usize..range.end as usize)
+            device.import(
+                Arc::new(uploader.mapping(*file, source).clone()),
+                range.start as usize..range.end as usize,
+            )
         }
         _ => device.alloc(buffer.bytes.0),
     })

@@ -7,12 +7,14 @@ use plimsoll_backend_api::{Address, NO_SLOT};
 use plimsoll_model::Source;
 
 use crate::devices::Opened;
+use crate::files::File;
 use crate::upload::Uploader;
 use crate::{Error, Result};
 
 /// A tensor whose experts come and go.
 pub(crate) struct Streamed {
     pub(crate) weight: Weight,
+    pub(crate) file: File,
     pub(crate) source: Source,
     pub(crate) class: usize,
     /// Where the device reads `slots` from.
@@ -76,7 +78,12 @@ impl Streamer {
                 self.tensors[tensor].slots[expert] = NO_SLOT;
             }
             let tensor = &mut self.tensors[index];
-            uploader.upload(host, (&tensor.weight, &tensor.source), expert as u32, (*start, number))?;
+            uploader.upload(
+                host,
+                (&tensor.weight, tensor.file, &tensor.source),
+                expert as u32,
+                (*start, number),
+            )?;
             *slot = Slot { owner: Some((index, expert)), last_used: self.clock };
             tensor.slots[expert] = number;
         }

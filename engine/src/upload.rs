@@ -5,10 +5,11 @@ use std::os::unix::fs::FileExt;
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
-use plimsoll_gguf::{Gguf, Mapping};
+use plimsoll_gguf::{Gguf, Mapping, Shard};
 use plimsoll_model::Source;
 
 use crate::devices::Opened;
+use crate::files::{File, Files};
 use crate::{Error, Result};
 
 /// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
@@ -17,37 +18,39 @@ const CHUNK_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Uploader {
-    /// Each shard's name and mapping.
-    shards: Vec<(String, Mapping)>,
+    /// For each file, each shard's name and mapping.
+    shards: Vec<Vec<(String, Mapping)>>,
     /// Where data is read to; `None` if it is taken from the mapping.
     staging: Option<Vec<u8>>,
 }
 
 impl Uploader {
-    pub(crate) fn new(file: &Gguf, through_mapping: bool) -> Result<Self> {
-        let shards = file.shards().iter().map(|shard| match shard.mapping() {
+    pub(crate) fn new(files: Files<'_>, through_mapping: bool) -> Result<Self> {
+        let mapped = |shard: &Shard| match shard.mapping() {
             Some(mapping) => Ok((shard.name().to_owned(), mapping.clone())),
             None => Err(Error::Io {
                 file: shard.name().into(),
                 error: io::Error::other("only its header is here"),
             }),
-        });
+        };
+        let shards =
+            files.all().into_iter().map(|file| file.into_iter().flat_map(Gguf::shards).map(mapped).collect());
         Ok(Self { shards: shards.collect::<Result<_>>()?, staging: (!through_mapping).then(Vec::new) })
     }
 
-    pub(crate) fn mapping(&self, source: &Source) -> &Mapping {
-        &self.shards[source.tensor.shard()].1
+    pub(crate) fn mapping(&self, file: File, source: &Source) -> &Mapping {
+        &self.shards[file as usize][source.tensor.shard()].1
     }
 
     /// Puts one matrix of `source` into a slot of the weight at `address`.
     pub(crate) fn upload(
         &mut self,
         device: &mut Opened,
-        (weight, source): (&Weight, &Source),
+        (weight, file, source): (&Weight, File, &Source),
         expert: u32,
         (address, slot): (Address, u32),
     ) -> Result<()> {
-        let (tensor, (name, mapping)) = (&source.tensor, &self.shards[source.tensor.shard()]);
+        let (tensor, (name, mapping)) = (&source.tensor, &self.shards[file as usize][source.tensor.shard()]);
         let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
         let (stride, height) =
             (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));

@@ -8,5 +8,5 @@ mod remedies;
 mod verdict;
 
 pub use budget::Hold;
-pub use plan::{Basis, DevicePlan, Layers, Plan, Predicted, Refusal, Remedy, Slots};
+pub use plan::{Basis, CompanionPlan, DevicePlan, Layers, Plan, Predicted, Refusal, Remedy, Slots};
 pub use verdict::{Admitted, Priced, Verdict, review};

@@ -1,6 +1,8 @@
 //! A plan as users and scripts see it. The fields' names are those of the JSON form.
 
-use plimsoll_placement::{Bytes, CacheType, Choice, HOST, HOST_CONTEXT, Home, HostMemory, MemoryMode, Role};
+use plimsoll_placement::{
+    Bytes, CacheType, Choice, Companion, HOST, HOST_CONTEXT, Home, HostMemory, MemoryMode, Role,
+};
 use serde::Serialize;
 
 use crate::llama_cpp;
@@ -70,6 +72,18 @@ pub struct Slots {
     pub slot_bytes: Bytes,
     /// How many there are.
     pub count: u32,
+}
+
+/// What a companion has on one device. It is part of that device's figures.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CompanionPlan {
+    /// What it is for.
+    pub kind: Companion,
+    /// The device's id.
+    pub device: String,
+    /// Its weights, caches and scratch there, with any tensors that it shares with the model.
+    pub total: Bytes,
 }
 
 /// What the cost model expects.
@@ -160,6 +174,10 @@ pub struct Plan {
     pub layers: Vec<Layers>,
     /// The slots of streamed experts; none unless they are streamed.
     pub expert_slots: Vec<Slots>,
+    /// The further models that are loaded.
+    pub companions: Vec<CompanionPlan>,
+    /// The most tokens that are proposed at once; 0 if nothing proposes any.
+    pub draft_max: u32,
     /// What was traded away, and what had no effect.
     pub notes: Vec<String>,
     /// The flags that give the same placement in llama.cpp.
@@ -202,6 +220,8 @@ impl Plan {
             host_memory: request.host_memory,
             layers: layers(trial),
             expert_slots: slots.map(|(class, &count)| Slots { slot_bytes: class.slot, count }).collect(),
+            companions: companions(trial),
+            draft_max: request.companions.draft_tokens,
             notes: request.notes.clone(),
             llama_cpp_args: Vec::new(),
         };
@@ -255,6 +275,21 @@ impl Plan {
             "experts on the host are read from the file as they are needed".into(),
         );
     }
+}
+
+fn companions(trial: &Trial<'_>) -> Vec<CompanionPlan> {
+    let mut plans = Vec::new();
+    for (kind, charges) in trial.choices().flat_map(|choice| &choice.companions) {
+        for (device, charge) in trial.request.devices.iter().zip(charges) {
+            let total = charge.total(trial.placement.context);
+            plans.extend((total != Bytes::ZERO).then(|| CompanionPlan {
+                kind: *kind,
+                device: device.id.clone(),
+                total,
+            }));
+        }
+    }
+    plans
 }
 
 fn device_plan(trial: &Trial<'_>, index: usize) -> DevicePlan {

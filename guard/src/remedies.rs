@@ -1,6 +1,8 @@
 //! Changes that would make a refused load fit. Each is applied as its flags, and judged as the load itself was.
 
-use plimsoll_placement::{CacheType, HostMemory, Request, Settings, Streaming, Table, fits, longest_context};
+use plimsoll_placement::{
+    CacheType, Companions, HOST, HostMemory, Request, Settings, Streaming, Table, fits, longest_context,
+};
 
 use crate::verdict::{Judge, Trial};
 use crate::{Priced, Remedy};
@@ -8,7 +10,7 @@ use crate::{Priced, Remedy};
 /// The step that is offered where scratch is what does not fit.
 const SMALL_UBATCH: u32 = 64;
 
-/// Some flags, and what they give up.
+/// Some flags, and what they give up. A switch has an empty value.
 #[derive(Clone, Default)]
 struct Change {
     flags: Vec<(&'static str, String)>,
@@ -53,6 +55,8 @@ impl<T: Priced, E> Advisor<'_, T, E> {
             small.clone(),
             self.more_experts_on_host(request, table),
             self.fewer_layers(),
+            self.companions_on_host(),
+            self.no_drafts(),
         ];
         let mut remedies: Vec<Remedy> =
             singles.into_iter().filter_map(|change| self.offer(&change?)).collect();
@@ -66,7 +70,15 @@ impl<T: Priced, E> Advisor<'_, T, E> {
 
         // Where no one change is enough, several together may be.
         let mut bundle = Change::default();
-        let steps = [unlocked, small, self.quantized(), self.free_layers(), streamed];
+        let steps = [
+            unlocked,
+            small,
+            self.quantized(),
+            self.free_layers(),
+            self.companions_on_host(),
+            streamed,
+            self.no_drafts(),
+        ];
         let found = steps.into_iter().flatten().find_map(|step| {
             bundle = bundle.clone().and(step);
             let (request, priced) = self.price(&bundle)?;
@@ -83,7 +95,11 @@ impl<T: Priced, E> Advisor<'_, T, E> {
 
     fn price(&self, change: &Change) -> Option<(Request, T)> {
         let mut settings = self.settings.clone();
-        change.flags.iter().try_for_each(|(flag, value)| settings.set(flag, value)).ok()?;
+        change
+            .flags
+            .iter()
+            .try_for_each(|(flag, value)| settings.set(flag, if value.is_empty() { "on" } else { value }))
+            .ok()?;
         let request = settings.resolve(self.judge.machine).ok()?;
         (self.judge.tabulate)(&request).ok().map(|priced| (request, priced))
     }
@@ -103,7 +119,12 @@ impl<T: Priced, E> Advisor<'_, T, E> {
             costs.push(format!("a context of {} tokens, not {}", placement.context, self.wanted_context()));
         }
         Some(Remedy {
-            args: change.flags.iter().flat_map(|(flag, value)| [flag.to_string(), value.clone()]).collect(),
+            args: change
+                .flags
+                .iter()
+                .flat_map(|(flag, value)| [flag.to_string(), value.clone()])
+                .filter(|word| !word.is_empty())
+                .collect(),
             cost: format!("{}; about {:.1} tokens/s", costs.join(", "), placement.generate_tps),
         })
     }
@@ -146,6 +167,23 @@ impl<T: Priced, E> Advisor<'_, T, E> {
             self.fits(&changed, table)
         })?;
         Some(Change::new("-ngl", count, format!("{count} of {all} layers on GPUs")))
+    }
+
+    fn companions_on_host(&self) -> Option<Change> {
+        let Companions { drafter, projector, .. } = self.refused.request.companions;
+        let drafter = drafter.filter(|drafter| drafter.device != HOST);
+        let changes = [
+            drafter.map(|_| Change::new("-ngld", 0, "the draft model on the host")),
+            projector
+                .filter(|&device| device != HOST)
+                .map(|_| Change::new("--no-mmproj-offload", "", "the projector on the host")),
+        ];
+        changes.into_iter().flatten().reduce(Change::and)
+    }
+
+    fn no_drafts(&self) -> Option<Change> {
+        let Companions { drafter, mtp, .. } = self.refused.request.companions;
+        (mtp || drafter.is_some()).then(|| Change::new("--no-draft", "", "no drafted tokens"))
     }
 
     fn free_layers(&self) -> Option<Change> {

@@ -87,6 +87,24 @@ flags! {
         |s, text| when(text, &mut s.host_memory, HostMemory::Resident);
     ["stream-experts"] "" "auto|on|off" "" "Read experts from the file as needed [default: when nothing else fits]"
         |s, text| put(&mut s.stream_experts, text.parse());
+    ["model-draft"] "-md" "MODEL" "MODEL_DRAFT" "A smaller model of the same vocabulary that proposes tokens"
+        |s, text| put(&mut s.draft_model, Ok(text.into()));
+    ["device-draft"] "-devd" "ID|none" "" "The draft model's device [default: the main GPU]"
+        |s, text| put(&mut s.draft_device, Ok(text.into()));
+    ["gpu-layers-draft", "n-gpu-layers-draft"] "-ngld" "N|all" "N_GPU_LAYERS_DRAFT" "The draft model's layers there"
+        |s, text| put(&mut s.draft_gpu_layers, layers(text));
+    ["draft-max"] "" "N" "DRAFT_MAX" "The most tokens that are proposed at once [default: 12]"
+        |s, text| put(&mut s.draft_max, count(text));
+    ["mtp"] "" "" "" "Propose tokens with the model's own MTP block"
+        |s, text| put(&mut s.mtp, switch(text));
+    ["prompt-lookup"] "" "" "" "Propose the tokens that followed the same words earlier"
+        |s, text| put(&mut s.prompt_lookup, switch(text));
+    ["no-draft"] "" "" "" "Set aside a draft model and the MTP block"
+        |s, text| when(text, &mut s.draft_model, String::new()).and(when(text, &mut s.mtp, false));
+    ["mmproj"] "-mm" "FILE" "MMPROJ" "A vision projector, so that the model takes images"
+        |s, text| put(&mut s.mmproj, Ok(text.into()));
+    ["no-mmproj-offload"] "" "" "NO_MMPROJ_OFFLOAD" "Keep the projector on the host"
+        |s, text| put(&mut s.mmproj_offload, switch(text).map(|on| !on));
     ["budget"] "" "DEVICE=SIZE" "" "Exactly what the plan may use there; 0 is not checked (repeats)"
         budgets;
     ["backend"] "" "auto|cpu|cuda|hip|vulkan" "" "The one GPU backend to use, or cpu for none"

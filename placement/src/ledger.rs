@@ -37,7 +37,7 @@ impl Usage {
 /// Some stages' charges on one device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Load {
-    /// The stages' own weights, and their caches.
+    /// The stages' own weights, their caches, and their companions' scratch.
     pub(crate) bytes: Bytes,
     scratch: Bytes,
     /// A bit for each shared tensor.
@@ -135,7 +135,11 @@ impl<'a> Ledger<'a> {
 
     /// `charge` with caches that come to `kv`.
     fn load_with(&self, charge: &Charge, kv: Bytes) -> Load {
-        let mut load = Load { bytes: charge.weights + kv, scratch: charge.scratch, ..Load::default() };
+        let mut load = Load {
+            bytes: charge.weights + charge.own_scratch + kv,
+            scratch: charge.scratch,
+            ..Load::default()
+        };
         for &(id, bytes) in &charge.shared {
             if usize::from(id) < SHARED_IDS { load.shared |= 1 << id } else { load.bytes += bytes }
         }
@@ -190,7 +194,8 @@ impl<'a> Ledger<'a> {
             let load = self.fixed_load(choices, device);
             let own = self.charges(choices, device).map(|charge| charge.kv(context)).sum();
             let kv = self.shared_kv(device, load, context) + own;
-            Usage { weights: self.resident(device, load), kv, scratch: load.scratch }
+            let apart = self.charges(choices, device).map(|charge| charge.own_scratch).sum();
+            Usage { weights: self.resident(device, load) - apart, kv, scratch: load.scratch + apart }
         };
         (0..self.budgets.len()).map(on).collect()
     }

@@ -4,6 +4,7 @@
 mod borrow;
 mod bytes;
 mod cards;
+mod companion;
 mod context;
 mod device;
 mod error;
@@ -23,6 +24,7 @@ mod table;
 pub use borrow::Errand;
 pub use bytes::Bytes;
 pub use cards::card_names;
+pub use companion::{Companion, Companions, Drafter};
 pub use context::{HOST_CONTEXT, HOST_HEADROOM, LEAST_CONTEXT, longest_context};
 pub use device::{Device, DeviceKind, HOST, backend_name};
 pub use error::SettingsError;

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 use regex_lite::Regex;
 
 use crate::pick::no_device;
-use crate::{Bytes, CacheType, Device, HOST, Home, HostMemory, MemoryMode, Placing, Role};
+use crate::{Bytes, CacheType, Companions, Device, HOST, Home, HostMemory, MemoryMode, Placing, Role};
 use crate::{Settings, SettingsError, Streaming, Units, Workload};
 
 type Result<T> = std::result::Result<T, SettingsError>;
@@ -74,6 +74,8 @@ pub struct Request {
     pub host_memory: HostMemory,
     /// `On` if experts on the host are streamed, `Auto` if they may be should nothing else fit.
     pub streaming: Streaming,
+    /// What is loaded and done beside the model.
+    pub companions: Companions,
     /// What the command needs.
     pub workload: Workload,
     /// Settings that have no effect here, in words.
@@ -81,14 +83,19 @@ pub struct Request {
     pins: Vec<Pin>,
 }
 
-fn within(flag: &str, value: Option<u32>, default: u32, range: RangeInclusive<u32>) -> Result<u32> {
+pub(crate) fn within(
+    flag: &str,
+    value: Option<u32>,
+    default: u32,
+    range: RangeInclusive<u32>,
+) -> Result<u32> {
     let value = value.unwrap_or(default);
     let expected = || format!("a number from {} to {}", range.start(), range.end());
     if range.contains(&value) { Ok(value) } else { Err(SettingsError::value(flag, value, expected())) }
 }
 
 /// A count for which -1 means that it is chosen.
-fn chosen_or(flag: &str, value: Option<i32>, expected: &str) -> Result<Option<u32>> {
+pub(crate) fn chosen_or(flag: &str, value: Option<i32>, expected: &str) -> Result<Option<u32>> {
     let count = |n: i32| u32::try_from(n).map_err(|_| SettingsError::value(flag, n, expected));
     value.filter(|&n| n != -1).map(count).transpose()
 }
@@ -107,6 +114,7 @@ impl Settings {
         self.gpu_memory_mode == Some(MemoryMode::Auto)
             || self.gpu_layers != Some(0)
             || self.override_tensor.iter().any(to_gpu)
+            || self.offloads_a_companion()
     }
 
     /// Checks these settings against `machine`, which has one host and any number of GPUs.
@@ -161,6 +169,9 @@ impl Settings {
             Streaming::Auto if layers.is_some() || cpu_moe.is_some() => Streaming::Off,
             stated => stated,
         };
+        let main = if devices.len() > 1 { main + 1 } else { HOST };
+        let mut companions = self.companions(&devices, main)?;
+        companions.draft_tokens = companions.draft_tokens.min(ubatch - 1);
         Ok(Request {
             budgets: self.stated_budgets(machine, &devices)?,
             pins: self
@@ -175,12 +186,19 @@ impl Settings {
             cpu_moe: cpu_moe.unwrap_or(0),
             shares,
             tensor_parallel,
-            main: if tensor_parallel { main + 1 } else { usize::from(devices.len() > 1) },
+            main: if tensor_parallel { main } else { usize::from(devices.len() > 1) },
+            companions,
             cache_type_k: self.cache_type_k.unwrap_or(CacheType::F16),
             cache_type_v: self.cache_type_v.unwrap_or(CacheType::F16),
             kv_offload: self.kv_offload.unwrap_or(true),
             ubatch,
-            outputs: self.workload.outputs.unwrap_or(1).max(parallel).min(ubatch),
+            outputs: self
+                .workload
+                .outputs
+                .unwrap_or(1)
+                .max(parallel)
+                .max(companions.draft_tokens + 1)
+                .min(ubatch),
             parallel,
             checkpoints: within("--ctx-checkpoints", self.checkpoints, 0, 0..=64)?,
             borrow_gpu: chosen_or("--borrow-gpu", self.borrow_gpu, "a number of tokens, or -1")?,
@@ -254,7 +272,12 @@ impl Request {
 
     /// The units of a cache of recurrent state: one for each sequence, and then one for each checkpoint.
     pub fn states(&self) -> Units {
-        Units::Fixed(self.parallel * (1 + self.checkpoints))
+        Units::Fixed(self.parallel * (1 + self.all_checkpoints()))
+    }
+
+    /// Proposed tokens may be taken back, which needs one checkpoint more.
+    fn all_checkpoints(&self) -> u32 {
+        self.checkpoints + u32::from(self.companions.draft_tokens > 0)
     }
 
     /// The units of a cache in pages of `tokens` positions, whose layers look back over `window` of them.
@@ -264,9 +287,17 @@ impl Request {
         let covering = |positions: u32| positions.div_ceil(tokens).saturating_add(1);
         let each = |window: u32| {
             covering(window.saturating_add(self.ubatch))
-                .saturating_add(covering(window).saturating_mul(self.checkpoints))
+                .saturating_add(covering(window).saturating_mul(self.all_checkpoints()))
         };
         Units::Pages { tokens, most: window.map(|window| each(window).saturating_mul(self.parallel)) }
+    }
+
+    /// This request without its GPUs, for pricing a companion as a whole.
+    #[must_use]
+    pub fn on_host(&self) -> Self {
+        let (devices, budgets, pins) = (self.devices[..1].to_vec(), vec![None], Vec::new());
+        let (shares, streaming) = (None, Streaming::Off);
+        Self { devices, budgets, pins, shares, streaming, tensor_parallel: false, main: HOST, ..self.clone() }
     }
 
     /// Every way to place a stage that has `experts` expert tensors. The input stays on the host.

@@ -149,6 +149,22 @@ pub struct Settings {
     pub host_memory: Option<HostMemory>,
     /// Whether experts on the host are read from the file as they are needed.
     pub stream_experts: Option<Streaming>,
+    /// The name of a smaller model that proposes tokens. The caller finds it, and opens it.
+    pub draft_model: Option<String>,
+    /// The draft model's device, which is among those picked, or `none` for the host.
+    pub draft_device: Option<String>,
+    /// The draft model's layers on that device; -1 means all.
+    pub draft_gpu_layers: Option<i32>,
+    /// The most tokens that are proposed at once.
+    pub draft_max: Option<u32>,
+    /// Whether the model's own MTP block proposes tokens.
+    pub mtp: Option<bool>,
+    /// Whether tokens are proposed from what followed the same words earlier.
+    pub prompt_lookup: Option<bool>,
+    /// The name of a vision projector. The caller finds it, and opens it.
+    pub mmproj: Option<String>,
+    /// Whether the projector goes to a GPU, if there is one.
+    pub mmproj_offload: Option<bool>,
     /// Exactly what a plan may use on a device; 0 means unknown, and is not checked.
     #[serde(deserialize_with = "null_as_empty")]
     pub budgets: BTreeMap<String, Bytes>,
@@ -198,6 +214,16 @@ impl Settings {
         fill!(context, gpu_layers, n_cpu_moe, tensor_split);
         fill!(main_gpu, gpu_ids, cache_type_k, cache_type_v, kv_offload, batch, ubatch, parallel, threads);
         fill!(fit, fit_margin, fit_context, host_memory, stream_experts, backend, checkpoints, borrow_gpu);
+        fill!(
+            draft_model,
+            draft_device,
+            draft_gpu_layers,
+            draft_max,
+            mtp,
+            prompt_lookup,
+            mmproj,
+            mmproj_offload
+        );
         // These two are one setting, the split mode.
         if self.tensor_parallel.or(self.single_gpu).is_none() {
             fill!(tensor_parallel, single_gpu);

@@ -1,8 +1,9 @@
 //! A model as numbers: what each stage costs on each device, in each way that it can be placed.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{Bytes, HOST, Request};
+use crate::{Bytes, Companion, HOST, Request};
 
 /// The ids that a shared tensor may have.
 pub(crate) const SHARED_IDS: usize = 64;
@@ -98,6 +99,8 @@ pub struct Charge {
     pub shared_caches: Vec<(u8, CacheCost)>,
     /// Working memory and transfer buffers. Stages take turns, so a device needs only the largest.
     pub scratch: Bytes,
+    /// The working memory of companions, which is theirs alone.
+    pub own_scratch: Bytes,
     /// The bytes of weights that one token reads.
     pub touched: Bytes,
     /// On the host, each streamed tensor's class in [`Table::slot_classes`]. They are not in `weights`.
@@ -105,6 +108,26 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// Adds a stage that takes turns with this one.
+    pub fn add(&mut self, other: &Self) {
+        self.weights += other.weights;
+        self.shared.extend(&other.shared);
+        self.caches.extend(&other.caches);
+        self.shared_caches.extend(&other.shared_caches);
+        self.scratch = self.scratch.max(other.scratch);
+        self.own_scratch += other.own_scratch;
+        self.touched += other.touched;
+        self.streamed.extend(&other.streamed);
+    }
+
+    /// All of it at `context`, with what it shares, but not what it streams.
+    pub fn total(&self, context: u32) -> Bytes {
+        let (tensors, caches): (HashMap<_, _>, HashMap<_, _>) =
+            (self.shared.iter().copied().collect(), self.shared_caches.iter().copied().collect());
+        let kv: Bytes = self.caches.iter().chain(caches.values()).map(|cache| cache.at(context)).sum();
+        self.weights + tensors.into_values().sum() + kv + self.scratch + self.own_scratch
+    }
+
     /// The stage's own caches together at `context`.
     pub(crate) fn kv(&self, context: u32) -> Bytes {
         let unshared = self.shared_caches.iter().filter(|(id, _)| usize::from(*id) >= SHARED_IDS);
@@ -124,6 +147,19 @@ pub struct Choice {
     pub cpu_ops: Vec<String>,
     /// The fewest tokens for which a step runs its experts on a GPU although they are on the host.
     pub borrows_from: Option<u32>,
+    /// The companions that are part of `charges`, each with its own charge on each device.
+    pub companions: Vec<(Companion, Vec<Charge>)>,
+}
+
+impl Choice {
+    /// Adds a companion in full. It has its own scratch, and is taken to cost a token no time.
+    pub fn accompany(&mut self, companion: Companion, charges: Vec<Charge>) {
+        for (own, charge) in self.charges.iter_mut().zip(&charges) {
+            let (scratch, touched) = Default::default();
+            own.add(&Charge { own_scratch: charge.scratch, scratch, touched, ..charge.clone() });
+        }
+        self.companions.push((companion, charges));
+    }
 }
 
 /// The unit of placement: a layer, the input or the output.
@@ -148,7 +184,8 @@ impl Stage {
     ) -> Result<Self, E> {
         let choices = request.placings(role, experts.len()).into_iter().map(|placing| {
             let charges = vec![Charge::default(); request.devices.len()];
-            let mut choice = Choice { placing, charges, cpu_ops: Vec::new(), borrows_from: None };
+            let mut choice =
+                Choice { placing, charges, cpu_ops: Vec::new(), borrows_from: None, companions: Vec::new() };
             price(&mut choice).map(|()| choice)
         });
         Ok(Self { role, choices: choices.collect::<Result<_, E>>()?, experts })
@@ -238,6 +275,19 @@ impl Table {
             }
         }
         self.stages.push(stage);
+    }
+
+    /// Adds a companion, which shares nothing, wherever the model goes.
+    ///
+    /// # Panics
+    /// If there is no input yet.
+    pub fn accompany(&mut self, companion: Companion, device: usize, charge: &Charge) {
+        let input = &mut self.stages[0].choices[0];
+        let mut charges = vec![Charge::default(); input.charges.len()];
+        let shared: HashMap<u8, Bytes> = charge.shared.iter().copied().collect();
+        let weights = charge.weights + shared.into_values().sum();
+        charges[device] = Charge { weights, shared: Vec::new(), ..charge.clone() };
+        input.accompany(companion, charges);
     }
 
     pub(crate) fn shared_cache_size(&self, device: usize, id: usize, context: u32) -> Bytes {

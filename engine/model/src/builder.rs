@@ -15,6 +15,8 @@ pub(crate) struct Builder<'a> {
     pub(crate) options: &'a Options,
     /// The block's number; `None` in the input and the output.
     pub(crate) layer: Option<u32>,
+    /// Whether no token needs another after this block has mixed them.
+    pub(crate) narrows: bool,
     /// The sides that this stage and earlier ones have given.
     given: &'a mut Vec<(Side, Shape)>,
     sides: Vec<(ValueId, Side)>,
@@ -38,6 +40,7 @@ impl<'a> Builder<'a> {
             params,
             options,
             layer,
+            narrows: false,
             given,
             sides: Vec::new(),
             graph: Graph::new(),
@@ -96,6 +99,15 @@ impl<'a> Builder<'a> {
         let value = shape.map(|shape| self.input(shape)).transpose()?;
         self.sides.extend(value.map(|value| (value, side)));
         Ok(value)
+    }
+
+    /// What the engine feeds to each step.
+    pub(crate) fn fed(&mut self, side: Side, shape: Shape) -> Result<ValueId> {
+        if !self.given.contains(&(side, shape)) {
+            self.given.push((side, shape));
+        }
+        let taken = self.sides.iter().find(|(_, taken)| *taken == side).map(|&(value, _)| value);
+        taken.map_or_else(|| self.input(shape).inspect(|&value| self.sides.push((value, side))), Ok)
     }
 
     pub(crate) fn op(&mut self, op: Op) -> Result<ValueId> {

@@ -6,6 +6,9 @@ use plimsoll_gguf::MetadataError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// Drafting with the MTP block was asked of a file that has none.
+    #[error("this file has no MTP block")]
+    NoMtp,
     /// The architecture is not in the table.
     #[error("the architecture {0:?} cannot be run; these can: {known}", known = crate::architectures().collect::<Vec<_>>().join(", "))]
     Architecture(String),

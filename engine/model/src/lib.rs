@@ -7,16 +7,18 @@ mod builder;
 mod error;
 mod keys;
 mod matrix;
+mod mtp;
 mod params;
 mod rope;
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::{Graph, RowCount, Shape, ValueId};
+use plimsoll_backend_api::graph::{Graph, Op, RowCount, Shape, ValueId};
 use plimsoll_gguf::{Encoding, Gguf, Tensor};
 use plimsoll_placement::Role;
 
 pub use error::Error;
+pub use mtp::describe_mtp;
 
 use architectures::ARCHITECTURES;
 use builder::Builder;
@@ -44,11 +46,13 @@ pub struct Options {
     pub lanes: Option<Vec<f64>>,
     /// The longest context that will be used, if that is less than the trained one. Long rope depends on it.
     pub context: Option<u32>,
+    /// Whether the output stage also gives every token's final state, as its third output.
+    pub all_states: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None, context: None }
+        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None, context: None, all_states: false }
     }
 }
 
@@ -66,7 +70,7 @@ pub struct Source {
     pub routed: bool,
 }
 
-/// A value that one stage makes for several later ones.
+/// A value that one stage makes for several later ones, or that the engine feeds to a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Side {
@@ -76,6 +80,8 @@ pub enum Side {
     Keys(u32),
     /// The step's values, likewise.
     Values(u32),
+    /// Fed: for each token, the final state from which it was predicted.
+    States,
 }
 
 /// How the final states of a text's tokens become one embedding.
@@ -116,6 +122,8 @@ pub struct Stage {
 pub struct Pool {
     /// How many positions their layers look back over; all of them if `None`.
     pub window: Option<u32>,
+    /// Whether they last for one layer of one step only, and so are part of the scratch.
+    pub transient: bool,
 }
 
 /// A model as graphs.
@@ -123,14 +131,14 @@ pub struct Pool {
 #[non_exhaustive]
 pub struct Model {
     /// The value of `general.architecture`.
-    pub architecture: &'static str,
+    pub architecture: String,
     /// The context that it was trained for.
     pub trained_context: u32,
     /// The number of token ids, and of logits.
     pub vocabulary: u32,
     /// The largest value that passes from one stage to the next.
     pub carried: Shape,
-    /// The values that a stage makes for several later ones.
+    /// The values that a stage makes for several later ones. Those that no stage makes are fed.
     pub sides: Vec<(Side, Shape)>,
     /// How embeddings are made.
     pub pooling: Pooling,
@@ -140,8 +148,28 @@ pub struct Model {
     pub stages: Vec<Stage>,
 }
 
-/// Describes the model in `file`, from its header alone.
-pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
+impl Model {
+    fn of(params: &Params<'_>, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Result<Self> {
+        let windows = [None].into_iter().chain(params.window.as_ref().map(|window| Some(window.positions)));
+        Ok(Self {
+            architecture: params.keys.architecture.into(),
+            trained_context: params.trained_context,
+            vocabulary: params.vocabulary,
+            carried: Shape::floats(RowCount::Tokens, params.width),
+            sides,
+            pooling: match params.keys.find::<u32>("pooling_type")? {
+                Some(1) => Pooling::Mean,
+                Some(2) => Pooling::First,
+                _ => Pooling::Last,
+            },
+            pools: windows.map(|window| Pool { window, transient: false }).collect(),
+            stages,
+        })
+    }
+}
+
+/// The hyperparameters of the model in `file`, and what builds its blocks.
+fn read(file: &Gguf) -> Result<(Params<'_>, Block)> {
     let name: &str = file.header().require("general.architecture")?;
     if let Some(kind) = file.header().get::<&str>("general.type")?.filter(|&kind| kind != "model") {
         return Err(Error::NotAModel(kind.into()));
@@ -150,8 +178,12 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     let &(architecture, tune, block) = known.ok_or_else(|| Error::Architecture(name.into()))?;
     let mut params = Params::read(file, architecture)?;
     tune(&mut params)?;
-    let carried = Shape::floats(RowCount::Tokens, params.width);
+    Ok((params, block))
+}
 
+/// Describes the model in `file`, from its header alone.
+pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
+    let (params, block) = read(file)?;
     let mut sides = Vec::new();
     let mut input = Builder::new(file, &params, options, None, &mut sides);
     let embedded = blocks::embed(&mut input)?;
@@ -160,6 +192,7 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     let mut stages = vec![input.finish(Role::Input, [embedded])?];
     for layer in 0..params.blocks {
         let mut builder = Builder::new(file, &params, options, Some(layer), &mut sides);
+        builder.narrows = layer + 1 == params.blocks && !options.all_states;
         let x = builder.input(shape)?;
         let result = block(&mut builder, x)?;
         shape = builder.shape(result);
@@ -167,17 +200,12 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
     }
     let mut output = Builder::new(file, &params, options, None, &mut sides);
     let x = output.input(shape)?;
-    let state = blocks::norm(&mut output, x, params.output_norm)?;
-    let logits = blocks::logits(&mut output, state)?;
-    stages.push(output.finish(Role::Output, [logits, state])?);
-
-    let (trained_context, vocabulary) = (params.trained_context, params.vocabulary);
-    let windowed = params.window.map(|window| Pool { window: Some(window.positions) });
-    let pools = [Pool { window: None }].into_iter().chain(windowed).collect();
-    let pooling = match params.keys.find::<u32>("pooling_type")? {
-        Some(1) => Pooling::Mean,
-        Some(2) => Pooling::First,
-        _ => Pooling::Last,
-    };
-    Ok(Model { architecture, trained_context, vocabulary, carried, sides, pooling, pools, stages })
+    let normed = blocks::norm(&mut output, x, params.output_norm)?;
+    let state = if options.all_states { output.op(Op::Pick { x: normed })? } else { normed };
+    let logits = blocks::head(&mut output, state, None)?;
+    stages.push(
+        output
+            .finish(Role::Output, [logits, state].into_iter().chain(options.all_states.then_some(normed)))?,
+    );
+    Model::of(&params, sides, stages)
 }

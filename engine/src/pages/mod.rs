@@ -41,12 +41,11 @@ struct Pool {
     tables: Vec<Vec<u32>>,
 }
 
-#[derive(Default)]
 pub(crate) struct Pages {
     pools: Vec<Pool>,
     sequences: Vec<Sequence>,
     context: u32,
-    /// The most checkpoints that a sequence keeps.
+    /// The most checkpoints that a sequence keeps, beside its spare one.
     checkpoints: u32,
     recurrent: bool,
 }
@@ -109,6 +108,11 @@ impl Pages {
         Self { pools: pools.map(pool).collect(), sequences, context, checkpoints, recurrent }
     }
 
+    /// Leaves it with no pools and no sequences.
+    pub(crate) fn clear(&mut self) {
+        (self.pools, self.sequences) = Default::default();
+    }
+
     pub(crate) fn len(&self, sequence: u32) -> Option<u32> {
         self.sequences.get(sequence as usize).map(|sequence| sequence.len)
     }
@@ -154,15 +158,21 @@ impl Pages {
     }
 
     /// Makes a sequence's present length a checkpoint, in place of its shortest if it has as many as it may.
-    pub(crate) fn checkpoint(&mut self, sequence: u32) -> Option<Move> {
-        let first = self.sequences.len() as u32 + sequence * self.checkpoints;
-        let Sequence { len, checkpoints } = &mut self.sequences[sequence as usize];
-        if self.checkpoints == 0 || *len == checkpoints.last().map_or(0, |last| last.len) {
+    ///
+    /// The `spare` one is apart from the others. Only a plan that drafts tokens has room for it.
+    pub(crate) fn checkpoint(&mut self, sequence: u32, spare: bool) -> Option<Move> {
+        let (all, each) = (self.sequences.len() as u32, self.checkpoints);
+        let (first, count) =
+            if spare { (all * (1 + each) + sequence, 1) } else { (all + sequence * each, each) };
+        let (units, Sequence { len, checkpoints }) =
+            (first..first + count, &mut self.sequences[sequence as usize]);
+        if *len == 0 || checkpoints.iter().any(|held| held.len == *len && units.contains(&held.unit)) {
             return None;
         }
-        let unused =
-            (first..first + self.checkpoints).find(|&unit| checkpoints.iter().all(|held| held.unit != unit));
-        let unit = unused.unwrap_or_else(|| checkpoints.remove(0).unit);
+        let unused = units.clone().find(|&unit| checkpoints.iter().all(|held| held.unit != unit));
+        let unit =
+            unused.or_else(|| checkpoints.iter().map(|held| held.unit).find(|unit| units.contains(unit)))?;
+        checkpoints.retain(|held| held.unit != unit);
         checkpoints.push(Checkpoint { len: *len, unit });
         self.recurrent.then_some(Move { pool: None, from: sequence, to: unit })
     }

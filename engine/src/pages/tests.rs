@@ -35,7 +35,7 @@ fn a_sequence_goes_back_past_its_window_only_to_a_checkpoint() {
     for (checkpoints, kept) in [(0, 0), (1, 100)] {
         let mut pages = Pages::new([(None, 10), (Some(40), 10)].into_iter(), 320, 1, checkpoints, false);
         pages.extend(&[span(&pages, 0, 100)]).unwrap();
-        pages.checkpoint(0);
+        pages.checkpoint(0, false);
         pages.extend(&[span(&pages, 0, 150)]).unwrap();
         pages.extend(&[span(&pages, 0, 10)]).unwrap();
         assert_eq!(truncate(&mut pages, 0, 255), 255);
@@ -72,6 +72,7 @@ fn every_sequence_sees_its_own_tokens_within_the_planned_pages() {
         let mut settings = Settings::default();
         (settings.parallel, settings.ubatch, settings.checkpoints) =
             (Some(3), Some(rng.u32(1..100)), Some(rng.u32(0..3)));
+        settings.prompt_lookup = Some(rng.bool());
         let request = settings.resolve(&[Device::host(Bytes::gib(1))]).unwrap();
         let pools =
             [None, Some(window)].map(|window| (window, request.pages(PAGE_TOKENS, window).at(context)));
@@ -80,7 +81,7 @@ fn every_sequence_sees_its_own_tokens_within_the_planned_pages() {
         for _ in 0..200 {
             let (sequence, other) = (rng.u32(0..3), rng.u32(0..3));
             if rng.u32(..5) == 0 {
-                memory.apply(pages.checkpoint(sequence));
+                memory.apply(pages.checkpoint(sequence, request.companions.draft_tokens > 0 && rng.bool()));
                 continue;
             }
             if rng.u32(..4) == 0 {

@@ -22,7 +22,7 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
     let keys = model_keys(model)?;
     let family = Family::of(keys.architecture);
     let kind = kind(keys, family)?;
-    let sorted = Sorted::new(model, keys)?;
+    let sorted = Sorted::new(model, keys, request.companions.mtp)?;
     let context = keys.require("context_length", 1..=u32::MAX.into())?;
     let width = keys.require("embedding_length", 1..=MOST)?;
     let ubatch = u64::from(request.ubatch);
@@ -55,6 +55,7 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
         Kind::Decoder => caches(keys, family, &sorted.blocks, width, request)?,
         Kind::Encoder | Kind::Diffusion => vec![Vec::new(); sorted.blocks.len()],
     };
+    let mut output = Outline::new(Role::Output);
     for (index, (tensors, caches)) in sorted.blocks.iter().zip(caches).enumerate() {
         let mut block = Outline::new(Role::Block);
         block.parts = experts.parts(index, tensors)?;
@@ -62,14 +63,18 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
         block.caches = caches;
         // Beside the stream are its normed copy and the branch that will be added to it.
         block.scratch = (carried + floats(width) * 2 + widest_product(tensors, experts.used)) * ubatch;
-        table.push(block.price(request));
+        if sorted.drafts && index + 1 == sorted.blocks.len() {
+            // The block that drafts goes where the output does, and does not run for every token.
+            block.parts.iter_mut().for_each(|part| part.touched = Bytes::ZERO);
+            (output.parts, output.caches, output.scratch) = (block.parts, block.caches, block.scratch);
+        } else {
+            table.push(block.price(request));
+        }
     }
     table.slot_classes = experts.classes;
 
-    let mut output = Outline::new(Role::Output);
-    output.parts =
-        sorted.output.iter().copied().map(dense).chain(tied.map(|head| shared(head, TIED))).collect();
-    output.scratch = floats(width) * 2 * ubatch + logits;
+    output.parts.extend(sorted.output.iter().copied().map(dense).chain(tied.map(|head| shared(head, TIED))));
+    output.scratch += floats(width) * 2 * ubatch + logits;
     table.push(output.price(request));
     Ok(table)
 }
@@ -119,10 +124,12 @@ struct Sorted<'a> {
     blocks: Vec<Vec<&'a Tensor>>,
     output: Vec<&'a Tensor>,
     unstaged: Bytes,
+    /// Whether the last of `blocks` is the one that drafts tokens.
+    drafts: bool,
 }
 
 impl<'a> Sorted<'a> {
-    fn new(model: &'a Gguf, keys: Keys<'_>) -> Result<Self, Error> {
+    fn new(model: &'a Gguf, keys: Keys<'_>, mtp: bool) -> Result<Self, Error> {
         let counts = 1..=Table::MOST_BLOCKS as u64;
         let decoder = keys.within("decoder_block_count", counts.clone())?;
         let count = keys.require("block_count", counts)?.max(decoder.unwrap_or(0));
@@ -143,7 +150,8 @@ impl<'a> Sorted<'a> {
             Some(stated) => stated as usize,
             None => sorted.blocks[1..].iter().rev().take_while(predicts).count(),
         };
-        let unused = sorted.blocks.split_off(count as usize - nextn);
+        sorted.drafts = mtp && nextn > 0;
+        let unused = sorted.blocks.split_off(count as usize - nextn + usize::from(sorted.drafts));
         sorted.unstaged += unused.iter().flatten().map(|tensor| Bytes(tensor.bytes())).sum();
         Ok(sorted)
     }

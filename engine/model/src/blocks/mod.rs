@@ -44,9 +44,10 @@ pub(crate) fn layer_inputs(b: &mut Builder<'_>, embedded: ValueId) -> Result<()>
     Ok(())
 }
 
-pub(crate) fn logits(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+/// The logits, by the matrix `own` or else the model's.
+pub(crate) fn head(b: &mut Builder<'_>, x: ValueId, own: Option<&str>) -> Result<ValueId> {
     let matrix = b.matrix(
-        if b.has(OUTPUT) { "output" } else { "token_embd" },
+        own.unwrap_or(if b.has(OUTPUT) { "output" } else { "token_embd" }),
         b.params.width,
         b.params.vocabulary,
         0,
@@ -78,7 +79,7 @@ pub(crate) fn mix_tokens(b: &mut Builder<'_>, x: ValueId, mix: Block) -> Result<
 
 /// After the last block has mixed its tokens none needs another, so only the rows whose logits are wanted go on.
 pub(crate) fn narrow_if_last(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    if b.layer == Some(b.params.blocks - 1) { b.op(Op::Pick { x }) } else { Ok(x) }
+    if b.narrows { b.op(Op::Pick { x }) } else { Ok(x) }
 }
 
 /// The second half: `x + network(norm(x))`, with a dense network, or experts and perhaps a shared one.

@@ -1,0 +1,28 @@
+//! Prices a load that the engine cannot run, from its headers alone.
+
+use plimsoll_estimate::tabulate;
+use plimsoll_placement::{Bytes, Charge, Companion, Request, Table};
+
+use crate::files::Files;
+use crate::member::{check_vocabularies, given};
+use crate::{Error, Result};
+
+/// Each companion is charged whole to its device.
+pub(crate) fn estimate(files: Files<'_>, request: &Request) -> Result<Table> {
+    let mut table = tabulate(files.model, request)?;
+    if let Some(drafter) = request.companions.drafter {
+        let file = given(files.draft_model, "a draft model")?;
+        let alone =
+            tabulate(file, &request.on_host()).map_err(|error| Error::of("the draft model", error))?;
+        check_vocabularies(files.model, file)?;
+        let mut charge = Charge::default();
+        alone.stages().iter().for_each(|stage| charge.add(&stage.choices[0].charges[0]));
+        table.accompany(Companion::DraftModel, drafter.device, &charge);
+    }
+    if let Some(device) = request.companions.projector {
+        let mut charge = Charge::default();
+        charge.weights = Bytes(given(files.projector, "a projector")?.tensor_bytes());
+        table.accompany(Companion::Projector, device, &charge);
+    }
+    Ok(table)
+}

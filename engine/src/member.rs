@@ -1,0 +1,151 @@
+//! The models of one load: the main one, and its companions.
+
+use plimsoll_backend_api::{Encoding, Limits, PAGE_TOKENS};
+use plimsoll_gguf::{Array, Gguf};
+use plimsoll_model::{Model, Options, describe, describe_mtp};
+use plimsoll_placement::{CacheType, Companion, Drafter, HOST, Home, Placing, Request, Role, Units};
+
+use crate::files::{File, Files};
+use crate::handover::Handover;
+use crate::{Error, Result};
+
+/// Models of one family pad their vocabularies differently, by up to this many tokens.
+const MOST_PADDING: usize = 128;
+
+/// Where a member's stages go.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Seat {
+    /// Where the planner chooses.
+    Chosen,
+    /// Its last `layers` stages on a device, and the others on the host.
+    Fixed { device: usize, layers: usize },
+    /// Its input on the host, and the rest with the main model's output.
+    WithOutput,
+}
+
+#[derive(Debug)]
+pub(crate) struct Member {
+    /// `None` for the main model.
+    pub(crate) kind: Option<Companion>,
+    pub(crate) file: File,
+    pub(crate) seat: Seat,
+    pub(crate) model: Model,
+    /// The same model in shards, under tensor parallelism.
+    pub(crate) sharded: Option<Model>,
+    pub(crate) limits: Limits,
+    pub(crate) handover: Handover,
+    /// For each pool, its number of pages.
+    pub(crate) pools: Vec<Units>,
+}
+
+/// The pages of a transient cache: each sequence may end in a page that is part full.
+pub(crate) fn transient_pages(limits: &Limits) -> u32 {
+    limits.tokens / PAGE_TOKENS + limits.sequences
+}
+
+impl Member {
+    pub(crate) fn new(
+        (kind, file, seat): (Option<Companion>, File, Seat),
+        model: Model,
+        limits: Limits,
+        request: &Request,
+    ) -> Self {
+        let pages = |pool: &plimsoll_model::Pool| match pool.transient {
+            true => Units::Fixed(transient_pages(&limits)),
+            false => request.pages(PAGE_TOKENS, pool.window),
+        };
+        let (handover, pools) = (Handover::new(&model, &limits), model.pools.iter().map(pages).collect());
+        Self { kind, file, seat, model, sharded: None, limits, handover, pools }
+    }
+
+    /// The stage of the main model whose choices a companion is priced with.
+    pub(crate) fn anchor(&self) -> Option<Role> {
+        match self.seat {
+            Seat::Chosen => None,
+            Seat::Fixed { .. } => Some(Role::Input),
+            Seat::WithOutput => Some(Role::Output),
+        }
+    }
+
+    /// The placing of a companion's stage `index`, if its anchor has the placing `anchor`.
+    pub(crate) fn placing(&self, index: usize, anchor: Placing) -> Placing {
+        match self.seat {
+            Seat::Fixed { device, layers } => {
+                let offloaded = self.model.stages.len() - index <= layers;
+                Placing { home: Home::Device(if offloaded { device } else { HOST }), spilled: 0 }
+            }
+            Seat::WithOutput if index == 0 => Placing::HOST,
+            _ => anchor,
+        }
+    }
+}
+
+/// The main model first.
+pub(crate) fn members(files: Files<'_>, request: &Request) -> Result<Vec<Member>> {
+    let encoding = |kind: CacheType| {
+        Encoding::from_name(&kind.to_string())
+            .ok_or_else(|| Error::Input(format!("{kind} is not an encoding")))
+    };
+    let mut plain = Options::default();
+    (plain.keys, plain.values) = (encoding(request.cache_type_k)?, encoding(request.cache_type_v)?);
+    plain.context = request.context.or(request.workload.most_context);
+    let (tokens, sequences, threads) = (request.ubatch, request.parallel, request.threads);
+    let limits = Limits { tokens, outputs: request.outputs, sequences, threads };
+
+    let mut options = plain.clone();
+    options.all_states = request.companions.mtp;
+    let mut main =
+        Member::new((None, File::Model, Seat::Chosen), describe(files.model, &options)?, limits, request);
+    options.lanes = request.tensor_parallel.then(|| request.split());
+    main.sharded = request.tensor_parallel.then(|| describe(files.model, &options)).transpose()?;
+
+    let (mut members, limits) = (vec![main], Limits { outputs: 1, ..limits });
+    if request.companions.mtp {
+        let post = (Some(Companion::Mtp), File::Model, Seat::WithOutput);
+        members.push(Member::new(post, describe_mtp(files.model, &plain)?, limits, request));
+    }
+    if let Some(Drafter { device, layers, .. }) = request.companions.drafter {
+        let file = given(files.draft_model, "a draft model")?;
+        let model = describe(file, &plain).map_err(|error| Error::of("the draft model", error))?;
+        check_vocabularies(files.model, file)?;
+        let seat = Seat::Fixed { device, layers: (layers as usize).min(model.stages.len() - 1) };
+        members.push(Member::new(
+            (Some(Companion::DraftModel), File::DraftModel, seat),
+            model,
+            limits,
+            request,
+        ));
+    }
+    if request.companions.projector.is_some() {
+        given(files.projector, "a projector")?;
+        return Err(Error::of("the projector", plimsoll_model::Error::Feature("a vision projector".into())));
+    }
+    Ok(members)
+}
+
+/// The file of a companion that the settings name.
+pub(crate) fn given<'a>(file: Option<&'a Gguf>, what: &str) -> Result<&'a Gguf> {
+    file.ok_or_else(|| Error::Input(format!("the settings name {what}, and its file was not given")))
+}
+
+/// A drafter is of use only if each id means to it what it means to the model.
+pub(crate) fn check_vocabularies(model: &Gguf, drafter: &Gguf) -> Result<()> {
+    let tokens = |file| {
+        Gguf::header(file).require::<Array<'_>>("tokenizer.ggml.tokens").map_err(plimsoll_model::Error::from)
+    };
+    let (own, other) =
+        (tokens(model)?, tokens(drafter).map_err(|error| Error::of("the draft model", error))?);
+    let differ = |what: String| Err(Error::Input(format!("the draft model has another vocabulary: {what}")));
+    if own.len().abs_diff(other.len()) > MOST_PADDING {
+        return differ(format!("it has {} tokens, and the model {}", other.len(), own.len()));
+    }
+    // The last few are the padding, or special tokens that one of the two was tuned with.
+    let compared = own.len().min(other.len()) - MOST_PADDING.min(own.len().min(other.len()) / 100);
+    match own.iter().zip(other.iter()).take(compared).enumerate().find(|(_, (own, other))| own != other) {
+        Some((id, pair)) => {
+            let [own, other] = [pair.0, pair.1].map(|token| token.to::<&str>().unwrap_or_default());
+            differ(format!("its token {id} is {other:.40?}, and the model's is {own:.40?}"))
+        }
+        None => Ok(()),
+    }
+}

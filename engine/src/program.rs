@@ -1,0 +1,169 @@
+//! One loaded member: what its steps do, where their results are, and which tokens its caches hold.
+
+use plimsoll_backend_api::{Limits, Span, Step};
+use plimsoll_model::Side;
+use plimsoll_placement::Companion;
+
+use crate::devices::{Devices, Location, after};
+use crate::pages::{Move, Pages};
+use crate::schedule::{Action, Runner};
+use crate::{Error, Feed, Logits, Result};
+
+/// What a step is given beside its tokens.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras<'a> {
+    /// A row for each token, for each side that the model is fed.
+    pub(crate) sides: &'a [(Side, &'a [f32])],
+    /// Rows that take the place of the input stage's result, each run with the index of its first token.
+    pub(crate) embeddings: &'a [(usize, &'a [f32])],
+}
+
+/// One buffer of pages or of recurrent state.
+pub(crate) struct Store {
+    pub(crate) start: Location,
+    pub(crate) pool: Option<u32>,
+    pub(crate) unit: u64,
+}
+
+pub(crate) struct Program {
+    pub(crate) kind: Option<Companion>,
+    pub(crate) actions: Vec<Action>,
+    pub(crate) pages: Pages,
+    pub(crate) stores: Vec<Store>,
+    pub(crate) fed: Vec<(Side, Location)>,
+    /// The outputs of the last stage, each with the values in a row.
+    pub(crate) results: Vec<(Location, usize)>,
+    pub(crate) limits: Limits,
+    pub(crate) vocabulary: u32,
+    /// The time that the cost model gives one token, in seconds, and the share of it that each further row adds.
+    pub(crate) seconds: f64,
+    pub(crate) row_share: f64,
+    /// The spans of the last step, and the rows that it picked.
+    pub(crate) spans: Vec<Span>,
+    pub(crate) outputs: usize,
+}
+
+impl Program {
+    pub(crate) fn len(&self, sequence: u32) -> Result<u32> {
+        let absent = || {
+            Error::Input(format!("there is no sequence {sequence}: the plan has {}", self.limits.sequences))
+        };
+        self.pages.len(sequence).ok_or_else(absent)
+    }
+
+    pub(crate) fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        match tokens.iter().find(|&&token| token >= self.vocabulary) {
+            Some(token) => {
+                Err(Error::Input(format!("there is no token {token}: the model has {}", self.vocabulary)))
+            }
+            None if tokens.is_empty() => Err(Error::Input("there are no tokens".into())),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn step(&mut self, runner: &mut Runner, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
+        let (mut tokens, mut spans, mut outputs) = (Vec::new(), Vec::<Span>::new(), Vec::new());
+        for &Feed { sequence, tokens: own, logits } in feeds {
+            if own.is_empty() || spans.iter().any(|span| span.sequence == sequence) {
+                return Err(Error::Input(format!("sequence {sequence} is fed nothing, or is fed twice")));
+            }
+            spans.push(Span { sequence, position: self.len(sequence)?, len: own.len() as u32 });
+            tokens.extend_from_slice(own);
+            let wanted = match logits {
+                Logits::None => 0,
+                Logits::Last => 1,
+                Logits::Tail(count) => own.len().min(count as usize),
+                Logits::All => own.len(),
+            };
+            outputs.extend((tokens.len() - wanted..tokens.len()).map(|row| row as u32));
+        }
+        self.check_tokens(&tokens)?;
+        let Limits { tokens: most, outputs: rows, .. } = self.limits;
+        if tokens.len() > most as usize || outputs.len() > rows as usize {
+            return Err(Error::Input(format!(
+                "a step of this plan takes at most {most} tokens and gives {rows} rows"
+            )));
+        }
+
+        (self.outputs, self.spans) = (0, Vec::new());
+        for (side, rows) in extras.sides {
+            runner.devices.write(self.fed(*side), bytemuck::cast_slice(rows))?;
+        }
+        let pages = self.pages.extend(&spans)?;
+        let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
+        if let Err(error) = runner.run(&self.actions, &step, extras.embeddings) {
+            // A sequence that cannot even go back is emptied.
+            let back = |span: &Span| {
+                drop(self.fork(&mut runner.devices, span.sequence, span.sequence, span.position))
+            };
+            spans.iter().for_each(back);
+            return Err(error);
+        }
+        (self.outputs, self.spans) = (outputs.len(), spans);
+        Ok(())
+    }
+
+    /// Steps through any number of tokens. `logits` applies to the last step, and the others give none.
+    pub(crate) fn advance(&mut self, runner: &mut Runner, feed: Feed<'_>) -> Result<()> {
+        feed.in_steps(self.limits.tokens).try_for_each(|feed| self.step(runner, &[feed], Extras::default()))
+    }
+
+    /// Where a side is written for the next step.
+    pub(crate) fn fed(&self, side: Side) -> Location {
+        self.fed.iter().find(|(fed, _)| *fed == side).expect("the model is fed that side").1
+    }
+
+    /// Where row `row` of the last stage's output number `result` starts.
+    pub(crate) fn result(&self, result: usize, row: usize) -> Location {
+        let (start, width) = self.results[result];
+        after(start, (row * width * 4) as u64)
+    }
+
+    /// Where a row of the last step's logits starts, if it gave that many.
+    pub(crate) fn logits(&self, row: usize) -> Result<Location> {
+        if row >= self.outputs {
+            return Err(Error::Input(format!("the last step gave {} rows of logits", self.outputs)));
+        }
+        Ok(self.result(0, row))
+    }
+
+    pub(crate) fn greedy(&self, devices: &mut Devices, row: usize) -> Result<u32> {
+        let (device, address) = self.logits(row)?;
+        let found = devices.all[device].call(|device| device.argmax(address, self.vocabulary))?;
+        if found.finite { Ok(found.index) } else { Err(Error::NotFinite) }
+    }
+
+    pub(crate) fn fork(&mut self, devices: &mut Devices, from: u32, to: u32, len: u32) -> Result<u32> {
+        self.len(from).and(self.len(to))?;
+        let moves = self.pages.fork(from, to, len);
+        self.carry_out(devices, to, moves).and(self.len(to))
+    }
+
+    /// `spare` is for the checkpoint that proposed tokens go back to, which takes no other's place.
+    pub(crate) fn checkpoint(&mut self, devices: &mut Devices, sequence: u32, spare: bool) -> Result<()> {
+        self.len(sequence)?;
+        let moves = self.pages.checkpoint(sequence, spare);
+        self.carry_out(devices, sequence, moves)
+    }
+
+    /// Copies units of caches for `sequence`, which is emptied if that fails.
+    fn carry_out(
+        &mut self,
+        devices: &mut Devices,
+        sequence: u32,
+        moves: impl IntoIterator<Item = Move>,
+    ) -> Result<()> {
+        let outcome = moves.into_iter().try_for_each(|Move { pool, from, to }| {
+            self.stores.iter().filter(|store| store.pool == pool).try_for_each(
+                |&Store { start, unit, .. }| {
+                    devices.copy(
+                        after(start, u64::from(from) * unit),
+                        after(start, u64::from(to) * unit),
+                        unit,
+                    )
+                },
+            )
+        });
+        outcome.inspect_err(|_| drop(self.pages.fork(sequence, sequence, 0)))
+    }
+}

@@ -1,0 +1,100 @@
+//! Further models that are loaded beside the main one, and where they go.
+
+use serde::Serialize;
+
+use crate::pick::no_device;
+use crate::request::{chosen_or, within};
+use crate::{Device, HOST, Settings, SettingsError};
+
+/// The most tokens that are drafted at once, unless another number is stated.
+const DRAFT_TOKENS: u32 = 12;
+
+/// What a further model is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Companion {
+    /// A smaller model that proposes tokens.
+    DraftModel,
+    /// The model's own block that proposes tokens. It goes where the output layer does.
+    Mtp,
+    /// What turns an image into tokens' embeddings.
+    Projector,
+}
+
+/// Where a draft model goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Drafter {
+    /// The device of its last layers.
+    pub device: usize,
+    /// How many those are, with the output as one. The rest are on the host.
+    pub layers: u32,
+}
+
+/// What a request loads and does beside its model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Companions {
+    /// The draft model.
+    pub drafter: Option<Drafter>,
+    /// Whether the model's own block proposes tokens.
+    pub mtp: bool,
+    /// Whether tokens are proposed from what followed the same words earlier.
+    pub lookup: bool,
+    /// The most tokens that are proposed at once; 0 if nothing proposes any.
+    pub draft_tokens: u32,
+    /// The projector's device.
+    pub projector: Option<usize>,
+}
+
+fn is_named(file: &Option<String>) -> bool {
+    file.as_ref().is_some_and(|name| !name.is_empty())
+}
+
+impl Settings {
+    fn drafts_on_host(&self) -> bool {
+        let host = |name: &String| ["none", "cpu"].contains(&&*name.trim().to_lowercase());
+        self.draft_gpu_layers == Some(0) || self.draft_device.as_ref().is_some_and(host)
+    }
+
+    /// Whether a companion goes to a GPU, if there is one.
+    pub(crate) fn offloads_a_companion(&self) -> bool {
+        (is_named(&self.draft_model) && !self.drafts_on_host())
+            || (is_named(&self.mmproj) && self.mmproj_offload != Some(false))
+    }
+
+    /// `devices` are the picked ones, and `main` is where a companion goes unless something says otherwise.
+    pub(crate) fn companions(&self, devices: &[Device], main: usize) -> Result<Companions, SettingsError> {
+        let (mtp, lookup) = (self.mtp == Some(true), self.prompt_lookup == Some(true));
+        let drafter = is_named(&self.draft_model).then(|| self.drafter(devices, main)).transpose()?;
+        if mtp && drafter.is_some() {
+            return Err(SettingsError::value("--mtp", "on", "off, since there is a draft model"));
+        }
+        let most = within("--draft-max", self.draft_max, DRAFT_TOKENS, 1..=64)?;
+        Ok(Companions {
+            drafter,
+            mtp,
+            lookup,
+            draft_tokens: if mtp || lookup || drafter.is_some() { most } else { 0 },
+            projector: is_named(&self.mmproj).then_some(if self.mmproj_offload == Some(false) {
+                HOST
+            } else {
+                main
+            }),
+        })
+    }
+
+    fn drafter(&self, devices: &[Device], main: usize) -> Result<Drafter, SettingsError> {
+        let layers = chosen_or("--gpu-layers-draft", self.draft_gpu_layers, "a number of layers, or -1")?;
+        let device = match self.draft_device.as_deref().map(str::trim) {
+            _ if self.drafts_on_host() => HOST,
+            None | Some("") => main,
+            Some(name) => {
+                let found = devices.iter().position(|device| device.answers_to(name));
+                found.ok_or_else(|| no_device(name, "for the draft model among those picked", devices))?
+            }
+        };
+        Ok(Drafter { device, layers: layers.unwrap_or(u32::MAX) })
+    }
+}
