@@ -1,0 +1,94 @@
+// What the threads of a block do together, and the arithmetic that kernels share.
+//
+// Shuffles stay within a team of 32 neighbours, which is a warp or half of a wave of 64. Only the matrix
+// instructions know the difference.
+
+constexpr u32 TEAM = 32;
+constexpr u32 TEAMS = THREADS / TEAM;
+constexpr f32 LOG2_E = 1.442695041f;
+constexpr f32 LN_2 = 0.693147181f;
+constexpr f32 LOWEST = -3.0e38f;
+
+DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
+DEVICE u32 most(u32 a, u32 b) { return a > b ? a : b; }
+DEVICE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
+DEVICE f32 clamped(f32 x, f32 bound) { return x > bound ? bound : x < -bound ? -bound : x; }
+DEVICE f32 exponential(f32 x) { return power_of_two(x * LOG2_E); }
+DEVICE f32 sigmoid(f32 x) { return reciprocal(1.0f + exponential(-x)); }
+
+// A key whose order as an integer is the total order of floats.
+DEVICE u32 ordered(f32 x) { return bits_of(x) ^ (bits_of(x) >> 31 ? 0xffffffffu : 0x80000000u); }
+
+DEVICE f32 gated(u32 activation, f32 gate, f32 up) {
+    switch (activation) {
+    case SILU: return gate * sigmoid(gate) * up;
+    case GELU: return gate * sigmoid(1.595769122f * (gate + 0.044715f * gate * gate * gate)) * up;
+    case SIGMOID: return sigmoid(gate) * up;
+    case CLAMPED_SILU:
+        gate = gate > 7.0f ? 7.0f : gate;
+        return gate * sigmoid(1.702f * gate) * (clamped(up, 7.0f) + 1.0f);
+    default: return gate * up;
+    }
+}
+
+DEVICE f32 neighbour(f32 value, u32 mask) { return float_of(shuffle_xor(bits_of(value), mask)); }
+
+// These combine each `LANES` neighbours. The whole team must call them.
+template <u32 LANES = TEAM> DEVICE f32 team_sum(f32 value) {
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value += neighbour(value, mask);
+    return value;
+}
+
+template <u32 LANES = TEAM> DEVICE f32 team_max(f32 value) {
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value = larger(value, neighbour(value, mask));
+    return value;
+}
+
+template <u32 LANES = TEAM> DEVICE u32 team_or(u32 value) {
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value |= shuffle_xor(value, mask);
+    return value;
+}
+
+// These combine the whole block. `spare` has a float for each team, and is in use until the next barrier.
+DEVICE f32 block_sum(f32 value, Floats spare) {
+    value = team_sum(value);
+    if (thread() % TEAM == 0) spare[thread() / TEAM] = value;
+    barrier();
+    return team_sum<TEAMS>(spare[thread() % TEAMS]);
+}
+
+DEVICE f32 block_max(f32 value, Floats spare) {
+    value = team_max(value);
+    if (thread() % TEAM == 0) spare[thread() / TEAM] = value;
+    barrier();
+    return team_max<TEAMS>(spare[thread() % TEAMS]);
+}
+
+// Whether this block is the last of `blocks` to get here, in which case it sees all that the others wrote.
+// The counter starts at zero and is left there. `spare` is one word of shared memory.
+DEVICE bool last_to_arrive(Words counter, u32 blocks, Words spare) {
+    fence();
+    barrier();
+    if (thread() == 0) {
+        fence();
+        spare[0] = atomic_add(counter, 1) + 1 == blocks;
+        if (spare[0]) counter[0] = 0;
+        fence();
+    }
+    barrier();
+    const bool last = spare[0] != 0;
+    barrier();
+    if (last) fence();
+    return last;
+}
+
+// Hands out consecutive parts of shared memory, each aligned to 16 bytes. The host adds up the same sizes.
+struct Shared {
+    u32 used = 0;
+
+    template <class T> DEVICE Ptr<T> take(u32 count) {
+        const Ptr<T> part = cast<T>(shared_memory() + used);
+        used += divide_up(count * u32(sizeof(T)), 16) * 16;
+        return part;
+    }
+};

@@ -1,0 +1,146 @@
+// The platform layer for NVIDIA cards, from sm_70 on.
+
+#define DEVICE __device__ __forceinline__
+#define TABLE static __device__ const
+#define UNROLL _Pragma("unroll")
+#define UNROLL_8 _Pragma("unroll 8")
+#define ROLLED _Pragma("unroll 1")
+#define ENTRY(name, Arguments, resident, call)                                                               \
+    extern "C" __global__ void __launch_bounds__(THREADS, resident)                                          \
+        name(const __grid_constant__ Arguments arguments) {                                                  \
+        call(arguments);                                                                                     \
+    }
+#define MATRIX_ENTRY(name, Arguments, resident, Kernel) ENTRY(name, Arguments, resident, Kernel::run<Matrix>)
+
+template <class T> using Ptr = T *;
+template <class T, class U> DEVICE Ptr<T> cast(Ptr<U> pointer) { return reinterpret_cast<T *>(pointer); }
+
+extern __shared__ Chunk dynamic_shared[];
+DEVICE Ptr<u8> shared_memory() { return cast<u8>(+dynamic_shared); }
+
+DEVICE u32 thread() { return threadIdx.x; }
+DEVICE u32 block_x() { return blockIdx.x; }
+DEVICE u32 block_y() { return blockIdx.y; }
+DEVICE u32 block_z() { return blockIdx.z; }
+DEVICE u32 blocks_x() { return gridDim.x; }
+DEVICE u32 blocks_y() { return gridDim.y; }
+
+DEVICE void barrier() { __syncthreads(); }
+DEVICE void fence() { __threadfence(); }
+DEVICE u32 atomic_add(Ptr<u32> counter, u32 amount) { return atomicAdd(counter, amount); }
+DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffffu, value, int(mask)); }
+
+// From sm_90 on a kernel may start while the one before it still runs. Until this returns it may only prefetch.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// The whole block asks for a range to be brought into L2. Its start and its length are multiples of 16.
+DEVICE void prefetch(Ptr<u8> start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+    const u32 piece = 4096, offset = thread() * piece;
+    if (offset < bytes) {
+        const u32 len = bytes - offset < piece ? bytes - offset : piece;
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + offset), "r"(len));
+    }
+#else
+    for (u32 offset = thread() * 128; offset < bytes; offset += THREADS * 128) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
+    }
+#endif
+}
+
+DEVICE u32 bits_of(f32 x) { return __float_as_uint(x); }
+DEVICE f32 float_of(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 count_ones(u32 x) { return u32(__popc(x)); }
+DEVICE f32 multiply_add(f32 a, f32 b, f32 c) { return __fmaf_rn(a, b, c); }
+DEVICE f32 larger(f32 a, f32 b) { return fmaxf(a, b); }
+DEVICE f32 magnitude(f32 x) { return fabsf(x); }
+
+#define APPROXIMATE(name, instruction)                                                                       \
+    DEVICE f32 name(f32 x) {                                                                                 \
+        asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x));                                                \
+        return x;                                                                                            \
+    }
+APPROXIMATE(power_of_two, "ex2")
+APPROXIMATE(log_two, "lg2")
+APPROXIMATE(inverse_root, "rsqrt")
+APPROXIMATE(reciprocal, "rcp")
+APPROXIMATE(sine, "sin")
+APPROXIMATE(cosine, "cos")
+DEVICE f32 sine_of_turns(f32 turns) { return sine(turns * 6.283185307f); }
+DEVICE f32 cosine_of_turns(f32 turns) { return cosine(turns * 6.283185307f); }
+
+DEVICE f32 from_half(u32 bits) {
+    f32 x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(u16(bits)));
+    return x;
+}
+
+DEVICE u32 to_halves(f32 low, f32 high) {
+    u32 both;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+#else
+    asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+        : "=r"(both)
+        : "f"(low), "f"(high));
+#endif
+    return both;
+}
+
+DEVICE f32 dot_halves(u32 a, u32 b, f32 sum) {
+    return multiply_add(from_half(a >> 16), from_half(b >> 16), multiply_add(from_half(a), from_half(b), sum));
+}
+
+DEVICE i32 dot_bytes(u32 a, u32 b, i32 sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+// Each byte of `indices`, from 0 to 7, picks a byte of `low` and `high`.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) {
+    return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x4420));
+}
+
+// A signed byte as a float. It goes into the fraction of 2^23, since the converting instruction is slow.
+DEVICE f32 byte_as_float(u32 word, u32 index) {
+    return float_of(__byte_perm(word ^ 0x80808080u, 0x4b000000u, 0x7440 + index)) - 8388736.0f;
+}
+
+#if __CUDA_ARCH__ >= 750
+#define HAS_MMA
+
+#define LOAD_MATRICES(name, form)                                                                            \
+    DEVICE void name(u32 (&to)[4], Ptr<u16> row) {                                                           \
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"              \
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                    \
+                     : "r"(u32(__cvta_generic_to_shared(row)))                                               \
+                     : "memory");                                                                            \
+    }
+LOAD_MATRICES(load_matrices, "")
+LOAD_MATRICES(load_matrices_transposed, ".trans")
+
+DEVICE void mma_m16n8k16(f32 *d, const u32 (&a)[4], u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+                 "{%0, %1, %2, %3};"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, "
+                 "{%0, %1, %2, %3};\n"
+                 "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%6, %7}, {%9}, "
+                 "{%0, %1, %2, %3};"
+                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+using Matrix = struct Mma;
+#else
+using Matrix = struct Plain;
+#endif

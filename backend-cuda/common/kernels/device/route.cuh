@@ -1,0 +1,101 @@
+// Choosing experts, finding their matrices, and sorting a prompt's choices by expert.
+
+// How many of the keys come before key `own`: the larger ones, and the equal ones with a lower number.
+DEVICE u32 rank_of(Words keys, u32 count, u32 own) {
+    const u32 key = keys[own];
+    u32 rank = 0;
+    UNROLL_8 for (u32 other = 0; other < count; ++other) rank += keys[other] > key || (keys[other] == key && other < own);
+    return rank;
+}
+
+// The whole block chooses the experts of one token.
+DEVICE void route_token(const Route &r, u32 token) {
+    Shared shared;
+    const Floats spare = shared.take<f32>(3 * TEAMS);
+    const Words group_keys = shared.take<u32>(MOST_GROUPS), keys = shared.take<u32>(r.experts);
+    const Words chosen = shared.take<u32>(r.count);
+    const Floats logits = r.logits + u64(token) * r.experts;
+
+    f32 peak = LOWEST, total = 0.0f;
+    for (u32 e = thread(); e < r.experts; e += THREADS) peak = larger(peak, logits[e]);
+    peak = block_max(peak, spare);
+    const auto share = [&](u32 e) { return r.sigmoid ? sigmoid(logits[e]) : exponential(logits[e] - peak); };
+    const auto score = [&](u32 e) { return share(e) + (r.bias ? r.bias[e] : 0.0f); };
+    // Shares rise with their logits, which still differ where the shares have rounded to one value.
+    for (u32 e = thread(); e < r.experts; e += THREADS) keys[e] = ordered(r.bias ? score(e) : logits[e] + 0.0f);
+
+    if (r.groups_used < r.groups) {
+        const u32 size = r.experts / r.groups, group = thread();
+        if (group < r.groups) {
+            f32 best = LOWEST, second = size > 1 ? LOWEST : 0.0f;
+            for (u32 e = group * size; e < (group + 1) * size; ++e) {
+                const f32 own = score(e);
+                second = larger(second, own < best ? own : best), best = larger(best, own);
+            }
+            group_keys[group] = ordered(best + second);
+        }
+        barrier();
+        if (group < r.groups && rank_of(group_keys, r.groups, group) >= r.groups_used) {
+            for (u32 e = group * size; e < (group + 1) * size; ++e) keys[e] = 0;
+        }
+    }
+    barrier();
+
+    for (u32 e = thread(); e < r.experts; e += THREADS) {
+        const u32 rank = rank_of(keys, r.experts, e);
+        if (rank < r.count) chosen[rank] = e;
+        if (rank < r.count || !r.normalize) total += share(e);
+    }
+    total = block_sum(total, spare + TEAMS);
+    if (r.sigmoid && !r.normalize) total = 1.0f;
+    for (u32 rank = thread(); rank < r.count; rank += THREADS) {
+        const u32 e = chosen[rank];
+        r.choices[u64(token) * r.count + rank] = {e, share(e) / total * (r.gains ? r.gains[e] : 1.0f)};
+    }
+}
+
+DEVICE void route(const Route &r) {
+    wait_for_inputs();
+    route_token(r, block_x());
+}
+
+// The matrix of `expert`, or the only one. An expert that is in no slot has none, and the host is told.
+DEVICE Bytes matrix_of(const Product &p, const Factor &factor, u32 expert) {
+    if (!p.choices) return factor.matrices;
+    const u32 slot = expert < p.experts ? factor.slots[expert] : factor.slot_count;
+    if (slot < factor.slot_count) return factor.matrices + slot * factor.matrix_bytes;
+    p.fault[0] = 1;
+    return {};
+}
+
+// One block sorts the choices by expert, and cuts each expert's into batches. The batches left over are empty.
+DEVICE void sort(const Sort &s) {
+    wait_for_inputs();
+    Shared shared;
+    const Words used = shared.take<u32>(1), places = shared.take<u32>(s.experts);
+    for (u32 e = thread(); e < s.experts; e += THREADS) places[e] = 0;
+    barrier();
+    for (u32 pair = thread(); pair < s.pairs; pair += THREADS) {
+        const u32 expert = s.choices[pair].expert;
+        if (expert < s.experts) atomic_add(places + expert, 1);
+        else s.fault[0] = 1;
+    }
+    barrier();
+    if (thread() == 0) {
+        u32 start = 0, batch = 0;
+        for (u32 e = 0; e < s.experts; ++e) {
+            const u32 count = places[e];
+            for (u32 done = 0; done < count; done += BATCH_TOKENS) {
+                s.batches[batch++] = {e, start + done, least(BATCH_TOKENS, count - done)};
+            }
+            places[e] = start, start += count;
+        }
+        used[0] = batch;
+    }
+    barrier();
+    for (u32 batch = used[0] + thread(); batch < s.batch_count; batch += THREADS) s.batches[batch] = {0, 0, 0};
+    for (u32 pair = thread(); pair < s.pairs; pair += THREADS) {
+        const u32 expert = s.choices[pair].expert;
+        if (expert < s.experts) s.order[atomic_add(places + expert, 1)] = pair;
+    }
+}

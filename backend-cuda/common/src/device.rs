@@ -1,0 +1,187 @@
+//! An open card: its stream, its own memory, and the calls that move bytes.
+
+use std::sync::Arc;
+
+use plimsoll_backend_api::graph::Weight;
+use plimsoll_backend_api::plugin::{Device, Place};
+use plimsoll_backend_api::{Argmax, Bindings, Error, Result, Rows, Step};
+use plimsoll_gpu_kernels::Kernel;
+use plimsoll_gpu_kernels::records::{self, THREADS};
+
+use crate::buffer::{Buffer, address};
+use crate::check::Checks;
+use crate::layout::Layout;
+use crate::lower::Plan;
+use crate::queue::Queue;
+use crate::run::Program;
+use crate::staging::Staging;
+use crate::step::{self, AREA_BYTES, Places, SPARE, STEP, Size};
+use crate::{Driver, Handle, Launch};
+
+/// The blocks that search a row. Each leaves twelve bytes in the spare memory.
+const ARGMAX_BLOCKS: u32 = 128;
+
+/// The table's entries have checked every place and step that reaches these methods.
+pub(crate) struct Gpu {
+    // These two wait for the stream as they drop, so they come before the memory that it uses.
+    pub(crate) queue: Queue,
+    pub(crate) staging: Staging,
+    pub(crate) area: Buffer,
+    pub(crate) checks: Checks,
+    driver: Arc<dyn Driver>,
+    /// The step that is on the card, and room for the next.
+    steps: [Vec<u8>; 2],
+    /// Marks the stream for another card to follow.
+    marker: Handle,
+    /// The cards that it has tried to copy from, and whether that works.
+    peers: Vec<(Handle, bool)>,
+}
+
+impl Gpu {
+    pub(crate) fn open(driver: Arc<dyn Driver>, id: &str, version: &str) -> Result<Self> {
+        let mut gpu = Self {
+            queue: Queue::new(&driver)?,
+            staging: Staging::new(&driver)?,
+            area: Buffer::new(&driver, AREA_BYTES)?,
+            checks: Checks::new(id, version, driver.traits()),
+            steps: Default::default(),
+            marker: driver.event()?,
+            peers: Vec::new(),
+            driver,
+        };
+        gpu.staging.write(gpu.area.start, &[0; STEP as usize])?;
+        gpu.checks.first_modules().into_iter().try_for_each(|module| gpu.require(module))?;
+        Ok(gpu)
+    }
+
+    pub(crate) fn put_rows(&mut self, weight: &Weight, start: u64, rows: &Rows<'_>) -> Result<()> {
+        let layout = Layout::of(weight)?;
+        let before = layout.cells(rows.first) * layout.cell_bytes() as u64;
+        let to = start + u64::from(rows.slot) * layout.matrix_bytes() + before;
+        let cells = (layout.cells(rows.count) as usize, layout.cell_bytes());
+        self.staging.send(to, cells, |first, bytes| layout.store(rows, first, bytes))
+    }
+
+    /// Waits for the stream, and returns what argmax answered.
+    fn finish(&mut self) -> Result<Argmax> {
+        match self.staging.collect()? {
+            [0, index, finite] => Ok(Argmax { index, finite: finite != 0 }),
+            _ => Err(Error::invalid("a token chose an expert that does not exist or is in no slot")),
+        }
+    }
+
+    /// Copies from another card, after its earlier work and before its later work.
+    fn pull(&self, peer: &Self, from: u64, to: u64, bytes: u64) -> Result<()> {
+        peer.driver.record(peer.marker)?;
+        self.driver.follow(peer.marker)?;
+        self.driver.copy_from_peer(to, peer.driver.traits().context, from, bytes)?;
+        self.driver.record(self.marker)?;
+        peer.driver.follow(self.marker)
+    }
+
+    /// Some boards allow copies between cards and then lose the data, so the first is a test.
+    fn can_pull(&mut self, peer: &mut Self) -> Result<bool> {
+        if !self.driver.reach(peer.driver.traits().context)? {
+            return Ok(false);
+        }
+        let (mut sent, mut found) = ([0; (STEP - SPARE) as usize], [0; (STEP - SPARE) as usize]);
+        fastrand::fill(&mut sent);
+        peer.staging.write(peer.area.start + SPARE, &sent)?;
+        self.pull(peer, peer.area.start + SPARE, self.area.start + SPARE, STEP - SPARE)?;
+        self.staging.read(self.area.start + SPARE, &mut found)?;
+        Ok(found == sent)
+    }
+}
+
+impl Device for Gpu {
+    type Buffer = Buffer;
+    type Plan = Arc<Plan>;
+    type Program = Program;
+
+    fn free_memory(&mut self) -> Result<u64> {
+        self.driver.free_memory()
+    }
+
+    fn alloc(&mut self, bytes: u64) -> Result<Buffer> {
+        Buffer::new(&self.driver, bytes)
+    }
+
+    fn load_weight(&mut self, weight: &Weight, place: Place<'_, Buffer>, rows: &Rows<'_>) -> Result<()> {
+        self.put_rows(weight, address(&place), rows)
+    }
+
+    fn bind(&mut self, plan: &Arc<Plan>, bindings: &Bindings<Place<'_, Buffer>>) -> Result<Program> {
+        plan.modules().into_iter().try_for_each(|module| self.require(module))?;
+        Ok(Program::new(Arc::clone(plan), bindings.map(address)))
+    }
+
+    fn submit(&mut self, programs: &[&Program], step: &Step<'_>) -> Result<()> {
+        self.checks.verdict()?;
+        // Without a program nothing has checked the step.
+        if programs.is_empty() || step.tokens.is_empty() {
+            return Ok(());
+        }
+        let [sent, next] = &mut self.steps;
+        step::encode(step, next)?;
+        // A step that passes between devices comes here once for each run of programs.
+        if next != sent {
+            sent.clear();
+            self.staging.write(self.area.start + STEP, next)?;
+            std::mem::swap(sent, next);
+        }
+        let size = Size::of(step);
+        let places = Places::new(self.area.start, self.staging.mailbox(), size);
+        self.queue.run(programs.iter().map(|program| program.number).collect(), size, |traits| {
+            programs.iter().flat_map(|program| program.launches(size, places, traits)).collect()
+        })
+    }
+
+    fn write(&mut self, place: Place<'_, Buffer>, bytes: &[u8]) -> Result<()> {
+        self.staging.write(address(&place), bytes)
+    }
+
+    fn read(&mut self, place: Place<'_, Buffer>, bytes: &mut [u8]) -> Result<()> {
+        self.staging.read(address(&place), bytes)?;
+        self.wait()
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.finish().map(drop)
+    }
+
+    fn copy(&mut self, from: Place<'_, Buffer>, to: Place<'_, Buffer>, bytes: u64) -> Result<()> {
+        self.driver.copy(address(&to), address(&from), bytes)
+    }
+
+    fn copy_from_peer(
+        &mut self,
+        peer: &mut Self,
+        from: Place<'_, Buffer>,
+        to: Place<'_, Buffer>,
+        bytes: u64,
+    ) -> Result<()> {
+        let context = peer.driver.traits().context;
+        if self.peers.iter().all(|(known, _)| *known != context) {
+            let works = self.can_pull(peer)?;
+            self.peers.push((context, works));
+        }
+        if !self.peers.contains(&(context, true)) {
+            return Err(Error::unsupported("these two cards cannot copy from each other"));
+        }
+        self.pull(peer, address(&from), address(&to), bytes)
+    }
+
+    fn argmax(&mut self, row: Place<'_, Buffer>, len: u32) -> Result<Argmax> {
+        self.search(address(&row), len)
+    }
+}
+
+impl Gpu {
+    pub(crate) fn search(&mut self, x: u64, len: u32) -> Result<Argmax> {
+        let (counter, out) = (self.area.start, self.staging.mailbox() + 4);
+        let record = records::Argmax { x, partial: self.area.start + SPARE, counter, out, len };
+        let grid = [len.div_ceil(4 * THREADS).min(ARGMAX_BLOCKS), 1, 1];
+        self.queue.launch(&[Launch::new(Kernel::Argmax, grid, 96, &record)], false)?;
+        self.finish()
+    }
+}

@@ -1,0 +1,118 @@
+#![doc = include_str!("../README.md")]
+
+mod buffer;
+mod check;
+mod device;
+mod driver;
+mod fuse;
+mod layout;
+mod lower;
+mod queue;
+mod run;
+mod staging;
+mod step;
+pub mod store;
+
+use std::marker::PhantomData;
+
+use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
+use plimsoll_backend_api::plugin::Backend;
+use plimsoll_backend_api::{DeviceInfo, Encoding, Error, ErrorKind, Extension, Limits};
+use plimsoll_backend_api::{Result, Table, WeightLayout};
+pub use plimsoll_gpu_kernels as kernels;
+use plimsoll_gpu_kernels::records::{MOST_DELTA, MOST_PAIRS};
+
+use device::Gpu;
+pub use driver::{Driver, Handle, Launch, Pinned, Platform, Traits, all_hidden_by};
+use layout::{CacheLayout, Layout};
+use lower::Plan;
+
+/// What an open device uses beside its buffers and its context: 8 MiB for the step's tokens and page tables, and
+/// the rest for the kernels' code and for captured graphs.
+pub const RESERVE: u64 = 128 << 20;
+
+/// The entry points of the backend that runs on `P`.
+pub fn table<P: Platform>() -> Table {
+    plimsoll_backend_api::plugin::table::<Gpus<P>>()
+}
+
+struct Gpus<P>(PhantomData<P>);
+
+// No size depends on the card, so there is one profile, and a plan holds for any card.
+impl<P: Platform> Backend for Gpus<P> {
+    const NAME: &'static str = P::NAME;
+    const VERSION: &'static str = P::VERSION;
+    const EXTENSIONS: &'static [Extension] = &[Extension::COPY, Extension::PEER_COPY, Extension::ARGMAX];
+    type Device = Gpu;
+
+    fn profiles() -> Vec<String> {
+        vec![P::NAME.into()]
+    }
+
+    fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
+        supports(graph, op)
+    }
+
+    fn weight_layout(_: &str, weight: &Weight) -> Result<WeightLayout> {
+        Ok(WeightLayout { matrix_bytes: Layout::of(weight)?.matrix_bytes(), importable: false })
+    }
+
+    fn cache_unit_bytes(_: &str, cache: &Cache) -> Result<u64> {
+        Ok(CacheLayout::of(cache)?.unit_bytes())
+    }
+
+    fn granule(_: &str) -> u64 {
+        P::GRANULE
+    }
+
+    fn lower(_: &str, graph: &Graph, limits: &Limits) -> Result<(std::sync::Arc<Plan>, u64)> {
+        lower::lower(graph, limits).map(|(plan, scratch)| (plan.into(), scratch))
+    }
+
+    fn devices() -> Result<Vec<DeviceInfo>> {
+        let mut cards = P::cards()?;
+        for (ordinal, card) in cards.iter_mut().enumerate() {
+            (card.id, card.profile) = (format!("{}{ordinal}", P::PREFIX), P::NAME.into());
+        }
+        Ok(cards)
+    }
+
+    fn open(id: &str, profile: &str, _threads: u32) -> Result<Gpu> {
+        let ordinal = id.strip_prefix(P::PREFIX).and_then(|number| number.parse::<u32>().ok());
+        let ordinal = ordinal.filter(|ordinal| format!("{}{ordinal}", P::PREFIX) == id && profile == P::NAME);
+        let absent = || Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}"));
+        Gpu::open(P::open(ordinal.ok_or_else(absent)?)?, id, P::VERSION)
+    }
+}
+
+fn supports(graph: &Graph, op: &Op) -> Result<()> {
+    let within = |what: &str, found: usize, most: u32| {
+        let past =
+            || Error::unsupported(format!("{} takes {what} of at most {most}, not {found}", op.name()));
+        if found <= most as usize { Ok(()) } else { Err(past()) }
+    };
+    let mut matrix = None;
+    match *op {
+        Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } => {
+            matrix = Some(weight);
+        }
+        Op::Rope { ref frequencies, .. } => within("a turned part", 2 * frequencies.len(), 2 * MOST_PAIRS)?,
+        Op::DeltaRule { state, .. } => within("heads", graph[state].width.isqrt() as usize, MOST_DELTA)?,
+        Op::Attention { .. } => run::AttentionShape::of(graph, op).check()?,
+        Op::Gate { activation, .. } => drop(run::activation_code(activation)?),
+        Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } | Op::ShortConv { .. } => {}
+        Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Temperature { .. } | Op::SoftCap { .. } => {}
+        Op::Add { .. } | Op::Sum { .. } | Op::Scale { .. } | Op::Slice { .. } | Op::Join { .. } => {}
+        _ => return Err(Error::unsupported(format!("there is no kernel for {}", op.name()))),
+    }
+    for id in op.weights() {
+        let encoding = Layout::of(&graph[id]).map(|layout| layout.weight.encoding)?;
+        if Some(id) != matrix && encoding != Encoding::F32 {
+            return Err(Error::unsupported(format!(
+                "{} reads its small tables in F32, not {encoding}",
+                op.name()
+            )));
+        }
+    }
+    op.caches().into_iter().try_for_each(|id| CacheLayout::of(&graph[id]).map(drop))
+}

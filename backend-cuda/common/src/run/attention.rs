@@ -1,0 +1,182 @@
+//! The two launches of attention: one that prepares and stores the step's heads, and one that attends.
+
+use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::{Error, Limits, Result};
+use plimsoll_gpu_kernels::Kernel;
+use plimsoll_gpu_kernels::records::{self, PAGE, Part, RESULT_TILES, THREADS};
+
+use super::{Frame, shared_bytes};
+use crate::fuse::Input;
+use crate::lower::Workspace;
+use crate::step::COUNTERS;
+
+/// The shared memory that every card gives a block.
+const SHARED_BYTES: u32 = 64 << 10;
+
+/// The most blocks among which one row's past is divided. The last of them reads all their results.
+const MOST_PARTS: u32 = 32;
+
+/// The most blocks of a launch that is divided, which bounds the memory for their results.
+const MOST_DIVIDED: u32 = COUNTERS;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct AttentionShape {
+    kv_heads: u32,
+    group: u32,
+    key_size: u32,
+    value_size: u32,
+}
+
+/// Whether queries need a pass of their own before attention reads them.
+fn is_changed(queries: &Input) -> bool {
+    queries.norm.is_some() || queries.rope.is_some()
+}
+
+impl AttentionShape {
+    pub(crate) fn of(graph: &Graph, op: &Op) -> Self {
+        let Op::Attention { q, keys, value_size, .. } = *op else {
+            unreachable!("{} is not attention", op.name())
+        };
+        let (kv_heads, key_size) = (graph[keys].heads, graph[keys].width);
+        Self { kv_heads, group: graph[q].width / key_size / kv_heads, key_size, value_size }
+    }
+
+    fn shared_bytes(&self, rows: u32) -> u32 {
+        let [keys, values] = [self.key_size, self.value_size].map(|size| size.next_multiple_of(16) + 8);
+        shared_bytes([
+            2 * rows * keys,
+            2 * PAGE * keys.max(values),
+            4 * rows * (PAGE + 4),
+            4 * rows,
+            2 * rows * (PAGE + 8),
+        ])
+    }
+
+    /// Whether a block can take this many rows.
+    fn fits(&self, rows: u32) -> bool {
+        rows / 16 * self.value_size.div_ceil(16) <= RESULT_TILES && self.shared_bytes(rows) <= SHARED_BYTES
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Self { key_size, value_size, .. } = *self;
+        let wide = || {
+            format!("attention takes keys of at most 624 and values of 512, not {key_size} and {value_size}")
+        };
+        if self.fits(16) { Ok(()) } else { Err(Error::unsupported(wide())) }
+    }
+
+    /// The blocks for one KV head. Each span may leave one of them part empty.
+    fn tiles(&self, tokens: u32, spans: u32, rows: u32) -> u32 {
+        tokens.saturating_mul(self.group) / rows + spans
+    }
+
+    /// The sizes of the prepared queries, and of the results of the parts.
+    pub(crate) fn workspace(&self, queries: Option<Input>, limits: &Limits) -> Workspace {
+        let row = 4 * u64::from(self.kv_heads * self.group * self.key_size);
+        let prepared = queries.filter(is_changed).map_or(0, |_| row * u64::from(limits.tokens));
+        let tiles = self.tiles(limits.tokens, limits.sequences.min(limits.tokens), 16);
+        let blocks = tiles.saturating_mul(self.kv_heads).saturating_mul(MOST_PARTS).min(MOST_DIVIDED);
+        [prepared, u64::from(blocks) * 16 * 4 * u64::from(self.value_size.next_multiple_of(16) + 4), 0, 0, 0]
+    }
+}
+
+impl Frame<'_> {
+    /// Each part says where an input's heads go, and how wide they are.
+    pub(super) fn prepare(&mut self, parts: &[(Input, Part)], pool: u32) {
+        let (tokens, pages) = (self.places.tokens, self.places.pages);
+        let mut record = records::Prepare { tokens, pages, pool, ..Default::default() };
+        for (to, &(Input { x, norm, rope }, part)) in record.parts.0.iter_mut().zip(parts) {
+            *to = Part {
+                x: self.value(x),
+                gains: self.weight(norm.and_then(|norm| norm.gains)),
+                heads: self.width(x) / part.width,
+                normed: norm.is_some().into(),
+                turned: rope.is_some().into(),
+                epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+                ..part
+            };
+            if let Some(Op::Rope { frequencies, halves, factors, magnitude, positions, .. }) =
+                rope.map(|id| self.graph.op(id))
+            {
+                record.frequencies.0[..frequencies.len()].copy_from_slice(frequencies);
+                (record.pairs, record.halves) = (frequencies.len() as u32, (*halves).into());
+                (record.factors, record.magnitude) = (self.weight(*factors), *magnitude);
+                record.positions = self.value(*positions);
+            }
+        }
+        let heads: u32 = record.parts.0.iter().map(|part| part.heads).sum();
+        if heads > 0 {
+            self.launch(Kernel::Prepare, [self.size.tokens, heads.div_ceil(THREADS / 32), 1], 0, &record);
+        }
+    }
+
+    pub(super) fn attend(
+        &mut self,
+        [q, k, v]: [Option<Input>; 3],
+        result: ValueId,
+        [prepared, partial, ..]: Workspace,
+    ) {
+        let op = self.graph.op(result);
+        let Op::Attention { keys, values, scale, window, sinks, ahead, .. } = *op else { unreachable!() };
+        let shape @ AttentionShape { kv_heads, group, key_size, value_size } =
+            AttentionShape::of(self.graph, op);
+        let pool = self.graph[keys].pool.unwrap_or_default();
+        let (keys, values) = (self.cache(keys), values.map(|values| self.cache(values)).unwrap_or_default());
+        let changed = q.filter(is_changed);
+        let parts = [
+            (changed, Part { out: prepared, width: key_size, ..Part::default() }),
+            (k, Part { cache: keys, width: key_size, ..Part::default() }),
+            (v, Part { cache: values, width: value_size, ..Part::default() }),
+        ];
+        self.prepare(
+            &Vec::from_iter(parts.into_iter().filter_map(|(input, part)| Some((input?, part)))),
+            pool,
+        );
+
+        // Blocks take as many rows as they can mostly fill, so long as that leaves work for the whole card.
+        let (size, card) = (self.size, self.traits.multiprocessors);
+        let blocks = |rows: u32| shape.tiles(size.tokens, size.spans, rows).saturating_mul(kv_heads);
+        let filled = |rows: u32| size.tokens.saturating_mul(group) / size.spans > rows / 2;
+        let rows =
+            [64, 32].into_iter().find(|&rows| shape.fits(rows) && filled(rows) && blocks(rows) >= card);
+        let rows = rows.unwrap_or(16);
+        let parts =
+            if rows == 16 { ((4 * card).min(MOST_DIVIDED) / blocks(16)).clamp(1, MOST_PARTS) } else { 1 };
+        let record = records::Attend {
+            keys,
+            values,
+            q: if changed.is_some() { prepared } else { self.value(q.map(|q| q.x)) },
+            sinks: self.weight(sinks),
+            ahead: self.value(ahead),
+            out: self.value(result),
+            partial,
+            counters: self.places.counters,
+            spans: self.places.spans,
+            pages: self.places.pages,
+            span_count: size.spans,
+            pool,
+            group,
+            rows,
+            parts,
+            key_size,
+            value_size,
+            window: window.unwrap_or(0),
+            scale,
+        };
+        let grid = [shape.tiles(size.tokens, size.spans, rows), kv_heads, parts];
+        self.launch(Kernel::Attend, grid, shape.shared_bytes(rows), &record);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_limits_on_heads_are_the_stated_ones() {
+        let fits = |key_size, value_size| {
+            AttentionShape { kv_heads: 1, group: 1, key_size, value_size }.check().is_ok()
+        };
+        assert_eq!([fits(624, 512), fits(625, 512), fits(624, 513)], [true, false, false]);
+    }
+}

@@ -1,0 +1,120 @@
+//! Turns a bound plan into the launches for a step of some size. Nothing here touches a driver.
+
+mod attention;
+mod multiply;
+mod rows;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub(crate) use attention::AttentionShape;
+pub(crate) use multiply::{FEW_ROWS, ProductShape};
+use plimsoll_backend_api::graph::{Activation, CacheId, Graph, ValueId, WeightId};
+use plimsoll_backend_api::{Bindings, Error, Result};
+use plimsoll_gpu_kernels::Kernel;
+use plimsoll_gpu_kernels::records::{self, Record};
+
+use crate::fuse::Instruction;
+use crate::lower::{Home, Plan};
+use crate::step::{Places, Size};
+use crate::{Launch, Traits};
+
+/// A plan with its addresses.
+pub(crate) struct Program {
+    /// No two programs have the same one, so it can name their graphs.
+    pub(crate) number: u64,
+    plan: Arc<Plan>,
+    bindings: Bindings<u64>,
+}
+
+impl Program {
+    pub(crate) fn new(plan: Arc<Plan>, bindings: Bindings<u64>) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Self { number: MADE.fetch_add(1, Ordering::Relaxed), plan, bindings }
+    }
+
+    pub(crate) fn launches(&self, size: Size, places: Places, traits: &Traits) -> Vec<Launch> {
+        let (plan, bindings) = (&*self.plan, &self.bindings);
+        let mut frame =
+            Frame { plan, graph: &plan.graph, bindings, size, places, traits, launches: Vec::new() };
+        let mut instructions = plan.instructions.iter().peekable();
+        while let Some((instruction, workspace)) = instructions.next() {
+            if frame.rows(instruction.writes()[0]) == 0 {
+                continue;
+            }
+            let workspace = workspace.map(|offset| bindings.scratch + offset);
+            match *instruction {
+                Instruction::Single(value) => frame.single(value),
+                Instruction::Norm { x, group, norm, residual, result } => {
+                    frame.norm(x, group, norm, residual, result)
+                }
+                Instruction::Attend { inputs, result } => frame.attend(inputs, result, workspace),
+                Instruction::Multiply(ref products) => {
+                    let route = instructions.peek().and_then(|(next, _)| frame.route_after(products, next));
+                    instructions.next_if(|_| route.is_some());
+                    frame.multiply(products, route, workspace);
+                }
+            }
+        }
+        frame.launches
+    }
+}
+
+/// One program in one step.
+struct Frame<'a> {
+    plan: &'a Plan,
+    graph: &'a Graph,
+    bindings: &'a Bindings<u64>,
+    size: Size,
+    places: Places,
+    traits: &'a Traits,
+    launches: Vec<Launch>,
+}
+
+impl Frame<'_> {
+    fn launch(&mut self, kernel: Kernel, grid: [u32; 3], shared_bytes: u32, record: &impl Record) {
+        self.launches.push(Launch::new(kernel, grid, shared_bytes, record));
+    }
+
+    fn rows(&self, value: ValueId) -> u32 {
+        self.size.rows(self.graph[value].rows)
+    }
+
+    fn width(&self, value: ValueId) -> u32 {
+        self.graph[value].width
+    }
+
+    /// The address of a value, or 0 for none.
+    fn value(&self, value: impl Into<Option<ValueId>>) -> u64 {
+        value.into().map_or(0, |value| match self.plan.homes[value.index()] {
+            Home::Input(index) => self.bindings.inputs[index],
+            Home::Output(index) => self.bindings.outputs[index],
+            Home::Scratch(offset) => self.bindings.scratch + offset,
+        })
+    }
+
+    /// The address of a weight, or 0 for none.
+    fn weight(&self, weight: impl Into<Option<WeightId>>) -> u64 {
+        weight.into().map_or(0, |weight| self.bindings.weights[weight.index()])
+    }
+
+    fn cache(&self, cache: CacheId) -> records::Cache {
+        self.plan.caches[cache.index()].at(self.bindings.caches[cache.index()])
+    }
+}
+
+/// The shared memory for arrays of these sizes, as the kernels carve it.
+fn shared_bytes<const N: usize>(arrays: [u32; N]) -> u32 {
+    arrays.iter().map(|bytes| bytes.next_multiple_of(16)).sum()
+}
+
+pub(crate) fn activation_code(activation: Activation) -> Result<u32> {
+    Ok(match activation {
+        Activation::Silu => records::SILU,
+        Activation::Gelu => records::GELU,
+        Activation::Sigmoid => records::SIGMOID,
+        Activation::Identity => records::IDENTITY,
+        Activation::ClampedSilu => records::CLAMPED_SILU,
+        _ => return Err(Error::unsupported(format!("there is no kernel for {activation:?}"))),
+    })
+}

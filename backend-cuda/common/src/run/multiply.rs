@@ -1,0 +1,252 @@
+//! The launches of products: one for each encoding, and for a prompt those that prepare their input.
+
+use plimsoll_backend_api::Limits;
+use plimsoll_backend_api::graph::{Graph, RowCount};
+use plimsoll_gpu_kernels::records::{self, BATCH_TOKENS, BLOCK_ROWS, DEPTH, FEW_TOKENS, MOST_TARGETS};
+use plimsoll_gpu_kernels::records::{STAGED_FLOATS, STAGED_LEVELS, THREADS, TILE_ROWS};
+use plimsoll_gpu_kernels::{Format, Kernel};
+
+use super::rows::{TEAM_SUMS, route_shared_bytes};
+use super::{Frame, activation_code, shared_bytes};
+use crate::fuse::{Factor, Instruction, Product};
+use crate::layout::Layout;
+use crate::lower::Workspace;
+
+/// Up to this many rows, products read their weights as matrix-vector kernels do, and a step is captured.
+pub(crate) const FEW_ROWS: u32 = 16;
+
+/// The most shared memory that a matrix-vector kernel stages its input in. Two such blocks fit a multiprocessor
+/// of the larger cards.
+const STAGING_BYTES: u32 = 96 << 10;
+
+/// One copy of the operands of a prompt's product in shared memory.
+const STAGE_BYTES: u32 = 2 * (BLOCK_ROWS + BATCH_TOKENS) * (DEPTH + 8);
+
+/// What the products of one instruction have in common.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ProductShape {
+    rows: RowCount,
+    columns: u32,
+    /// 0 for a plain weight.
+    experts: u32,
+    /// The products of a row: its choices, or 1.
+    count: u32,
+    /// Its input vectors: one for each of those, or one for all.
+    inputs: u32,
+    /// The width of an expert's result, if those are mixed.
+    mixed: Option<u32>,
+    narrows: bool,
+}
+
+impl ProductShape {
+    pub(crate) fn of(graph: &Graph, layouts: &[Layout], product: &Product) -> Self {
+        let (Layout { weight, format }, x) = (layouts[product.factor.weight.index()], graph[product.input.x]);
+        Self {
+            rows: x.rows,
+            columns: weight.columns,
+            experts: weight.experts,
+            count: product.choices.map_or(1, |choices| graph[choices].width),
+            inputs: x.width / weight.columns,
+            mixed: product.mixed.then_some(weight.rows),
+            narrows: format.narrows(),
+        }
+    }
+
+    fn is_prompt(&self, rows: u32) -> bool {
+        self.narrows && rows > FEW_ROWS
+    }
+
+    /// The most batches that the products of these rows make. Each expert may leave one part empty.
+    fn batches(&self, rows: u32) -> u32 {
+        let pairs = rows * self.count;
+        if self.experts == 0 {
+            pairs.div_ceil(BATCH_TOKENS)
+        } else {
+            pairs / BATCH_TOKENS + self.experts.min(pairs)
+        }
+    }
+
+    /// The sizes of the inputs in halves, their scales, the sorted choices, their batches, and the unmixed results.
+    pub(crate) fn workspace(&self, limits: &Limits) -> Workspace {
+        let rows = limits.rows(self.rows);
+        if !self.is_prompt(rows) {
+            return Workspace::default();
+        }
+        let (inputs, pairs) = (u64::from(rows) * u64::from(self.inputs), u64::from(rows * self.count));
+        let routed = u64::from(self.experts > 0);
+        [
+            2 * inputs * u64::from(self.columns.next_multiple_of(DEPTH)),
+            4 * inputs,
+            routed * 4 * pairs,
+            routed * 12 * u64::from(self.batches(rows)),
+            4 * pairs * u64::from(self.mixed.unwrap_or(0)),
+        ]
+    }
+}
+
+impl Frame<'_> {
+    fn layout(&self, product: &Product) -> Layout {
+        self.plan.layouts[product.factor.weight.index()]
+    }
+
+    /// A lone token's routing can be done by the last block of the router's product.
+    pub(super) fn route_after(&self, products: &[Product], next: &Instruction) -> Option<records::Route> {
+        let (&Instruction::Single(value), first) = (next, &products[0]) else { return None };
+        let alone = self.rows(first.result) == 1 && self.rows(value) == 1 && first.choices.is_none();
+        let one_launch = !self.layout(first).format.narrows() && products.len() <= MOST_TARGETS as usize;
+        self.route(value).filter(|_| alone && one_launch)
+    }
+
+    fn factor(&self, Factor { weight, bias }: Factor) -> records::Factor {
+        let routed = |weight: &&plimsoll_backend_api::graph::Weight| weight.experts > 0;
+        let table = self.graph.weights()[..weight.index()].iter().filter(routed).count();
+        records::Factor {
+            matrices: self.weight(weight),
+            bias: self.weight(bias),
+            slots: self.bindings.slot_tables.get(table).copied().unwrap_or(0),
+            matrix_bytes: self.plan.layouts[weight.index()].matrix_bytes(),
+            slot_count: self.bindings.slot_counts.get(table).copied().unwrap_or(0),
+        }
+    }
+
+    fn target(&self, product: &Product) -> records::Target {
+        let (residual, after) = self.residual(product.residual);
+        let gate = product.gate.map(|(gate, activation)| (self.factor(gate), activation_code(activation)));
+        let (gate, activation) = gate.unwrap_or((records::Factor::default(), Ok(0)));
+        records::Target {
+            factors: records::Array([self.factor(product.factor), gate]),
+            residual,
+            out: self.value(product.result),
+            factor_count: 1 + u32::from(product.gate.is_some()),
+            rows: self.layout(product).weight.rows,
+            first_tile: 0,
+            activation: activation.expect("it is supported"),
+            scale: product.scale,
+            after,
+        }
+    }
+
+    pub(super) fn multiply(
+        &mut self,
+        products: &[Product],
+        route: Option<records::Route>,
+        workspace: Workspace,
+    ) {
+        let first = &products[0];
+        let (shape, rows) =
+            (ProductShape::of(self.graph, &self.plan.layouts, first), self.rows(first.result));
+        let (prompt, norm, [halves, scales, order, batches, unmixed]) =
+            (shape.is_prompt(rows), first.input.norm, workspace);
+        let mixed = first.mixed && !prompt;
+        let shared = records::Product {
+            route: route.unwrap_or_default(),
+            x: self.value(first.input.x),
+            gains: self.weight(norm.and_then(|norm| norm.gains)),
+            halves,
+            scales,
+            choices: self.value(first.choices),
+            order,
+            batches,
+            fault: self.places.fault,
+            counter: self.places.counters,
+            columns: shape.columns,
+            vectors: if mixed { rows } else { rows * shape.count },
+            count: shape.count,
+            sharers: shape.count / shape.inputs,
+            experts: shape.experts.max(1),
+            mixed: mixed.into(),
+            normed: norm.is_some().into(),
+            epsilon: norm.map_or(0.0, |norm| norm.epsilon),
+            ..Default::default()
+        };
+        if prompt {
+            self.prepare_prompt(&shared, &shape, rows);
+        }
+
+        let mut sorted = Vec::from_iter(products);
+        sorted.sort_by_key(|product| self.layout(product).weight.encoding);
+        let alike = Vec::from_iter(sorted.chunk_by(|a, b| self.layout(a).format == self.layout(b).format));
+        for products in alike.into_iter().flat_map(|alike| alike.chunks(MOST_TARGETS as usize)) {
+            let layout = self.layout(products[0]);
+            let mut record = records::Product { units: layout.units(), ..shared };
+            record.targets.0.iter_mut().for_each(|target| target.first_tile = u32::MAX);
+            for (to, product) in record.targets.0.iter_mut().zip(products) {
+                *to = records::Target { first_tile: record.tiles, ..self.target(product) };
+                record.tiles +=
+                    to.rows.div_ceil(if prompt { BLOCK_ROWS / to.factor_count } else { TILE_ROWS });
+                if prompt && product.mixed {
+                    (to.out, to.residual) = (unmixed, 0);
+                }
+            }
+            if prompt {
+                record.stages = (self.traits.shared_bytes / STAGE_BYTES).min(2);
+                let grid = [shape.batches(rows), record.tiles, 1];
+                self.launch(
+                    Kernel::MatMul(layout.weight.encoding),
+                    grid,
+                    record.stages * STAGE_BYTES,
+                    &record,
+                );
+            } else {
+                self.matvec(record, layout.format);
+            }
+        }
+        if prompt && first.mixed {
+            let ((b, scale), choices) = (self.residual(first.residual), shared.choices);
+            let mix = records::Rows {
+                op: records::OP_MIX,
+                a: unmixed,
+                b,
+                scale,
+                choices,
+                len: shape.count,
+                ..Default::default()
+            };
+            self.each(first.result, mix);
+        }
+    }
+
+    fn prepare_prompt(&mut self, product: &records::Product, shape: &ProductShape, rows: u32) {
+        let records::Product { x, gains, halves, scales, columns, normed, epsilon, .. } = *product;
+        let padded = columns.next_multiple_of(DEPTH);
+        let narrow = records::Narrow { x, gains, out: halves, scales, columns, padded, normed, epsilon };
+        self.launch(Kernel::Narrow, [rows * shape.inputs, 1, 1], TEAM_SUMS, &narrow);
+        if shape.experts > 0 {
+            let records::Product { choices, order, batches, fault, vectors: pairs, experts, .. } = *product;
+            let sort = records::Sort {
+                choices,
+                order,
+                batches,
+                fault,
+                pairs,
+                experts,
+                batch_count: shape.batches(rows),
+            };
+            self.launch(Kernel::Sort, [1, 1, 1], shared_bytes([4, 4 * experts]), &sort);
+        }
+    }
+
+    fn matvec(&mut self, mut record: records::Product, format: Format) {
+        let (kernel, tokens) = if record.choices == 0 && record.vectors > 1 {
+            (Kernel::MatVecFew(format.encoding), FEW_TOKENS)
+        } else {
+            (Kernel::MatVec(format.encoding), 1)
+        };
+        let sums = shared_bytes([4 * 2 * tokens * THREADS, 4 * tokens * THREADS / 32]);
+        let unit =
+            tokens * format.values() / 32 * if format.is_quantized() { STAGED_LEVELS } else { STAGED_FLOATS };
+        // A panel that is not the whole row gives each thread the same number of units.
+        let (room, slices) =
+            ((self.traits.shared_bytes.min(STAGING_BYTES) - sums) / unit, THREADS / TILE_ROWS);
+        let units = record.units * if record.mixed == 1 { record.count } else { 1 };
+        record.panel = if units <= room { units } else { room / slices * slices };
+
+        // Blocks stay for several tiles, so that each stages the input once. Where kernels overlap, they leave
+        // room for the next one's blocks to start fetching.
+        let resident = self.traits.multiprocessors * if self.traits.overlaps { 2 } else { 3 };
+        let jobs = record.vectors.div_ceil(tokens).min(65_535);
+        let rounds = record.tiles.div_ceil((resident / jobs).max(1));
+        let bytes = (sums + record.panel * unit).max(route_shared_bytes(&record.route));
+        self.launch(kernel, [record.tiles.div_ceil(rounds), jobs, 1], bytes, &record);
+    }
+}

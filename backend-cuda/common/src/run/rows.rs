@@ -1,0 +1,191 @@
+//! The launches of ops that nothing has absorbed.
+
+use plimsoll_backend_api::graph::{Op, ValueId};
+use plimsoll_gpu_kernels::Kernel;
+use plimsoll_gpu_kernels::records::{self, DELTA_LANES, MOST_GROUPS, Rows, THREADS};
+
+use super::{Frame, activation_code, shared_bytes};
+use crate::fuse::{Input, Norm, Residual};
+
+/// The least tokens that one thread of a convolution takes.
+const CONVOLVED_RUN: u32 = 16;
+
+/// Shared memory for two floats from each team.
+pub(super) const TEAM_SUMS: u32 = 64;
+
+pub(super) fn route_shared_bytes(route: &records::Route) -> u32 {
+    shared_bytes([96, 4 * MOST_GROUPS, 4 * route.experts, 4 * route.count])
+}
+
+impl Frame<'_> {
+    /// Launches the kernel for single values, with a thread for each of `result`'s.
+    pub(super) fn each(&mut self, result: ValueId, record: Rows) {
+        let (width, out, tokens) = (self.width(result), self.value(result), self.places.tokens);
+        let grid = [self.rows(result), width.div_ceil(THREADS), 1];
+        self.launch(Kernel::Rows, grid, 0, &Rows { out, width, tokens, ..record });
+    }
+
+    pub(super) fn norm(&mut self, x: ValueId, group: u32, norm: Norm, residual: Residual, result: ValueId) {
+        let (residual, after) = self.residual(residual);
+        let (gains, epsilon) = (self.weight(norm.gains), norm.epsilon);
+        self.each_group(
+            x,
+            result,
+            records::Norm { gains, residual, group, epsilon, after, ..Default::default() },
+        );
+    }
+
+    fn each_group(&mut self, x: ValueId, result: ValueId, record: records::Norm) {
+        let groups = self.rows(result).saturating_mul(self.width(result) / record.group);
+        let record = records::Norm { x: self.value(x), out: self.value(result), ..record };
+        self.launch(Kernel::Norm, [groups, 1, 1], TEAM_SUMS, &record);
+    }
+
+    pub(super) fn residual(&self, residual: Residual) -> (u64, f32) {
+        residual.map_or((0, 1.0), |(value, after)| (self.value(value), after))
+    }
+
+    /// The arguments for `result`, if it is a routing.
+    pub(super) fn route(&self, result: ValueId) -> Option<records::Route> {
+        let Op::Route { logits, count, normalize, sigmoid, bias, gains, groups, groups_used } =
+            *self.graph.op(result)
+        else {
+            return None;
+        };
+        Some(records::Route {
+            logits: self.value(logits),
+            bias: self.weight(bias),
+            gains: self.weight(gains),
+            choices: self.value(result),
+            experts: self.width(logits),
+            count,
+            groups,
+            groups_used,
+            normalize: normalize.into(),
+            sigmoid: sigmoid.into(),
+        })
+    }
+
+    pub(super) fn single(&mut self, result: ValueId) {
+        let (rows, width, out, spans) =
+            (self.rows(result), self.width(result), self.value(result), self.places.spans);
+        if let Some(route) = self.route(result) {
+            return self.launch(Kernel::Route, [rows, 1, 1], route_shared_bytes(&route), &route);
+        }
+        match *self.graph.op(result) {
+            Op::Embed { table, scale } if self.plan.layouts[table.index()].is_tiled() => {
+                let (layout, tokens) = (self.plan.layouts[table.index()], self.places.tokens);
+                let units = layout.units();
+                let record =
+                    records::Embed { table: self.weight(table), tokens, out, columns: width, units, scale };
+                self.launch(
+                    Kernel::Embed(layout.weight.encoding),
+                    [rows, units.div_ceil(THREADS), 1],
+                    0,
+                    &record,
+                );
+            }
+            Op::LayerNorm { x, gains, bias, epsilon } => {
+                let (gains, bias, group) = (self.weight(gains), self.weight(bias), width);
+                self.each_group(
+                    x,
+                    result,
+                    records::Norm { gains, bias, group, centred: 1, epsilon, ..Default::default() },
+                );
+            }
+            Op::Rope { x, head_size, .. } => {
+                let input = Input { x, norm: None, rope: Some(result) };
+                self.prepare(&[(input, records::Part { out, width: head_size, ..Default::default() })], 0);
+            }
+            Op::ShortConv { x, taps, state } => {
+                let (x, tap_count) = (self.value(x), self.graph[taps].columns);
+                let (taps, state, run) =
+                    (self.weight(taps), self.cache(state).pages, CONVOLVED_RUN.max(tap_count));
+                let grid =
+                    [self.size.spans, width.div_ceil(THREADS), (rows + 1 - self.size.spans).div_ceil(run)];
+                let record = records::Convolve { x, taps, state, out, spans, width, tap_count, run };
+                self.launch(Kernel::Convolve, grid, 0, &record);
+            }
+            Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon } => {
+                let (heads, size) = (self.width(decay), width / self.width(decay));
+                let [qkv, decay, strength] = [qkv, decay, strength].map(|value| self.value(value));
+                let (rates, state) = (self.weight(rates), self.cache(state).pages);
+                let record = records::Delta {
+                    qkv,
+                    decay,
+                    strength,
+                    rates,
+                    state,
+                    out,
+                    spans,
+                    heads,
+                    key_heads,
+                    size,
+                    epsilon,
+                };
+                self.launch(
+                    Kernel::Delta,
+                    [self.size.spans, heads, size.div_ceil(THREADS / DELTA_LANES)],
+                    0,
+                    &record,
+                );
+            }
+            Op::Sum { ref parts } => {
+                let mut a = self.value(parts[0]);
+                if parts.len() == 1 {
+                    self.each(result, Rows { op: records::OP_COPY, a, ..Rows::default() });
+                }
+                for &part in &parts[1..] {
+                    self.each(
+                        result,
+                        Rows { op: records::OP_ADD, a, b: self.value(part), scale: 1.0, ..Rows::default() },
+                    );
+                    a = out;
+                }
+            }
+            _ => self.each(result, self.elementwise(result)),
+        }
+    }
+
+    fn elementwise(&self, result: ValueId) -> Rows {
+        use records::*;
+        let on =
+            |op: u32, a: ValueId| Rows { op, a: self.value(a), a_width: self.width(a), ..Rows::default() };
+        let count = |choices: Option<ValueId>| choices.map_or(1, |choices| self.width(choices));
+        match *self.graph.op(result) {
+            Op::Embed { table, scale } => {
+                Rows { op: OP_EMBED, a: self.weight(table), scale, ..Rows::default() }
+            }
+            Op::Gate { gate, up, activation } => {
+                let activation = activation_code(activation).expect("it is supported");
+                Rows { b: self.value(up), activation, ..on(OP_GATE, gate) }
+            }
+            Op::Add { a, b, scale } => Rows { b: self.value(b), scale, ..on(OP_ADD, a) },
+            Op::Mix { x, choices } => {
+                Rows { choices: self.value(choices), len: self.width(choices), ..on(OP_MIX, x) }
+            }
+            Op::Pick { x } => Rows { picked: self.places.outputs, ..on(OP_PICK, x) },
+            Op::Slice { x, group, start, len } => Rows { group, start, len, ..on(OP_SLICE, x) },
+            Op::Temperature { x, growth, period } => {
+                Rows { scale: growth, group: period, ..on(OP_TEMPERATURE, x) }
+            }
+            Op::Scale { x, factor, choices, bias } => Rows {
+                b: self.weight(factor),
+                bias: self.weight(bias),
+                choices: self.value(choices),
+                group: self.graph[factor].columns,
+                len: self.width(x) / count(choices),
+                ..on(OP_SCALE, x)
+            },
+            Op::SoftCap { x, cap } => Rows { scale: cap, ..on(OP_SOFT_CAP, x) },
+            Op::Join { a, b, groups } => Rows {
+                b: self.value(b),
+                group: self.width(result) / groups,
+                len: self.width(a) / groups,
+                ..on(OP_JOIN, a)
+            },
+            Op::Heads { .. } => Rows { op: OP_HEADS, choices: self.value(result), ..Rows::default() },
+            ref other => unreachable!("{} is not an op on single values", other.name()),
+        }
+    }
+}

@@ -1,0 +1,36 @@
+#![doc = include_str!("../README.md")]
+
+mod driver;
+mod images;
+mod system;
+
+use std::sync::Arc;
+
+use plimsoll_backend_api::{DeviceInfo, Result, Table};
+use plimsoll_gpu_common::{Driver, Platform};
+
+/// The backend's entry points, for a host that links it in or for a plugin file to export.
+pub fn table() -> Table {
+    plimsoll_gpu_common::table::<Cuda>()
+}
+
+struct Cuda;
+
+impl Platform for Cuda {
+    const NAME: &'static str = "cuda";
+    const VERSION: &'static str = env!("CARGO_PKG_VERSION");
+    const PREFIX: &'static str = "CUDA";
+    const GRANULE: u64 = 2 << 20;
+
+    fn cards() -> Result<Vec<DeviceInfo>> {
+        let cards = system::Card::all()?;
+        // One card that can run is enough. The others say why they cannot when they are opened.
+        let kernels = cards.iter().map(images::Images::for_card).reduce(Result::or);
+        kernels.transpose()?;
+        cards.iter().map(system::Card::describe).collect()
+    }
+
+    fn open(ordinal: u32) -> Result<Arc<dyn Driver>> {
+        Ok(Arc::new(driver::Stream::open(&system::Card::numbered(ordinal)?)?))
+    }
+}

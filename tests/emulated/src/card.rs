@@ -1,0 +1,72 @@
+//! The cards that `PLIMSOLL_EMULATED` describes.
+
+use std::env;
+
+use plimsoll_backend_api::{Error, ErrorKind, Result};
+
+const USUAL: &str = "mma; mfma; wmma; plain";
+
+/// The kinds of matrix instruction, in the order in which the machine numbers them.
+const KINDS: [&str; 4] = ["mma", "mfma", "wmma", "plain"];
+
+/// One emulated card.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Card {
+    /// Its bytes of memory.
+    pub memory: u64,
+    /// Its multiprocessors.
+    pub multiprocessors: u32,
+    pub(crate) matrices: u32,
+    pub(crate) wrong_dots: bool,
+    pub(crate) wrong_matrices: bool,
+    pub(crate) lossy_peers: bool,
+    pub(crate) no_peers: bool,
+    pub(crate) no_graphs: bool,
+    pub(crate) driver: u32,
+}
+
+impl Card {
+    /// The cards of this process.
+    pub fn all() -> Result<Vec<Self>> {
+        if !crate::BUILT {
+            return Err(Error::new(ErrorKind::UNAVAILABLE, "the emulator was built without a C++ compiler"));
+        }
+        let list = env::var("PLIMSOLL_EMULATED").unwrap_or_else(|_| USUAL.into());
+        let parse = |text: &str| {
+            Self::parse(text)
+                .ok_or_else(|| Error::invalid(format!("PLIMSOLL_EMULATED: {text:?} is not a card")))
+        };
+        list.split(';').map(str::trim).filter(|text| !text.is_empty()).map(parse).collect()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut words = text.split(',').map(str::trim);
+        let kind = words.next()?;
+        let matrices = KINDS.iter().position(|known| *known == kind)? as u32;
+        let mut card = Self { memory: 4 << 30, multiprocessors: 4, matrices, ..Self::default() };
+        for word in words {
+            match word.split_once('=').unwrap_or((word, "")) {
+                ("mib", count) => card.memory = u64::from(count.parse::<u32>().ok()?) << 20,
+                ("multiprocessors", count) => card.multiprocessors = count.parse::<u16>().ok()?.max(1).into(),
+                ("driver", version) => card.driver = version.parse().ok()?,
+                ("wrong-dots", "") => card.wrong_dots = true,
+                ("wrong-matrices", "") => card.wrong_matrices = true,
+                ("lossy-peers", "") => card.lossy_peers = true,
+                ("no-peers", "") => card.no_peers = true,
+                ("no-graphs", "") => card.no_graphs = true,
+                _ => return None,
+            }
+        }
+        Some(card)
+    }
+
+    /// Whether it is like an H100, which has more shared memory than the rest and lets kernels overlap.
+    pub(crate) fn is_hopper(&self) -> bool {
+        self.matrices == 0
+    }
+
+    pub(crate) fn name(&self) -> String {
+        let kind = KINDS[self.matrices as usize];
+        format!("Emulator ({kind}, warps of {})", if kind == "mfma" { 64 } else { 32 })
+    }
+}
