@@ -60,7 +60,7 @@ pub(crate) fn spaced(size: f32) -> impl Fill {
     }
 }
 
-/// Choices of distinct experts from `among`, with weights.
+/// Choices drawn from `among` without putting back, with weights.
 pub(crate) fn choices(among: Vec<u32>) -> impl Fill {
     move |rng: &mut Rng, len| {
         let mut experts = among.clone();

@@ -11,7 +11,8 @@ fn each_mode_agrees() {
     };
     let mut check = Agreement::new(&plugin, &["Sim0", "Sim1"]);
     check.only = ["granitemoe-moe-extras", "qwen35-extras"].map(Into::into).into();
-    assert_eq!(check.findings().map(|finding| finding.outcome.unwrap()).count(), 9);
+    let errors: Vec<f64> = check.findings().map(|finding| finding.outcome.unwrap().error).collect();
+    assert!(errors.len() == 9 && errors.iter().all(|&error| error < 1e-3), "{errors:?}");
 }
 
 #[test]

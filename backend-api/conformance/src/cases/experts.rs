@@ -102,6 +102,19 @@ fn scaled(sample: &mut Sample) {
 
 fn products(cases: &mut Cases, encoding: Encoding) {
     let block = encoding.block_values().max(32) as u32;
+    // An expert can then get more rows than there are tokens.
+    cases.graph(
+        format!("ExpertMatMul/{encoding}/one-expert-chosen-several-times"),
+        batches(&[1, 4, 35]),
+        move |sample| {
+            let weight = sample.arbitrary(Weight::routed(encoding, block, 9, 5));
+            for (vectors, among) in [(1, [2, 2, 2, 2]), (4, [0, 3, 3, 3])] {
+                let (x, choices) =
+                    (sample.input(vectors * block, whole(1.0 / 64.0)), sample.choices(4, among));
+                sample.output(Op::ExpertMatMul { x, choices, weight, bias: None }, Tolerance::HALF);
+            }
+        },
+    );
     cases.graph(format!("ExpertMatMul/{encoding}/a-vector-for-each-choice"), usual_steps(), move |sample| {
         routed(sample, Weight::routed(encoding, block, 13, 5), 3, true);
     });
