@@ -58,7 +58,9 @@ impl From<Error> for Failure {
             Error::LeftOut { .. } | Error::NoTemplate | Error::Model(plimsoll_model::Error::CacheType(_)) => {
                 Status::Usage
             }
-            Error::Text(plimsoll_text::Error::Refused(_)) => Status::Usage,
+            Error::Text(plimsoll_text::Error::Refused(_) | plimsoll_text::Error::Invalid { .. }) => {
+                Status::Usage
+            }
             Error::Estimate(error) if error.is_bad_setting() => Status::Usage,
             Error::Model(_)
             | Error::Estimate(_)

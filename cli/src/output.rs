@@ -49,6 +49,11 @@ pub(crate) fn log(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
+/// Part of a line on stderr, such as a model's thinking.
+pub(crate) fn aside(text: &str) {
+    let _ = write!(io::stderr(), "{}", printable(&text.replace('\r', "")));
+}
+
 /// Words as a POSIX shell reads them back.
 pub(crate) fn shell_words(words: &[String]) -> String {
     let plain = |word: &str| {

@@ -6,9 +6,10 @@ use clap::Command;
 use plimsoll_placement::FLAGS;
 
 /// Those that are not placement flags. Most have no flag here, and are spelled out so that the error names them.
-const OTHER_WORDS: [(&str, &str); 8] = [
+const OTHER_WORDS: [(&str, &str); 9] = [
     ("-hf", "hf-repo"),
     ("-sys", "system"),
+    ("-rea", "reasoning"),
     ("-fa", "flash-attn"),
     ("-tb", "threads-batch"),
     ("-cnv", "conversation"),

@@ -1,6 +1,6 @@
 //! Continues prompts on one sequence, keeping what each has in common with the one before.
 
-use plimsoll_text::{Decoder, Tokenizer};
+use plimsoll_text::{Decoder, Event, Prompt, Tokenizer};
 use serde::Serialize;
 
 use crate::{Engine, Result, Sampler, Sampling};
@@ -28,6 +28,8 @@ pub enum Stop {
 pub struct Completion {
     /// The text.
     pub text: String,
+    /// What it thought first, if it was read as a [reply](Generator::reply).
+    pub reasoning: String,
     /// Its tokens, without the one that ended the turn.
     pub tokens: Vec<u32>,
     /// Why it ended.
@@ -65,6 +67,57 @@ impl Generator {
         limit: Option<usize>,
         emit: &mut dyn FnMut(&str) -> bool,
     ) -> Result<Completion> {
+        let (mut decoder, mut text) = (Decoder::new(false), String::new());
+        let mut say = |piece: String| {
+            text += &piece;
+            piece.is_empty() || emit(&piece)
+        };
+        let written =
+            self.write(tokenizer, prompt, limit, &mut |token| say(decoder.push(tokenizer, token)))?;
+        say(decoder.finish());
+        Ok(Completion { text, ..written })
+    }
+
+    /// As [`generate`](Self::generate), for a conversation: the model's thinking is told apart from its answer.
+    pub fn reply(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompt: &Prompt,
+        limit: Option<usize>,
+        emit: &mut dyn FnMut(&Event) -> bool,
+    ) -> Result<Completion> {
+        let (mut parser, mut text, mut reasoning) = (prompt.reply.parser(), String::new(), String::new());
+        let mut at_start = true;
+        let mut say = |events: Vec<Event>| {
+            events.into_iter().all(|mut event| {
+                match &mut event {
+                    Event::Content(piece) => {
+                        // The template has put the space that some vocabularies join to the first word.
+                        if std::mem::take(&mut at_start) && piece.starts_with(' ') {
+                            piece.remove(0);
+                        }
+                        text += piece;
+                    }
+                    Event::Reasoning(piece) => reasoning += piece,
+                    Event::ToolCall(_) => {}
+                }
+                emit(&event)
+            })
+        };
+        let written = self
+            .write(tokenizer, &prompt.tokens, limit, &mut |token| say(parser.push_token(tokenizer, token)))?;
+        say(parser.finish());
+        Ok(Completion { text, reasoning, ..written })
+    }
+
+    /// The tokens alone. `take` gets each, and returns whether to go on.
+    fn write(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompt: &[u32],
+        limit: Option<usize>,
+        take: &mut dyn FnMut(u32) -> bool,
+    ) -> Result<Completion> {
         // The last token is always fed, for its logits.
         let common = self
             .history
@@ -76,11 +129,6 @@ impl Generator {
         let reused = self.engine.truncate(SEQUENCE, common as u32)? as usize;
         self.history = prompt.to_vec();
         let (context, mut fed) = (self.engine.plan().context as usize, reused);
-        let (mut decoder, mut text) = (Decoder::new(false), String::new());
-        let mut say = |piece: String| {
-            text += &piece;
-            piece.is_empty() || emit(&piece)
-        };
         let stop = loop {
             let generated = self.history.len() - prompt.len();
             if limit == Some(generated) {
@@ -100,11 +148,11 @@ impl Generator {
             }
             fed = self.history.len();
             self.history.push(token);
-            if !say(decoder.push(tokenizer, token)) {
+            if !take(token) {
                 break Stop::Cancelled;
             }
         };
-        say(decoder.finish());
-        Ok(Completion { text, tokens: self.history[prompt.len()..].to_vec(), stop, reused })
+        let (text, reasoning) = Default::default();
+        Ok(Completion { text, reasoning, tokens: self.history[prompt.len()..].to_vec(), stop, reused })
     }
 }

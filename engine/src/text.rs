@@ -1,7 +1,7 @@
 //! From text or a conversation to a prompt's tokens. It needs the header alone, so a prompt can size its plan.
 
 use plimsoll_gguf::Header;
-use plimsoll_text::{ChatTemplate, Message, Options, Tokenizer};
+use plimsoll_text::{Chat, ChatTemplate, Message, Options, Prompt, Tokenizer};
 
 use crate::{Error, Result};
 
@@ -36,6 +36,11 @@ impl Text {
     /// The tokens of `text` as it is, after a BOS if the model wants one. Special tokens in it are special.
     pub fn raw(&self, text: &str) -> Vec<u32> {
         self.tokenizer.encode(text, Options::default())
+    }
+
+    /// As [`chat`](Self::chat), with tools and the template's variables, and with the layout of the answer.
+    pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
+        Ok(self.template.as_ref().ok_or(Error::NoTemplate)?.prompt(&self.tokenizer, chat)?)
     }
 
     /// The tokens that ask the model for the next message. Special tokens inside a message stay text.

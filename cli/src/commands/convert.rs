@@ -8,7 +8,7 @@ use plimsoll_placement::Bytes;
 use serde_json::json;
 
 use crate::args::ModelArg;
-use crate::model::DEFAULT_TYPE;
+use crate::model::{DEFAULT_TYPE, announce_notes};
 use crate::{Result, output};
 
 #[derive(Args)]
@@ -28,6 +28,7 @@ impl Convert {
         let model = self.model.find()?;
         let (source, file_type) =
             (model.original()?, self.file_type.or(model.named_type()).unwrap_or(DEFAULT_TYPE));
+        let notes = announce_notes(&source)?;
         let label = format!("converting to {file_type}");
         let written = output::with_progress(&label, true, |progress| {
             convert(&source, &self.output, file_type, progress)
@@ -35,7 +36,7 @@ impl Convert {
         let path = self.output.to_string_lossy();
         if json {
             return output::json(
-                &json!({ "path": path, "type": file_type.to_string(), "tensor_count": written.tensors, "bytes": written.bytes }),
+                &json!({ "path": path, "type": file_type.to_string(), "tensor_count": written.tensors, "bytes": written.bytes, "notes": notes }),
             );
         }
         output::lines([format!(

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Args;
-use plimsoll_engine::{Completion, Generator, Host, Message, Sampling, Stop, Text};
-use serde_json::json;
+use plimsoll_engine::{Completion, Generator, Host, Sampling, Stop, Text};
+use plimsoll_text::{Chat, Event, Prompt, Reply};
+use serde_json::{Map, Value, json};
 
 use super::{check_runnable, load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
@@ -38,6 +39,15 @@ pub(super) struct Run {
         conflicts_with = "raw"
     )]
     system: Option<String>,
+    /// Whether a model that can think does so first [default: as its template has it]
+    #[arg(long, value_name = "on|off|auto", value_parser = ["on", "off", "auto"], hide_possible_values = true, conflicts_with = "raw")]
+    reasoning: Option<String>,
+    /// How hard it thinks, for templates that take that: low, medium or high
+    #[arg(long, value_name = "LEVEL", conflicts_with = "raw")]
+    reasoning_effort: Option<String>,
+    /// More variables for the chat template, as a JSON object
+    #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Map<String, Value>>(text), conflicts_with = "raw")]
+    chat_template_kwargs: Option<Map<String, Value>>,
     #[command(flatten)]
     sampling: SamplingArgs,
     #[command(flatten)]
@@ -102,27 +112,33 @@ struct Conversation {
     text: Text,
     /// Without a template, each turn is continued on its own.
     raw: bool,
-    system: Option<Message>,
-    turns: Vec<Message>,
+    variables: Map<String, Value>,
+    system: Option<Value>,
+    turns: Vec<Value>,
+}
+
+fn message(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
 }
 
 impl Conversation {
     /// Adds the user's turn, and returns the prompt. The oldest turns are forgotten until it has at most `room` tokens.
-    fn ask(&mut self, said: &str, room: usize) -> Result<Vec<u32>> {
+    fn ask(&mut self, said: &str, room: usize) -> Result<Prompt> {
         if self.raw {
             let tokens = self.text.raw(said);
             return if tokens.is_empty() {
                 Err(Status::Usage.because("the prompt is empty"))
             } else {
-                Ok(tokens)
+                Ok(Prompt { tokens, reply: Reply::default() })
             };
         }
-        self.turns.push(Message::user(said));
+        self.turns.push(message("user", said));
         loop {
-            let tokens =
-                self.text.chat(&self.system.iter().chain(&self.turns).cloned().collect::<Vec<_>>())?;
-            if tokens.len() <= room || self.turns.len() < 3 {
-                return Ok(tokens);
+            let messages = self.system.iter().chain(&self.turns).cloned().collect();
+            let prompt =
+                self.text.prompt(&Chat { messages, kwargs: self.variables.clone(), ..Chat::default() })?;
+            if prompt.tokens.len() <= room || self.turns.len() < 3 {
+                return Ok(prompt);
             }
             self.turns.drain(..2);
             output::log("note: the oldest turn is forgotten, to make room in the context");
@@ -149,12 +165,13 @@ impl Run {
         let mut conversation = Conversation {
             text,
             raw,
-            system: self.system.as_deref().map(Message::system),
+            variables: self.variables(),
+            system: self.system.as_deref().map(|text| message("system", text)),
             turns: Vec::new(),
         };
         let prompt = said.map(|said| conversation.ask(&said, usize::MAX)).transpose()?;
         if let Some(prompt) = &prompt {
-            make_room(&mut settings, &header, "the prompt", prompt.len(), self.limit())?;
+            make_room(&mut settings, &header, "the prompt", prompt.tokens.len(), self.limit())?;
         }
 
         let mut generator = Generator::new(load(&Host::discover(), &model, &header, &settings)?, sampling);
@@ -168,14 +185,22 @@ impl Run {
         let (last, engine) = (answers.last(), generator.engine());
         output::json(&json!({
             "text": last.map_or("", |answer| &answer.text),
+            "reasoning": last.map_or("", |answer| &answer.reasoning),
             "tokens": last.map_or(&[][..], |answer| &answer.tokens),
             "stop": last.map(|answer| answer.stop),
-            "prompt_tokens": prompt,
+            "prompt_tokens": prompt.map(|prompt| prompt.tokens),
             "answers": answers.iter().map(|answer| &answer.text).collect::<Vec<_>>(),
             "allocated": engine.allocated()?,
             "plan": engine.plan(),
             "draft": { "proposed": 0, "accepted": 0 },
         }))
+    }
+
+    fn variables(&self) -> Map<String, Value> {
+        let thinks = self.reasoning.as_deref().filter(|&switch| switch != "auto");
+        let thinks = thinks.map(|switch| ("enable_thinking".into(), (switch == "on").into()));
+        let effort = self.reasoning_effort.as_deref().map(|level| ("reasoning_effort".into(), level.into()));
+        self.chat_template_kwargs.clone().into_iter().flatten().chain(thinks).chain(effort).collect()
     }
 
     fn limit(&self) -> Option<usize> {
@@ -186,26 +211,34 @@ impl Run {
         &self,
         generator: &mut Generator,
         conversation: &Conversation,
-        prompt: &[u32],
+        prompt: &Prompt,
         json: bool,
     ) -> Result<Completion> {
         let (started, mut first, mut written) = (Instant::now(), None, Ok(()));
-        // A template has put the space that some vocabularies join to the first word.
-        let mut at_start = !conversation.raw;
-        let mut answer =
-            generator.generate(conversation.text.tokenizer(), prompt, self.limit(), &mut |piece| {
-                first.get_or_insert_with(Instant::now);
-                let piece = piece.strip_prefix(' ').filter(|_| at_start).unwrap_or(piece);
-                at_start = false;
-                if !json && written.is_ok() {
-                    written = output::write(piece);
-                }
-                written.is_ok()
-            })?;
+        let mut was_thinking = false;
+        let mut show = |piece: &str, is_thinking: bool| {
+            first.get_or_insert_with(Instant::now);
+            if std::mem::replace(&mut was_thinking, is_thinking) && !is_thinking && !json {
+                output::aside("\n\n");
+            }
+            match (json, is_thinking) {
+                (false, true) => output::aside(piece),
+                (false, false) if written.is_ok() => written = output::write(piece),
+                _ => {}
+            }
+            written.is_ok()
+        };
+        let (tokenizer, limit) = (conversation.text.tokenizer(), self.limit());
+        let answer = if conversation.raw {
+            generator.generate(tokenizer, &prompt.tokens, limit, &mut |piece| show(piece, false))
+        } else {
+            generator.reply(tokenizer, prompt, limit, &mut |event| match event {
+                Event::Content(piece) => show(piece, false),
+                Event::Reasoning(piece) => show(piece, true),
+                Event::ToolCall(_) => true,
+            })
+        }?;
         written?;
-        if !conversation.raw && answer.text.starts_with(' ') {
-            answer.text.remove(0);
-        }
         if !json {
             output::write("\n")?;
         }
@@ -213,7 +246,7 @@ impl Run {
             output::log("note: the answer stops here because the context is full; -c sets its size");
         }
         if let Some(first) = first.filter(|_| answer.tokens.len() > 1 && io::stderr().is_terminal()) {
-            let (read, written) = (prompt.len() - answer.reused, answer.tokens.len() - 1);
+            let (read, written) = (prompt.tokens.len() - answer.reused, answer.tokens.len() - 1);
             let (reading, writing) = ((first - started).as_secs_f64(), first.elapsed().as_secs_f64());
             output::log(format_args!(
                 "prompt {:.0} tokens/s, answer {:.1} tokens/s",
@@ -260,7 +293,7 @@ impl Run {
                         .and_then(|prompt| self.answer(generator, conversation, &prompt, json))
                     {
                         Ok(answer) => {
-                            conversation.turns.push(Message::assistant(&answer.text));
+                            conversation.turns.push(message("assistant", &answer.text));
                             answers.push(answer);
                         }
                         // Someone at a keyboard can try a shorter message, and keeps the conversation.

@@ -12,7 +12,7 @@ use std::time::UNIX_EPOCH;
 use plimsoll_convert::{FileType, REVISION, convert, is_input_file};
 use plimsoll_engine::Home;
 
-use super::{Watcher, watch};
+use super::{Watcher, announce_notes, watch};
 use crate::{Failure, Result, Status};
 
 pub(super) struct Converted {
@@ -86,6 +86,7 @@ impl Converted {
         fs::create_dir_all(&self.folder)
             .map_err(|error| Status::Failed.because(format_args!("{}: {error}", self.folder.display())))?;
         let (source, label) = (source()?, format!("to {}", self.file_type));
+        announce_notes(&source)?;
         watch(watcher, "converting", &label, |progress| convert(&source, &path, self.file_type, progress))?;
         for entry in self.folder.read_dir().into_iter().flatten().flatten() {
             if entry.file_name().as_bytes().starts_with(self.stem.as_bytes()) && entry.path() != path {

@@ -34,6 +34,13 @@ fn watch<T>(
     }
 }
 
+/// Says what a conversion of `source` will leave out, and returns the same.
+pub(crate) fn announce_notes(source: &Path) -> Result<Vec<String>> {
+    let notes = plimsoll_convert::notes(source)?;
+    notes.iter().for_each(|note| output::log(format_args!("note: {note}")));
+    Ok(notes)
+}
+
 pub(crate) enum Model {
     File(PathBuf),
     Folder(PathBuf),

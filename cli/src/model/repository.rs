@@ -146,6 +146,7 @@ impl Repository {
 
     /// Copies a small file whole. Of safetensors it copies the header: a length, and that many bytes.
     fn copy_head(&self, url: &str, to: &Path) -> io::Result<()> {
+        to.parent().map(std::fs::create_dir_all).transpose()?;
         let mut source = self.hub.open_url(url)?;
         let mut wanted = source.size();
         if url.ends_with(".safetensors") && wanted >= 8 {

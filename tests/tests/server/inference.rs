@@ -258,3 +258,30 @@ fn a_model_without_a_working_template_still_completes_text() {
     }
     server.post("/v1/completions", completion(json!({}))).fails(400, "several are loaded");
 }
+
+#[test]
+fn thinking_is_told_apart_from_the_answer_and_can_be_turned_off() {
+    let (sandbox, mut contents) = (Sandbox::empty(), Spec::llama().contents());
+    let turns = "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}</s>{% endfor %}";
+    let opening = "<|assistant|><think>{% if enable_thinking is false %}</think>{% endif %}";
+    contents.metadata.set("tokenizer.chat_template", [turns, opening].concat().as_str());
+    contents.write(&sandbox.path("m.gguf")).unwrap();
+    let server = Server::start(&sandbox, "m.gguf");
+    for (flags, fields) in [
+        ("", json!({})),
+        ("--reasoning on", json!({ "reasoning_effort": "high" })),
+        ("-rea off", json!({ "reasoning_effort": "none" })),
+        (
+            "--chat-template-kwargs {\"enable_thinking\":false}",
+            json!({ "chat_template_kwargs": { "enable_thinking": false } }),
+        ),
+    ] {
+        let run = sandbox.json(&format!("run m.gguf -p ab -n 24 --temp 0 {flags}"));
+        let message = server.post("/v1/chat/completions", chat(fields)).ok()["choices"][0]["message"].clone();
+        let thinks = !flags.contains("off") && !flags.contains("false");
+        assert_eq!((run["reasoning"] != "", run["text"] != ""), (thinks, !thinks), "{flags}");
+        assert_eq!(message["content"], run["text"]);
+        assert_eq!(message["reasoning_content"].as_str().unwrap_or_default(), run["reasoning"]);
+    }
+    assert_eq!(sandbox.run("run m.gguf -p ab -n 4 --temp 0").succeeds().stdout, "\n");
+}
