@@ -64,30 +64,51 @@ pub(crate) fn shell_words(words: &[String]) -> String {
     words.iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
-/// Runs `work` under a bar that appears with its first report. Where no bar can be drawn, a slow job is
-/// `announced` in one line.
+/// A bar that appears with its first report, and goes when it is dropped.
+pub(crate) struct Bar {
+    pub(crate) label: String,
+    announced: bool,
+    drawn: Option<ProgressBar>,
+}
+
+impl Bar {
+    /// Where no bar can be drawn, a slow job is `announced` in one line.
+    pub(crate) fn new(label: &str, announced: bool) -> Self {
+        Self { label: label.into(), announced, drawn: None }
+    }
+
+    pub(crate) fn report(&mut self, done: u64, total: u64) {
+        let bar = self.drawn.get_or_insert_with(|| {
+            let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
+            let style =
+                ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+            let bar = ProgressBar::new(total)
+                .with_style(style)
+                .with_message(printable(&self.label))
+                .with_position(done);
+            // What was done before this began, as in a resumed download, is no part of the rate.
+            bar.reset_eta();
+            if self.announced && bar.is_hidden() {
+                log(format_args!("{} ({})", self.label, plimsoll_placement::Bytes(total)));
+            }
+            bar
+        });
+        bar.set_position(done);
+    }
+}
+
+impl Drop for Bar {
+    fn drop(&mut self) {
+        self.drawn.iter().for_each(ProgressBar::finish_and_clear);
+    }
+}
+
+/// Runs `work` under a [`Bar`].
 pub(crate) fn with_progress<T>(
     label: &str,
     announced: bool,
     work: impl FnOnce(&mut dyn FnMut(u64, u64)) -> T,
 ) -> T {
-    let mut bar: Option<ProgressBar> = None;
-    let result = work(&mut |done, total| {
-        let bar = bar.get_or_insert_with(|| {
-            let template = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}";
-            let style =
-                ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
-            let bar =
-                ProgressBar::new(total).with_style(style).with_message(printable(label)).with_position(done);
-            // What was done before this began, as in a resumed download, is no part of the rate.
-            bar.reset_eta();
-            if announced && bar.is_hidden() {
-                log(format_args!("{label} ({})", plimsoll_placement::Bytes(total)));
-            }
-            bar
-        });
-        bar.set_position(done);
-    });
-    bar.inspect(|bar| bar.finish_and_clear());
-    result
+    let mut bar = Bar::new(label, announced);
+    work(&mut |done, total| bar.report(done, total))
 }

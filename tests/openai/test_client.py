@@ -80,9 +80,9 @@ def test_streams(client: openai.OpenAI) -> None:
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "The capital of France is Paris."
     assert (last.choices, last.usage.completion_tokens) == ([], 7)
 
-    with client.chat.completions.stream(n=2, logprobs=True, **request) as stream:
+    with client.chat.completions.stream(n=2, logprobs=True, stop=".", **request) as stream:
         choices = stream.get_final_completion().choices
-    assert [choice.message.content for choice in choices] == ["The capital of France is Paris."] * 2
+    assert [choice.message.content for choice in choices] == ["The capital of France is Paris"] * 2
     assert [len(choice.logprobs.content) for choice in choices] == [7, 7]
 
 

@@ -17,7 +17,7 @@ mod worker;
 pub use config::Config;
 pub use error::{Error, Kind};
 pub use library::{Found, Library, Source};
-pub use server::serve;
+pub use server::{Notice, serve};
 pub use worker::work;
 
 /// The argument with which the server starts this program again, to make it call [`work`].
@@ -27,6 +27,8 @@ pub const WORKER_COMMAND: &str = "worker";
 pub mod limits {
     /// Bytes in a request's body.
     pub const BODY_BYTES: usize = 32 << 20;
+    /// Numbers, strings, keys, arrays and objects in a request's body.
+    pub const BODY_VALUES: usize = 1 << 21;
     /// Bytes in the bodies of all requests that wait to be read by a worker.
     pub const QUEUED_BYTES: usize = 256 << 20;
     /// Answers to one request: its prompts times its `n`.

@@ -6,31 +6,49 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::http::{self, Health, Service};
 use crate::lifecycle::Order;
+use crate::protocol::Progress;
 use crate::{Config, Kind, Result, Source, log};
 
 /// How long the errors of requests that outlast the drain get to reach their clients.
 const FAREWELL: Duration = Duration::from_secs(1);
+/// How long a client may be out of reach, or leave its answer unread, before it loses its place.
+const SILENCE: Duration = Duration::from_secs(300);
+
+/// What a server tells the program that started it.
+pub enum Notice<'a> {
+    /// How far the first model's load has come.
+    Progress {
+        /// Such as `downloading` or `loading`.
+        stage: &'a str,
+        /// Bytes done in this stage.
+        done: u64,
+        /// Bytes in this stage; 0 where it has no measure.
+        total: u64,
+    },
+    /// That model is loaded, if there is one, and the server is at this address.
+    Ready(SocketAddr),
+}
 
 /// Serves until SIGTERM or SIGINT, and then until running requests have finished.
 ///
-/// `ready` gets the address once the first model is loaded. This program must call [`work`](crate::work) when it is
-/// started with [`WORKER_COMMAND`](crate::WORKER_COMMAND).
-pub fn serve(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
+/// This program must call [`work`](crate::work) when it is started with [`WORKER_COMMAND`](crate::WORKER_COMMAND).
+pub fn serve(config: Config, tell: impl FnMut(Notice<'_>)) -> Result {
     // Workers do the computing. They also die with the thread that started them, so there must be only this one.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(|error| Kind::Failed.because(error))?;
-    let outcome = runtime.block_on(run(config, ready));
+    let outcome = runtime.block_on(run(config, tell));
     runtime.shutdown_timeout(FAREWELL);
     outcome
 }
 
-async fn run(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
+async fn run(config: Config, mut tell: impl FnMut(Notice<'_>)) -> Result {
     let Config { host, port, .. } = &config;
     let unusable =
         |kind: Kind| move |error| kind.because(format_args!("cannot listen on {host}:{port}: {error}"));
@@ -49,18 +67,22 @@ async fn run(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
     let mut signals = Signals::new().map_err(|error| Kind::Failed.because(error))?;
 
     let (stop, mut stopped) = watch::channel(false);
-    // Without this, a token waits for the acknowledgement of the one before it.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let serving = axum::serve(listener, http::router(service.clone()));
+    let serving = axum::serve(listener.tap_io(tune), http::router(service.clone()));
     let serving = serving.with_graceful_shutdown(async move { drop(stopped.wait_for(|&stop| stop).await) });
     let mut serving = tokio::spawn(serving.into_future());
 
     let start = async {
         if let Some(source) = config.model.clone() {
-            service.models.load(first_order(source, &config)).await?;
+            let (watcher, mut reports) = mpsc::unbounded_channel();
+            let watch = async {
+                while let Some(Progress { stage, done, total }) = reports.recv().await {
+                    tell(Notice::Progress { stage: &stage, done, total });
+                }
+            };
+            tokio::join!(service.models.load(first_order(source, &config), Some(watcher)), watch).0?;
         }
         service.set_health(Health::Ok);
-        ready(address);
+        tell(Notice::Ready(address));
         std::future::pending().await
     };
     let outcome = tokio::select! {
@@ -81,6 +103,16 @@ async fn run(config: Config, ready: impl FnOnce(SocketAddr)) -> Result {
         let _ = tokio::time::timeout(FAREWELL, serving).await;
     }
     outcome
+}
+
+/// A connection works without any of these, so a failure to set one is ignored.
+fn tune(stream: &mut TcpStream) {
+    // Otherwise a token waits for the acknowledgement of the one before it.
+    let _ = stream.set_nodelay(true);
+    let socket = SockRef::from(&*stream);
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(SILENCE / 2));
+    #[cfg(target_os = "linux")]
+    let _ = socket.set_tcp_user_timeout(Some(SILENCE));
 }
 
 fn first_order(source: Source, config: &Config) -> Order {

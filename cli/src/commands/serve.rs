@@ -6,11 +6,12 @@ use std::time::Duration;
 use clap::{Args, value_parser};
 use plimsoll_engine::{Host, Survey};
 use plimsoll_guard::Hold;
-use plimsoll_server::{Config, Error, Found, Kind, Library, Source};
+use plimsoll_server::{Config, Error, Found, Kind, Library, Notice, Source};
 use serde_json::{Value, json};
 
 use crate::args::PlacementArgs;
 use crate::model::Model;
+use crate::output::Bar;
 use crate::{Failure, Result, Status, chart, output};
 
 #[derive(Args)]
@@ -88,10 +89,19 @@ impl Serve {
         config.model = self.positional.or(self.model).or(self.hf_repo).map(|name| Source { name, on_hub });
         config.flags = self.placement.flags()?;
 
-        let served = plimsoll_server::serve(config, |address| {
-            output::log(format_args!("listening on http://{address}"));
-            if json {
-                let _ = output::lines([json!({ "url": format!("http://{address}") })]);
+        let mut bar: Option<Bar> = None;
+        let served = plimsoll_server::serve(config, move |notice| match notice {
+            Notice::Progress { stage, done, total } => {
+                bar.take_if(|bar| bar.label != stage || done == total);
+                if done < total {
+                    bar.get_or_insert_with(|| Bar::new(stage, stage != "loading")).report(done, total);
+                }
+            }
+            Notice::Ready(address) => {
+                output::log(format_args!("listening on http://{address}"));
+                if json {
+                    let _ = output::lines([json!({ "url": format!("http://{address}") })]);
+                }
             }
         });
         served.map_err(|error| failure(&error, json))

@@ -43,6 +43,7 @@ fn what_was_applied_is_remembered_for_that_model_and_quant_alone() {
         (&status["effective"]["cache_type_k"], &status["requested"]["context"]),
         (&json!("f16"), &json!(null))
     );
+    assert!(notes(&status["plan"]).contains("remembered from an earlier load: context 96, gpu_layers 4"));
     assert_eq!(
         would_get(&server, json!({ "model": "m.gguf", "context": 0, "gpu_layers": null })),
         [512, 5, 2]

@@ -122,6 +122,11 @@ fn a_body_is_bounded_and_a_name_stays_text() {
     let sandbox = Sandbox::new(&Spec::llama());
     let server = Server::start(&sandbox, "");
     server.send("POST", "/v1/completions", &[], &" ".repeat((32 << 20) + 1)).fails(413, "32 MiB");
+    let list = "0,".repeat(1 << 21);
+    server.send("POST", "/v1/completions", &[], &format!(r#"{{"prompt": [{list}0]}}"#)).fails(413, "values");
+    server
+        .send("POST", "/v1/completions", &[], &format!(r#"{{"prompt": "\"[{list}"}}"#))
+        .fails(404, "no model");
     server.post("/api/load", json!({ "model": "a\0b" })).fails(400, "model");
 
     let name = "a\"} 1\nforged{\\\u{1b}.gguf";

@@ -32,17 +32,26 @@ impl FromRequest<Arc<Service>> for Body {
         let mut stream = request.into_body().into_data_stream();
         let late =
             |_| Kind::Invalid.because(format_args!("the body took more than {:?} to arrive", PATIENCE.0));
-        let (text, bytes) =
+        let (text, mut bytes) =
             match tokio::time::timeout(PATIENCE.0, read(&mut stream, service)).await.map_err(late)? {
                 Ok(read) => read,
                 Err(error) => return Err(discard(stream, error).await),
             };
         let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&text);
+        let (depth, values) = measure(text);
+        if depth > DEPTH {
+            return Err(Kind::Invalid.because(format_args!("the body nests over {DEPTH} deep")));
+        }
+        if values > limits::BODY_VALUES {
+            let limit = limits::BODY_VALUES;
+            return Err(
+                Kind::TooLarge.because(format_args!("the body has more than the limit of {limit} values"))
+            );
+        }
+        // Once it is parsed, a short value takes far more than its text.
+        charge(service, &mut bytes, values * size_of::<Value>())?;
         let json = serde_json::from_slice(if text.is_empty() { b"{}" } else { text });
         match json.map_err(|error| Kind::Invalid.because(format_args!("the body is not JSON: {error}")))? {
-            json if depth(&json) > DEPTH => {
-                Err(Kind::Invalid.because(format_args!("the body nests over {DEPTH} deep")))
-            }
             json @ Value::Object(_) => Ok(Self { json, bytes }),
             _ => Err(Kind::Invalid.because("the body must be a JSON object")),
         }
@@ -63,15 +72,21 @@ async fn read(
                 Kind::TooLarge.because(format_args!("the body is larger than the limit of {limit} MiB"))
             );
         }
-        let full = |_| Kind::QueueFull.because("too many large requests are waiting");
-        let more = service.bytes.clone().try_acquire_many_owned(chunk.len() as u32).map_err(full)?;
-        match &mut held {
-            Some(held) => held.merge(more),
-            None => held = Some(more),
-        }
+        charge(service, &mut held, chunk.len())?;
         text.extend_from_slice(&chunk);
     }
     Ok((text, held))
+}
+
+/// Adds `bytes` to what a request holds of the server's limit.
+fn charge(service: &Service, held: &mut Option<OwnedSemaphorePermit>, bytes: usize) -> Result {
+    let full = |_| Kind::QueueFull.because("too many large requests are waiting");
+    let more = service.bytes.clone().try_acquire_many_owned(bytes as u32).map_err(full)?;
+    match held {
+        Some(held) => held.merge(more),
+        None => *held = Some(more),
+    }
+    Ok(())
 }
 
 /// Lets the client finish sending, since many would otherwise report a broken pipe and not `error`.
@@ -84,12 +99,22 @@ async fn discard(mut stream: BodyDataStream, error: Error) -> Error {
     error
 }
 
-fn depth(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
-        _ => 0,
+/// How deep a JSON text nests, and about how many values it has.
+fn measure(text: &[u8]) -> (usize, usize) {
+    let (mut depth, mut deepest, mut values, mut in_string, mut escaped) = (0usize, 0, 0, false, false);
+    for &byte in text {
+        match byte {
+            _ if std::mem::take(&mut escaped) => {}
+            b'\\' => escaped = true,
+            b'"' => in_string = !in_string,
+            _ if in_string => {}
+            b'[' | b'{' => (depth, deepest, values) = (depth + 1, deepest.max(depth + 1), values + 1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
+            b',' | b':' => values += 1,
+            _ => {}
+        }
     }
+    (deepest, values)
 }
 
 /// The fields of `json` that a `T` has.

@@ -149,6 +149,8 @@ impl Layout for Chat {
     type Part = ChatChunkChoice;
     const ID_PREFIX: &'static str = "chatcmpl";
     const OBJECTS: [&'static str; 2] = ["chat.completion", "chat.completion.chunk"];
+    // The official client counts twice whatever else comes with the role.
+    const OPENS: bool = true;
 
     fn whole(&mut self, index: usize, all: Delta, finish_reason: FinishReason) -> ChatChoice {
         let (message, logprobs) = self.lay_out(all, false);

@@ -109,6 +109,8 @@ pub(super) trait Layout: Clone + Send + 'static {
     const ID_PREFIX: &'static str;
     /// The `object` of a whole answer, and of a chunk.
     const OBJECTS: [&'static str; 2];
+    /// Whether a stream begins with an empty chunk for each choice.
+    const OPENS: bool = false;
 
     fn whole(&mut self, index: usize, all: Delta, reason: FinishReason) -> Self::Whole;
     fn part(&mut self, index: usize, delta: Delta, reason: Option<FinishReason>) -> Self::Part;
@@ -188,14 +190,20 @@ impl<L: Layout> Answers<L> {
         Ok(Json(self.completion(L::OBJECTS[0], choices, true)).into_response())
     }
 
+    fn chunk(&mut self, index: usize, delta: Delta, reason: Option<FinishReason>) -> sse::Event {
+        let part = self.layouts[index].part(index, delta, reason);
+        event(self.completion(L::OBJECTS[1], vec![part], false))
+    }
+
     /// A failure on the way is an event with an `error`, and then the stream ends without `[DONE]`.
-    pub(super) fn stream(self, with_usage: bool) -> Response {
+    pub(super) fn stream(mut self, with_usage: bool) -> Response {
+        let opened = if L::OPENS { self.layouts.len() } else { 0 };
+        let opening = Vec::from_iter((0..opened).map(|index| self.chunk(index, Delta::default(), None)));
         let steps = stream::unfold(Some(self), move |answers| async move {
             let mut answers = answers?;
             Some(match answers.next().await {
                 Ok(Some((index, delta, reason))) => {
-                    let part = answers.layouts[index].part(index, delta, reason);
-                    (vec![event(answers.completion(L::OBJECTS[1], vec![part], false))], Some(answers))
+                    (vec![answers.chunk(index, delta, reason)], Some(answers))
                 }
                 Ok(None) => {
                     let usage =
@@ -205,7 +213,7 @@ impl<L: Layout> Answers<L> {
                 Err(error) => (vec![event(error.body())], None),
             })
         });
-        let events = steps.flat_map(stream::iter).map(Ok::<_, Infallible>);
+        let events = stream::iter(opening).chain(steps.flat_map(stream::iter)).map(Ok::<_, Infallible>);
         // The header asks nginx not to gather the events.
         ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
             .into_response()

@@ -149,7 +149,7 @@ async fn validate(State(service): Shared, body: Body) -> Result<Json<Outcome>> {
     (status = 409, description = "Refused, with the plan and its remedies; or cancelled", body = ErrorBody),
     (status = "default", description = "An error", body = ErrorBody)))]
 async fn load(State(service): Shared, body: Body) -> Result<Json<Outcome>> {
-    Ok(Json(service.models.load(service.order(body.json)?).await?))
+    Ok(Json(service.models.load(service.order(body.json)?, None).await?))
 }
 
 #[derive(Deserialize, ToSchema)]

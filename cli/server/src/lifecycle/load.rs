@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use plimsoll_placement::Settings;
 use serde::Serialize;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
@@ -43,6 +44,7 @@ pub(crate) struct Outcome {
 
 impl Load {
     fn report(&self, progress: Progress) {
+        let _ = self.watcher.as_ref().map(|watcher| watcher.send(progress.clone()));
         *lock(&self.progress) = progress;
     }
 
@@ -76,16 +78,24 @@ impl Models {
         Ok(Outcome { action: verdict.action, plan: verdict.plan, evicted, obstacle: verdict.obstacle })
     }
 
-    /// It runs to its end even if the caller stops waiting.
-    pub(crate) async fn load(self: &Arc<Self>, order: Order) -> Result<Outcome> {
+    /// It runs to its end even if the caller stops waiting. `watcher` hears of its progress.
+    pub(crate) async fn load(
+        self: &Arc<Self>,
+        order: Order,
+        watcher: Option<UnboundedSender<Progress>>,
+    ) -> Result<Outcome> {
         if self.loads.borrow().len() >= limits::LOADS {
             return Err(
                 Kind::QueueFull.because(format_args!("{} loads are under way already", limits::LOADS))
             );
         }
         let progress = Mutex::new(Progress { stage: "waiting".into(), done: 0, total: 0 });
-        let load =
-            Arc::new(Load { name: order.name.clone(), progress, cancelled: watch::Sender::new(false) });
+        let load = Arc::new(Load {
+            name: order.name.clone(),
+            progress,
+            watcher,
+            cancelled: watch::Sender::new(false),
+        });
         self.loads.send_modify(|loads| loads.push(load.clone()));
         let models = self.clone();
         let task = tokio::spawn(async move {

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use plimsoll_placement::Settings;
 use serde::Serialize;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 use utoipa::ToSchema;
 
@@ -40,6 +41,7 @@ pub(crate) struct Models {
 struct Load {
     name: String,
     progress: Mutex<Progress>,
+    watcher: Option<UnboundedSender<Progress>>,
     cancelled: watch::Sender<bool>,
 }
 

@@ -5,11 +5,12 @@ use plimsoll_guard::Basis;
 use plimsoll_placement::{Bytes, Device, GpuId, MemoryMode, Settings};
 
 use super::planner::Opened;
-use crate::plan::Plan;
+use crate::plan::{Plan, stated as stated_fields};
 use crate::protocol::{Action, Question, Resident, Verdict};
 use crate::remembered::{self, Remembered};
 use crate::{Kind, Result};
 
+const RECALLED: &str = "remembered from an earlier load";
 const PARALLEL: u32 = 4;
 /// For each sequence: one where its prompt parts from an earlier one, and one near the prompt's end.
 const CHECKPOINTS: u32 = 2;
@@ -30,6 +31,7 @@ pub(super) fn judge(host: &Host, opened: &Opened, question: &Question) -> Result
         others.partition(|resident| question.replace.as_ref() == Some(&resident.origin));
     let mut verdict = |action, mut plan: Plan, bounded, evicted: &[&Resident], obstacle| {
         let mode = settings.gpu_memory_mode.unwrap_or(MemoryMode::Manual);
+        notes.retain(|note| action != Action::Unchanged || !note.starts_with(RECALLED));
         plan.note(notes.clone());
         Verdict {
             action,
@@ -116,10 +118,15 @@ impl Layers {
             }
         }
 
+        let (own, merged) = (stated_fields(&stated), stated.or(usable));
+        let recalled = stated_fields(&merged).into_iter().filter(|(name, _)| !own.contains_key(name));
+        let recalled = Vec::from_iter(recalled.map(|(name, value)| format!("{name} {value}")));
+        notes.extend((!recalled.is_empty()).then(|| format!("{RECALLED}: {}", recalled.join(", "))));
+
         let mut defaults = Settings::default();
         (defaults.parallel, defaults.checkpoints) = (Some(PARALLEL), Some(CHECKPOINTS));
         let to_keep = if question.remember { question.asked.clone().or(kept) } else { Settings::default() };
-        Ok(Self { settings: stated.or(usable).or(defaults), to_keep })
+        Ok(Self { settings: merged.or(defaults), to_keep })
     }
 }
 
@@ -158,6 +165,10 @@ fn drop_absent_gpus(host: &Host, stated: &Settings, kept: &mut Settings, notes: 
 fn mean_the_same(host: &Host, one: &Settings, other: &Settings) -> bool {
     if one == other {
         return true;
+    }
+    // The usual change needs no driver to be seen.
+    if one.context.unwrap_or(0) != other.context.unwrap_or(0) {
+        return false;
     }
     let machine: Vec<Device> = match one.needs_gpus() || other.needs_gpus() {
         true => host.survey().devices,
