@@ -1,7 +1,7 @@
 //! A plan for people to read.
 
-use plimsoll_guard::{Basis, DevicePlan, Layers, Plan};
-use plimsoll_placement::{Bytes, LEAST_CONTEXT};
+use plimsoll_guard::{Basis, CompanionPlan, DevicePlan, Layers, Plan};
+use plimsoll_placement::{Bytes, Companion, LEAST_CONTEXT};
 
 use crate::output::{shell_words, table};
 
@@ -36,6 +36,15 @@ pub(crate) fn chart(plan: &Plan) -> Vec<String> {
     let mut row =
         |label: &str, text: String| rows.extend((!text.is_empty()).then(|| vec![label.into(), text]));
     row("slots", slots.collect::<Vec<_>>().join(", "));
+    let companion = |own: &CompanionPlan| {
+        let what = match own.kind {
+            Companion::DraftModel => "the draft model",
+            Companion::Mtp => "the MTP block",
+            _ => "the projector",
+        };
+        format!("{} of {what} on {}", own.total, own.device)
+    };
+    row("includes", plan.companions.iter().map(companion).collect::<Vec<_>>().join(", "));
     row("on CPU", plan.cpu_ops.join(", "));
     if plan.unstaged != Bytes::ZERO {
         row("unstaged", format!("{} of the file is never loaded", plan.unstaged));

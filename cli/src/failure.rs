@@ -48,10 +48,15 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
+        if let Error::Companion { what, error } = error {
+            let inner = Self::from(*error);
+            return Self { message: format!("{what}: {}", inner.message), ..inner };
+        }
         let status = match &error {
             Error::Refused(plan) => {
                 return Self { refused: Some(plan.clone()), ..Status::Refused.because(&error) };
             }
+            Error::Model(plimsoll_model::Error::NoMtp) => Status::Usage,
             Error::Settings(_) | Error::NoBackend { .. } | Error::ContextFull { .. } | Error::Input(_) => {
                 Status::Usage
             }

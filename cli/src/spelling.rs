@@ -6,16 +6,13 @@ use clap::Command;
 use plimsoll_placement::FLAGS;
 
 /// Those that are not placement flags. Most have no flag here, and are spelled out so that the error names them.
-const OTHER_WORDS: [(&str, &str); 9] = [
+const OTHER_WORDS: [(&str, &str); 6] = [
     ("-hf", "hf-repo"),
     ("-sys", "system"),
     ("-rea", "reasoning"),
     ("-fa", "flash-attn"),
     ("-tb", "threads-batch"),
     ("-cnv", "conversation"),
-    ("-md", "model-draft"),
-    ("-devd", "device-draft"),
-    ("-ngld", "gpu-layers-draft"),
 ];
 
 /// The arguments with those words as their long flags. Options' values, and all after `--`, stay as they are.

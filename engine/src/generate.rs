@@ -3,7 +3,7 @@
 use plimsoll_text::{Decoder, Event, Prompt, Tokenizer};
 use serde::Serialize;
 
-use crate::{Engine, Result, Sampler, Sampling};
+use crate::{DraftCounts, Engine, Result, Sampler, Sampling, Speculator};
 
 const SEQUENCE: u32 = 0;
 
@@ -43,6 +43,7 @@ pub struct Generator {
     engine: Engine,
     sampler: Sampler,
     greedy: bool,
+    speculator: Speculator,
     /// The tokens whose keys and values the engine holds. It may hold fewer, after a failure.
     history: Vec<u32>,
 }
@@ -50,12 +51,18 @@ pub struct Generator {
 impl Generator {
     /// Generates on the engine's first sequence.
     pub fn new(engine: Engine, sampling: Sampling) -> Self {
-        Self { engine, greedy: sampling.is_greedy(), sampler: Sampler::new(sampling), history: Vec::new() }
+        let (greedy, speculator) = (sampling.is_greedy(), Speculator::default());
+        Self { engine, greedy, sampler: Sampler::new(sampling), speculator, history: Vec::new() }
     }
 
     /// The loaded model.
     pub fn engine(&mut self) -> &mut Engine {
         &mut self.engine
+    }
+
+    /// How the tokens that the plan proposes have fared, over all completions.
+    pub fn draft_counts(&self) -> DraftCounts {
+        self.speculator.counts()
     }
 
     /// Continues `prompt` by at most `limit` tokens. `emit` gets the text as it comes, in whole characters, and
@@ -128,7 +135,7 @@ impl Generator {
             .min(prompt.len().saturating_sub(1));
         let reused = self.engine.truncate(SEQUENCE, common as u32)? as usize;
         self.history = prompt.to_vec();
-        let (context, mut fed) = (self.engine.plan().context as usize, reused);
+        let context = self.engine.plan().context as usize;
         let stop = loop {
             let generated = self.history.len() - prompt.len();
             if limit == Some(generated) {
@@ -137,19 +144,27 @@ impl Generator {
             if generated > 0 && self.history.len() > context {
                 break Stop::Context;
             }
-            self.engine.advance(SEQUENCE, &self.history[fed..])?;
-            let token = if self.greedy {
-                self.engine.greedy(0)?
-            } else {
-                self.sampler.sample(self.engine.logits(0)?, &self.history)
+            let mut ending = None;
+            let mut choose = |engine: &mut Engine, row, before: &[u32]| {
+                if ending.is_some() {
+                    return Ok(None);
+                }
+                let token = if self.greedy {
+                    engine.greedy(row)?
+                } else {
+                    self.sampler.sample(engine.logits(row)?, before)
+                };
+                ending = if tokenizer.is_end(token) {
+                    Some(Stop::End)
+                } else {
+                    (!take(token)).then_some(Stop::Cancelled)
+                };
+                Ok((ending != Some(Stop::End)).then_some(token))
             };
-            if tokenizer.is_end(token) {
-                break Stop::End;
-            }
-            fed = self.history.len();
-            self.history.push(token);
-            if !take(token) {
-                break Stop::Cancelled;
+            let most = limit.map_or(usize::MAX, |limit| limit - generated);
+            self.speculator.advance(&mut self.engine, SEQUENCE, &mut self.history, most, &mut choose)?;
+            if let Some(stop) = ending {
+                break stop;
             }
         };
         let (text, reasoning) = Default::default();

@@ -36,6 +36,11 @@ impl Home {
         self.cache.join("models")
     }
 
+    /// What the server remembers for each model.
+    pub fn settings(&self) -> PathBuf {
+        self.state.join("settings.json")
+    }
+
     pub(crate) fn bandwidths(&self) -> PathBuf {
         self.state.join("bandwidth.json")
     }

@@ -129,6 +129,16 @@ impl Error {
         Self { plan: Some(Box::new(plan)), ..error }
     }
 
+    /// `error`, as the fault of the model that `field` names.
+    pub(crate) fn at(field: &str, error: Self) -> Self {
+        Self { param: Some(field.into()), ..error.about(field) }
+    }
+
+    fn about(mut self, what: &str) -> Self {
+        self.message = format!("{what}: {}", self.message);
+        self
+    }
+
     /// The same error with more said about it.
     pub(crate) fn and(mut self, more: impl Display) -> Self {
         self.message = format!("{}; {more}", self.message);
@@ -161,11 +171,14 @@ impl From<SettingsError> for Error {
                 "batch-size" => "batch".into(),
                 "ubatch-size" => "ubatch".into(),
                 "fit-ctx" => "fit_context".into(),
+                "ctx-checkpoints" => "checkpoints".into(),
+                "gpu-layers-draft" => "draft_gpu_layers".into(),
                 other => other.replace('-', "_"),
             }),
             SettingsError::UnknownFlag(name) => Some(name.clone()),
             SettingsError::Device { among, .. } if among.contains("budget") => Some("budgets".into()),
             SettingsError::Device { among, .. } if among.contains("GPUs") => Some("gpu_ids".into()),
+            SettingsError::Device { among, .. } if among.contains("draft") => Some("draft_device".into()),
             SettingsError::Ambiguous(_) => Some("gpu_ids".into()),
             SettingsError::Backend(_) => Some("backend".into()),
             SettingsError::Split(_) => Some("tensor_split".into()),
@@ -181,6 +194,8 @@ impl From<plimsoll_engine::Error> for Error {
         let kind = match error {
             Refused(plan) => return Self::refused(Plan::new(&plan)),
             Settings(error) => return error.into(),
+            Companion { what, error } => return Self::from(*error).about(what),
+            Model(plimsoll_model::Error::NoMtp) => return Self::field("mtp", error),
             NoBackend { .. } | LeftOut { .. } | ContextFull { .. } | Input(_) | NoTemplate => Kind::Invalid,
             Model(plimsoll_model::Error::CacheType(_)) => Kind::Invalid,
             Estimate(ref error) if error.is_bad_setting() => Kind::Invalid,

@@ -23,6 +23,8 @@ struct Figures {
     activity: Activity,
     stopped: u64,
     cut: u64,
+    proposed: u64,
+    accepted: u64,
     queue: Histogram,
     first_token: Histogram,
     per_token: Histogram,
@@ -53,6 +55,8 @@ impl Meter {
     pub(crate) fn finished(&self, ending: &Ending) {
         let figures = &mut *lock(&self.0);
         *(if ending.reason == FinishReason::Length { &mut figures.cut } else { &mut figures.stopped }) += 1;
+        figures.proposed += ending.draft.0;
+        figures.accepted += ending.draft.1;
         figures.queue.observe(ending.queue_seconds);
         figures.first_token.observe(ending.queue_seconds + ending.prompt_seconds);
         figures.whole.observe(ending.queue_seconds + ending.prompt_seconds + ending.generate_seconds);
@@ -155,6 +159,12 @@ fn by_model(page: &mut Page, rows: &[Row]) {
     });
     page.for_each(rows, "vllm:num_preemptions_total", "Answers put back.", |_, now| {
         now.work.preemptions as f64
+    });
+    page.for_each(rows, "vllm:spec_decode_num_draft_tokens_total", "Tokens proposed.", |row, _| {
+        row.figures.proposed as f64
+    });
+    page.for_each(rows, "vllm:spec_decode_num_accepted_tokens_total", "Those kept.", |row, _| {
+        row.figures.accepted as f64
     });
     page.for_each(rows, "plimsoll:worker_restarts_total", "Workers that died.", |row, _| row.restarts as f64);
     page.histogram(rows, "vllm:request_queue_time_seconds", "Time in the queue.", |all| &all.queue);

@@ -93,6 +93,7 @@ impl Plan {
         let mut all = fields(settings);
         all.iter_mut().for_each(|(name, value)| *value = self.0.get(name).unwrap_or(value).clone());
         let mut effective = Settings::deserialize(Value::Object(all)).unwrap_or_else(|_| settings.clone());
+        effective.draft_max = effective.draft_max.filter(|&most| most > 0);
         // A split and a main GPU count among the GPUs as they were picked, so then the pick stays.
         if effective.tensor_split.is_none() && effective.main_gpu.is_none() {
             let used = self.totals().map(|(id, _)| id).filter(|&id| id != "CPU");

@@ -22,15 +22,15 @@ pub(crate) enum Command {
     Inspect(Source),
     /// Answered with a [`Verdict`].
     Judge(Box<Question>),
-    Fetch(Source),
+    Fetch(Vec<Source>),
     /// Answered with [`Loaded`]. Of `choices`, it takes the first that gives the layout `like`, or else the first.
     Load {
-        file: PathBuf,
+        files: Located,
         choices: Vec<Settings>,
         like: Option<Plan>,
     },
     /// Answered with [`Loaded`]. After a refusal the model is as it was.
-    Adjust(Box<Settings>),
+    Adjust(Located, Box<Settings>),
     Infer(Box<Job>),
     /// Ends the job of the same call.
     Cancel,
@@ -83,11 +83,42 @@ impl File {
     }
 }
 
+/// The files of a load.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Located {
+    pub(crate) model: File,
+    /// In the order of [`COMPANIONS`].
+    pub(crate) companions: [Option<File>; 2],
+}
+
+/// The placement fields that name another model.
+pub(crate) const COMPANIONS: [&str; 2] = ["draft_model", "mmproj"];
+
+/// What `settings` have in those fields. An empty name is none.
+pub(crate) fn companions(settings: &Settings) -> [Option<&str>; 2] {
+    [&settings.draft_model, &settings.mmproj].map(|name| name.as_deref().filter(|name| !name.is_empty()))
+}
+
+impl Located {
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        let stamps =
+            |files: &Self| files.companions.each_ref().map(|file| file.as_ref().map(|file| file.stamp));
+        self.model.is_same(&other.model) && stamps(self) == stamps(other)
+    }
+
+    /// The same paths, as they are now.
+    pub(crate) fn refreshed(&self) -> Self {
+        let companions =
+            self.companions.each_ref().map(|file| file.as_ref().map(|file| File::at(&file.path)));
+        Self { model: File::at(&self.model.path), companions }
+    }
+}
+
 /// A loaded model, as a verdict on another load must know it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Resident {
     pub(crate) origin: String,
-    pub(crate) file: File,
+    pub(crate) files: Located,
     /// Its worker, unless that is down.
     pub(crate) process: Option<u32>,
     pub(crate) idle: bool,
@@ -102,6 +133,8 @@ pub(crate) struct Question {
     /// Whether a header that was read a moment ago will not do.
     pub(crate) fresh: bool,
     pub(crate) asked: Settings,
+    /// What the companions that it names stand for.
+    pub(crate) companions: [Option<Source>; 2],
     pub(crate) remember: bool,
     /// The origin of a model that is to go.
     pub(crate) replace: Option<String>,
@@ -132,8 +165,8 @@ pub(crate) struct Verdict {
     /// The origins of the other models that must go first.
     pub(crate) evicts: Vec<String>,
     pub(crate) origin: String,
-    /// `None` until it is downloaded and converted.
-    pub(crate) file: Option<File>,
+    /// Or else the models that must first be downloaded or converted.
+    pub(crate) files: Result<Located, Vec<Source>>,
     /// What was asked for, by the request and everything weaker.
     pub(crate) settings: Settings,
     /// The same, with the server's budgets less what the models that stay have taken.
@@ -260,6 +293,8 @@ pub(crate) struct Ending {
     pub(crate) tokens: usize,
     /// The prompt's tokens that were in the cache.
     pub(crate) cached: usize,
+    /// The tokens that were proposed, and those of them that were kept.
+    pub(crate) draft: (u64, u64),
     pub(crate) queue_seconds: f64,
     /// From leaving the queue to the first token.
     pub(crate) prompt_seconds: f64,

@@ -53,7 +53,7 @@ pub(crate) fn part(settings: &Settings, mode: MemoryMode) -> Settings {
 impl Remembered {
     /// `None` if there is no home.
     pub(crate) fn at_home() -> Option<Self> {
-        Some(Self { path: Home::from_env()?.holds().with_file_name("settings.json") })
+        Some(Self { path: Home::from_env()?.settings() })
     }
 
     fn read(&self) -> Result<Contents, Fault> {

@@ -119,7 +119,15 @@ fn first_order(source: Source, config: &Config) -> Order {
     let mut settings = config.flags.clone();
     // They stay the server's, for all of its models to share.
     settings.budgets.clear();
-    Order { name: source.name.clone(), source, settings, remember: true, replace: None, is_first: true }
+    Order {
+        name: source.name.clone(),
+        source,
+        settings,
+        companions: [None, None],
+        remember: true,
+        replace: None,
+        is_first: true,
+    }
 }
 
 struct Signals([Signal; 2]);

@@ -16,7 +16,7 @@ use clap::{Parser, Subcommand};
 use plimsoll_engine::{Engine, Error, Gguf, Host, Settings};
 use serde_json::json;
 
-use crate::model::Model;
+use crate::model::{Companions, Model, has_weights};
 use crate::{Result, Status, chart, output};
 
 /// Runs GGUF language models, and knows beforehand whether they fit
@@ -105,12 +105,13 @@ fn make_room(
 
 /// Admits and loads the model whose `header` this is. What cannot fit or run is refused before it is fetched.
 fn load(host: &Host, model: &Model, header: &Gguf, settings: &Settings) -> Result<Engine> {
-    let mut fetched = None;
-    if header.shards()[0].mapping().is_none() {
-        drop(host.admit(header, settings)?);
-        fetched = Some(Gguf::open(model.fetch()?)?);
+    let mut companions = Companions::find(settings)?;
+    if !has_weights(header) || !companions.are_at_hand() {
+        drop(host.admit(companions.beside(header), settings)?);
     }
-    let admission = host.admit(fetched.as_ref().unwrap_or(header), settings)?;
+    let fetched = if has_weights(header) { None } else { Some(Gguf::open(model.fetch()?)?) };
+    companions.fetch()?;
+    let admission = host.admit(companions.beside(fetched.as_ref().unwrap_or(header)), settings)?;
     output::log(chart::summary(admission.plan()));
     admission.plan().notes.iter().for_each(|note| output::log(format_args!("note: {note}")));
     Ok(output::with_progress("loading", false, |progress| admission.load(progress))?)

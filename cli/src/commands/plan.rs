@@ -10,6 +10,7 @@ use serde_json::json;
 
 use super::devices::HARDWARE_VERSION;
 use crate::args::{ModelArg, PlacementArgs};
+use crate::model::Companions;
 use crate::{Result, Status, chart, input, output};
 
 #[derive(Args)]
@@ -45,9 +46,10 @@ impl Plan {
     pub(super) fn run(self, json: bool) -> Result {
         let (host, settings) = (Host::discover(), self.placement.settings()?);
         let machine = self.machine(&host)?;
+        let companions = Companions::find(&settings)?;
         let judge = |file: &Gguf| match &machine {
-            Some(machine) => host.validate_for(file, &settings, machine),
-            None => host.validate(file, &settings),
+            Some(machine) => host.validate_for(companions.beside(file), &settings, machine),
+            None => host.validate(companions.beside(file), &settings),
         };
         let model = self.model.find()?;
         if self.all_quants {

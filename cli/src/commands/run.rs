@@ -182,7 +182,7 @@ impl Run {
         if !json {
             return Ok(());
         }
-        let (last, engine) = (answers.last(), generator.engine());
+        let (last, draft, engine) = (answers.last(), generator.draft_counts(), generator.engine());
         output::json(&json!({
             "text": last.map_or("", |answer| &answer.text),
             "reasoning": last.map_or("", |answer| &answer.reasoning),
@@ -192,7 +192,7 @@ impl Run {
             "answers": answers.iter().map(|answer| &answer.text).collect::<Vec<_>>(),
             "allocated": engine.allocated()?,
             "plan": engine.plan(),
-            "draft": { "proposed": 0, "accepted": 0 },
+            "draft": draft,
         }))
     }
 

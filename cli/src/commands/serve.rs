@@ -10,7 +10,7 @@ use plimsoll_server::{Config, Error, Found, Kind, Library, Notice, Source};
 use serde_json::{Value, json};
 
 use crate::args::PlacementArgs;
-use crate::model::Model;
+use crate::model::{Model, has_weights};
 use crate::output::Bar;
 use crate::{Failure, Result, Status, chart, output};
 
@@ -158,8 +158,7 @@ impl Library for Models {
         let model = find(source)?;
         let origin = model.origin().map_err(error(Kind::NotFound))?;
         let header = model.header().map_err(error(Kind::Unreadable))?;
-        let first = &header.shards()[0];
-        let file = first.mapping().map(|_| first.name().into());
+        let file = has_weights(&header).then(|| header.shards()[0].name().into());
         Ok(Found { origin, file, quants: model.quant_names(), header })
     }
 

@@ -1,6 +1,7 @@
 //! What a user names as a model: its header, which is cheap, and its file, which may take a download and a
 //! conversion.
 
+mod companions;
 mod converted;
 mod repository;
 
@@ -13,6 +14,7 @@ use plimsoll_gguf::{Error, FileError, Gguf};
 use plimsoll_hub::{Hub, RepoName};
 
 use crate::{Failure, Result, Status, output};
+pub(crate) use companions::{Companions, has_weights};
 use converted::Converted;
 use repository::Repository;
 

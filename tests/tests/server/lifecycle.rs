@@ -4,11 +4,10 @@ use std::io::Read;
 use std::thread;
 
 use plimsoll_tests::Spec;
-use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::sandbox::{Sandbox, assert_allocates_its_plan, bytes};
-use crate::server::{Server, assert_agree, endless, is_alive, layout, merged, signal, wait_until, with_gpus};
+use crate::server::{Server, assert_agree, endless, freeze, is_alive, layout, merged, wait_until, with_gpus};
 
 /// A whole model on the first GPU.
 fn whole(model: &str) -> Value {
@@ -201,7 +200,7 @@ fn a_load_that_fails_brings_back_what_it_stopped() {
 fn a_load_shows_its_progress_and_can_be_cancelled() {
     let sandbox = Sandbox::new(&Spec::llama());
     let server = Server::start(&sandbox, "m.gguf -c 128");
-    signal(server.worker(), Signal::STOP);
+    freeze(server.worker());
     thread::scope(|scope| {
         let load = scope.spawn(|| server.post("/api/load", json!({ "model": "m.gguf", "context": 256 })));
         let expected = json!([{ "model": "m.gguf", "stage": "adjusting", "done": 0, "total": 0 }]);

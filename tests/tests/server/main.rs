@@ -2,6 +2,7 @@
 
 mod api;
 mod batching;
+mod companions;
 mod inference;
 mod lifecycle;
 mod remembering;

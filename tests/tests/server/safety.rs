@@ -110,6 +110,10 @@ fn off_loopback_there_is_a_key_and_only_the_servers_folders_are_read() {
         }
     }
     assert!(post("/api/load", "owner/repo").json()["error"]["message"].as_str().unwrap().contains("cache"));
+    for field in ["draft_model", "mmproj"] {
+        let request = json!({ "model": "m.gguf", field: "private.gguf" }).to_string();
+        server.send("POST", "/api/load", &key, &request).fails(403, "is not in --models-dir");
+    }
     post("/api/load", "m.gguf").is("loaded");
     post("/api/load", "shelf/m.gguf").is("unchanged");
     post("/api/load", "owner/m.gguf").is("unchanged");

@@ -59,6 +59,14 @@ pub fn signal(process: u32, signal: Signal) {
     kill_process(Pid::from_raw(process as i32).unwrap(), signal).unwrap();
 }
 
+/// Stops a process, and waits until that has reached all of its threads.
+pub fn freeze(process: u32) {
+    signal(process, Signal::STOP);
+    let stat = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("stat")).unwrap();
+    let threads = || std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
+    wait_until("it has stopped", || threads().all(|thread| stat(thread).contains(") T ")));
+}
+
 /// A zombie is not.
 pub fn is_alive(process: u32) -> bool {
     std::fs::read_to_string(format!("/proc/{process}/stat")).is_ok_and(|stat| !stat.contains(") Z "))

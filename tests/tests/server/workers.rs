@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::sandbox::{Sandbox, bytes};
 use crate::server::{
-    Server, assert_agree, completion, endless, is_alive, merged, signal, wait_until, with_gpus,
+    Server, assert_agree, completion, endless, freeze, is_alive, merged, signal, wait_until, with_gpus,
 };
 
 #[test]
@@ -78,7 +78,7 @@ fn workers_end_with_a_server_that_is_killed() {
         let workers: Vec<u32> =
             children.split_whitespace().map(|pid| pid.parse().unwrap()).chain([server.worker()]).collect();
         if is_stopped {
-            signal(server.worker(), Signal::STOP);
+            freeze(server.worker());
         }
         server.child.kill().unwrap();
         wait_until("they are gone", || !workers.iter().copied().any(is_alive));
@@ -93,7 +93,7 @@ fn sigterm_lets_running_requests_finish_and_a_second_ends_them() {
         let mut server = Server::start(&sandbox, "m.gguf --drain-timeout 1000");
         let request = merged(endless("m.gguf"), json!({ "n": 8, "max_tokens": 100 }));
         let worker = server.worker();
-        signal(worker, Signal::STOP);
+        freeze(worker);
         let mut client = server.open("/v1/completions", request);
         wait_until("it is in", || server.get("/api/status").ok()["models"][0]["requests"] == 1);
 

@@ -86,6 +86,9 @@ pub(super) struct Timings {
     predicted_ms: f64,
     /// Null until there are two tokens.
     predicted_per_second: Option<f64>,
+    /// The tokens that were proposed, and those of them that were kept.
+    draft_n: u64,
+    draft_n_accepted: u64,
 }
 
 /// An answer, or a chunk of one.
@@ -167,6 +170,8 @@ impl<L: Layout> Answers<L> {
         self.timings = Some(Timings {
             prompt_ms: ending.prompt_seconds * 1e3,
             predicted_n: ending.tokens,
+            draft_n: ending.draft.0,
+            draft_n_accepted: ending.draft.1,
             predicted_ms: ending.generate_seconds * 1e3,
             predicted_per_second: (ending.tokens > 1).then(|| steps as f64 / ending.generate_seconds),
         });

@@ -17,11 +17,8 @@ use super::{Service, Shared};
 use crate::error::ErrorBody;
 use crate::lifecycle::{LoadStatus, ModelStatus, Order, Outcome};
 use crate::plan::fields;
-use crate::protocol::Command;
+use crate::protocol::{COMPANIONS, Command, companions};
 use crate::{Kind, Result, Source};
-
-/// Placement fields that name another model.
-const COMPANIONS: [&str; 2] = ["draft_model", "mmproj"];
 
 pub(super) fn routes() -> OpenApiRouter<Arc<Service>> {
     OpenApiRouter::new()
@@ -117,17 +114,19 @@ impl Service {
                 ("gpu_layers", Value::String(word)) if word == "all" => *value = i32::MAX.into(),
                 (_, Value::Null | Value::Bool(false)) => {}
                 _ if !is_own => return Err(SettingsError::UnknownFlag(name.clone()).into()),
-                (field, Value::String(other)) if COMPANIONS.contains(&field) => {
-                    *value = self.shelf.resolve(field, other)?.name.into();
-                }
                 _ => {}
             }
         }
         let (source, settings) = (self.source(&model)?, parse(&json)?);
+        let resolve = |index: usize| {
+            companions(&settings)[index].map(|name| self.shelf.resolve(COMPANIONS[index], name))
+        };
+        let companions = [resolve(0).transpose()?, resolve(1).transpose()?];
         Ok(Order {
             name: model,
             source,
             settings,
+            companions,
             remember: remember.unwrap_or(true),
             replace,
             is_first: false,

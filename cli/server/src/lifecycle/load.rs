@@ -14,7 +14,7 @@ use super::model::{Facts, Model};
 use super::{Load, Models};
 use crate::metrics::Meter;
 use crate::plan::Plan;
-use crate::protocol::{Action, Command, File, Loaded, Progress, Question, Verdict};
+use crate::protocol::{Action, Command, Loaded, Located, Progress, Question, Verdict};
 use crate::remembered::Remembered;
 use crate::{Error, Kind, Result, Source, limits, lock, log};
 
@@ -24,6 +24,7 @@ pub(crate) struct Order {
     pub(crate) name: String,
     pub(crate) source: Source,
     pub(crate) settings: Settings,
+    pub(crate) companions: [Option<Source>; 2],
     pub(crate) remember: bool,
     pub(crate) replace: Option<String>,
     /// Whether this is the model on the server's command line.
@@ -112,6 +113,7 @@ impl Models {
             source: order.source.clone(),
             fresh,
             asked: order.settings.clone(),
+            companions: order.companions.clone(),
             remember: order.remember,
             // A request that is repeated finds the model that it replaced gone.
             replace: replaced.and_then(Result::ok).map(|model| model.origin.clone()),
@@ -136,20 +138,20 @@ impl Models {
             let verdict = load.unless_cancelled(self.judge(order, true)).await;
             self.planner.dismiss().await;
             let verdict = verdict?;
-            match verdict.file.clone() {
+            match verdict.files.clone() {
                 _ if verdict.action == Action::Refused => {
                     return Err(verdict.obstacle.unwrap_or_else(|| Error::refused(verdict.plan)));
                 }
-                Some(file) => return self.apply(order, load, verdict, file).await,
+                Ok(files) => return self.apply(order, load, verdict, files).await,
                 // Other loads need not wait for a download. The verdict is made again after it.
-                None if may_fetch => {
+                Err(missing) if may_fetch => {
                     drop(turn);
                     let link = Link::start(self.offline && !order.is_first, None)?;
-                    let fetched = load.ask::<()>(&link, &Command::Fetch(order.source.clone())).await;
+                    let fetched = load.ask::<()>(&link, &Command::Fetch(missing)).await;
                     link.stop().await;
                     fetched?;
                 }
-                None => {}
+                Err(_) => {}
             }
         }
         Err(Kind::Failed.because("the model changed while it was fetched; try again"))
@@ -160,7 +162,7 @@ impl Models {
         order: &Order,
         load: &Load,
         verdict: Verdict,
-        file: File,
+        files: Located,
     ) -> Result<Outcome> {
         let (own, leaving) = (self.by_origin(&verdict.origin), self.leaving(&verdict));
         let mut stopped = leaving.clone();
@@ -174,11 +176,17 @@ impl Models {
                 let facts = own.facts();
                 Ok((None, Loaded { plan: facts.plan.clone(), allocated: facts.allocated.clone() }))
             }
-            (Action::Adjusted, Some(own)) => {
-                self.adjust(load, own, &verdict.bounded, &mut stopped).await.map(|loaded| (None, loaded))
-            }
+            (Action::Adjusted, Some(own)) => self
+                .adjust(
+                    load,
+                    own,
+                    &Command::Adjust(files.clone(), verdict.bounded.clone().into()),
+                    &mut stopped,
+                )
+                .await
+                .map(|loaded| (None, loaded)),
             _ => {
-                start(load, &file, &verdict.bounded, &meter).await.map(|(link, loaded)| (Some(link), loaded))
+                start(load, &files, &verdict.bounded, &meter).await.map(|(link, loaded)| (Some(link), loaded))
             }
         };
         let (link, Loaded { mut plan, allocated }) = match changed {
@@ -197,7 +205,7 @@ impl Models {
         let bounded = kept.map_or(verdict.bounded, |kept| kept.bounded);
         let (requested, settings) = (order.settings.clone(), verdict.settings);
         let facts =
-            Facts { names, file, requested, settings, bounded, plan: plan.clone(), allocated, restarts };
+            Facts { names, files, requested, settings, bounded, plan: plan.clone(), allocated, restarts };
         let model = own.unwrap_or_else(|| {
             let model = Model::new(verdict.origin.clone(), facts.clone(), meter);
             lock(&self.loaded).push(model.clone());
@@ -226,14 +234,14 @@ impl Models {
         &self,
         load: &Load,
         model: &Arc<Model>,
-        settings: &Settings,
+        command: &Command,
         stopped: &mut Vec<Arc<Model>>,
     ) -> Result<Loaded> {
         load.unless_cancelled(async { Ok(()) }).await?;
         let link =
             model.link().ok_or_else(|| Kind::Unavailable.because("the model's worker has just stopped"))?;
         load.enter("adjusting");
-        let outcome = load.ask(&link, &Command::Adjust(Box::new(settings.clone()))).await;
+        let outcome = load.ask(&link, command).await;
         if outcome.as_ref().is_err_and(|error| error.kind != Kind::Refused) {
             model.stop(Duration::ZERO).await;
             stopped.push(model.clone());
@@ -258,13 +266,13 @@ impl Models {
 
 async fn start(
     load: &Load,
-    file: &File,
+    files: &Located,
     settings: &Settings,
     meter: &Arc<Meter>,
 ) -> Result<(Arc<Link>, Loaded)> {
     load.enter("loading");
     let link = Link::start(true, Some(meter.clone()))?;
-    let command = Command::Load { file: file.path.clone(), choices: vec![settings.clone()], like: None };
+    let command = Command::Load { files: files.clone(), choices: vec![settings.clone()], like: None };
     match load.ask(&link, &command).await {
         Ok(loaded) => Ok((link, loaded)),
         Err(error) => {

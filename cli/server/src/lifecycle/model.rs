@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use super::link::Link;
 use crate::metrics::Meter;
 use crate::plan::{Plan, fields};
-use crate::protocol::{File, Resident};
+use crate::protocol::{Located, Resident};
 use crate::{Error, Result, lock};
 
 pub(crate) struct Model {
@@ -28,7 +28,7 @@ pub(crate) struct Model {
 pub(crate) struct Facts {
     /// Each string by which it was loaded, the first one first.
     pub(crate) names: Vec<String>,
-    pub(crate) file: File,
+    pub(crate) files: Located,
     pub(crate) requested: Settings,
     /// The request over everything weaker.
     pub(crate) settings: Settings,
@@ -142,7 +142,7 @@ impl Model {
         let facts = self.facts();
         Resident {
             origin: self.origin.clone(),
-            file: facts.file.clone(),
+            files: facts.files.clone(),
             process: self.link().filter(|link| link.is_open()).map(|link| link.process),
             idle: self.users.borrow().all == 0,
             settings: facts.settings.clone(),

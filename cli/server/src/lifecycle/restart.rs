@@ -64,8 +64,7 @@ impl Models {
         let (mut same_context, mut same_layers) = (facts.bounded.clone(), effective.clone());
         (same_context.context, same_layers.gpu_memory_mode) = (effective.context, None);
         let choices = vec![same_context, facts.bounded, same_layers];
-        let command =
-            Command::Load { file: facts.file.path.clone(), choices, like: Some(facts.plan.clone()) };
+        let command = Command::Load { files: facts.files, choices, like: Some(facts.plan.clone()) };
         let started = async {
             let link = Link::start(true, Some(model.meter.clone()))?;
             match link.ask::<Loaded>(&command, drop).await {
@@ -83,7 +82,7 @@ impl Models {
                     facts.plan = plan;
                     facts.plan.note(["after a restart, the earlier placement no longer fit".into()]);
                 }
-                (facts.allocated, facts.file) = (allocated, crate::protocol::File::at(&facts.file.path));
+                (facts.allocated, facts.files) = (allocated, facts.files.refreshed());
                 drop(facts);
                 self.attach(model, link, pause);
                 Ok(())

@@ -59,6 +59,11 @@ impl Answer {
         }
     }
 
+    /// The most tokens that it may still get.
+    pub(super) fn left(&self) -> usize {
+        self.rules.max_tokens.map_or(usize::MAX, |most| most - self.tokens.len())
+    }
+
     /// Notes how likely `token` was by `logits`, if the request wants to know.
     pub(super) fn score(&mut self, tokenizer: &Tokenizer, logits: Option<&[f32]>, token: u32) {
         let Some(alternatives) = self.rules.logprobs else { return };

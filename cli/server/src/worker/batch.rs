@@ -5,7 +5,6 @@
 //! that it has written, to be computed again later. The oldest task is never put back, so it always finishes.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use plimsoll_backend_api::PAGE_TOKENS;
@@ -14,86 +13,14 @@ use plimsoll_engine::{Engine, Error as EngineError, Feed, Logits, Tokenizer};
 use super::answer::Answer;
 use super::outbox::Outbox;
 use super::slots::{OPENING, Slots, common};
-use crate::protocol::{Activity, Delta, Ending, Event, FinishReason, Work};
+use super::task::Task;
+use crate::protocol::{Activity, Event, FinishReason, Work};
 use crate::{Error, Result};
 
 const PAGE: usize = PAGE_TOKENS as usize;
 /// The most tokens of prompts in a step for which answers are waiting.
 const CHUNK: usize = 128;
 const REPORT_INTERVAL: Duration = Duration::from_millis(250);
-
-/// One answer to write, or one input to embed.
-pub(super) struct Task {
-    call: u64,
-    index: usize,
-    /// The field that the prompt came from.
-    field: &'static str,
-    prompt: Arc<[u32]>,
-    answer: Option<Answer>,
-    pub(super) stream: bool,
-    /// Whether it may start from cached tokens.
-    pub(super) reuses: bool,
-    /// The prompt's tokens that need no score, or have theirs.
-    pub(super) scored: usize,
-    cached: usize,
-    arrived: Instant,
-    started: Option<Instant>,
-    first_token: Option<Instant>,
-}
-
-impl Task {
-    /// Without an answer, the prompt is embedded.
-    pub(super) fn new(
-        call: u64,
-        index: usize,
-        field: &'static str,
-        prompt: Arc<[u32]>,
-        answer: Option<Answer>,
-    ) -> Self {
-        let (scored, arrived) = (prompt.len(), Instant::now());
-        let (stream, reuses, started, first_token) = (false, false, None, None);
-        Self {
-            call,
-            index,
-            field,
-            prompt,
-            answer,
-            stream,
-            reuses,
-            scored,
-            cached: 0,
-            arrived,
-            started,
-            first_token,
-        }
-    }
-
-    fn written(&self) -> &[u32] {
-        self.answer.as_ref().map_or(&[], |answer| &answer.tokens)
-    }
-
-    fn len(&self) -> usize {
-        self.prompt.len() + self.written().len()
-    }
-
-    /// The tokens from `position` to the end of the prompt, or else to the end of the answer.
-    fn from(&self, position: usize) -> &[u32] {
-        position
-            .checked_sub(self.prompt.len())
-            .map_or_else(|| &self.prompt[position..], |at| &self.written()[at..])
-    }
-
-    /// The start of its tokens that may come from a cache: not the last, nor any whose logits score the next.
-    fn reusable(&self) -> Vec<u32> {
-        let needed = if self.scored < self.prompt.len() { self.scored } else { self.len() };
-        self.prompt
-            .iter()
-            .chain(self.written())
-            .take(if self.reuses { needed - 1 } else { 0 })
-            .copied()
-            .collect()
-    }
-}
 
 struct Running {
     task: Task,
@@ -184,11 +111,12 @@ impl<'a> Batch<'a> {
     pub(super) fn turn(&mut self) -> Result {
         self.admit()?;
         self.report();
-        let shares = self.divide();
-        if !shares.is_empty() {
-            self.step(&shares)?;
-            self.report();
+        if self.may_speculate() {
+            self.speculate()?;
+        } else if let shares @ [_, ..] = &self.divide()[..] {
+            self.step(shares)?;
         }
+        self.report();
         Ok(())
     }
 
@@ -358,8 +286,12 @@ impl<'a> Batch<'a> {
             let rows = [(Logits::Last, 1), (Logits::All, share.tokens)];
             let rows =
                 rows.into_iter().find(|(logits, _)| *logits == share.logits).map_or(0, |(_, rows)| rows);
-            let outcome =
-                (0..rows).try_fold(None, |_, at| self.read(share.running, row + at, held - rows + at + 1));
+            let task = &mut self.running[share.running].task;
+            let before = task.len();
+            let read = |_, at| task.read(&mut self.engine, self.tokenizer, row + at, held - rows + at + 1);
+            let outcome = (0..rows).try_fold(None, read);
+            self.work.generated_tokens += (task.len() - before) as u64;
+            self.urgent |= task.send(self.outbox);
             ended.extend(outcome.transpose().map(|outcome| (share.running, outcome)));
             row += rows;
         }
@@ -373,31 +305,36 @@ impl<'a> Batch<'a> {
         self.retire(ended)
     }
 
-    /// Gives a running task the row of logits that follows its first `position` tokens.
-    fn read(&mut self, running: usize, row: usize, position: usize) -> Result<Option<FinishReason>> {
-        let (context, task) = (self.context(), &mut self.running[running].task);
-        let Some(answer) = &mut task.answer else { return Ok(None) };
-        if let Some(&next) = task.prompt.get(position) {
-            // After a task was put back, it passes tokens that have their scores.
-            if position == task.scored {
-                answer.score(self.tokenizer, Some(self.engine.logits(row)?), next);
-                task.scored += 1;
-            }
-            return Ok(None);
+    /// Whether one answer has the model to itself, and so may have proposed tokens checked in the spare rows.
+    fn may_speculate(&self) -> bool {
+        let is_writing =
+            |own: &Running| !own.task.written().is_empty() && own.task.len() - self.held(own) <= PAGE;
+        self.engine.plan().draft_max > 0 && matches!(&self.running[..], [only] if is_writing(only))
+    }
+
+    fn speculate(&mut self) -> Result {
+        let (started, Running { task, slot, .. }) = (Instant::now(), &mut self.running[0]);
+        let (mut history, mut speculator) =
+            ([&task.prompt, task.written()].concat(), task.speculator.clone());
+        let (before, most) = (history.len(), task.answer.as_ref().map_or(0, Answer::left));
+        let mut ending = None;
+        let mut choose = |engine: &mut Engine, row, tokens: &[u32]| {
+            ending = task.read(engine, self.tokenizer, row, tokens.len()).transpose();
+            Ok(task.written().last().copied().filter(|_| ending.is_none()))
+        };
+        let outcome = speculator.advance(&mut self.engine, *slot as u32, &mut history, most, &mut choose);
+        self.slots.set(*slot, &history[..self.engine.len(*slot as u32)? as usize]);
+        task.speculator = speculator;
+        self.urgent |= task.send(self.outbox);
+        self.work.steps += 1;
+        self.work.generated_tokens += (task.len() - before) as u64;
+        self.work.generate_seconds += started.elapsed().as_secs_f64();
+        match outcome {
+            Ok(()) => self.retire(Vec::from_iter(ending.map(|ending| (0, ending)))),
+            Err(error @ EngineError::ContextFull { .. }) => self.relieve(error),
+            Err(error @ EngineError::Device { .. }) => Err(error.into()),
+            Err(error) => self.retire(vec![(0, Err(error.into()))]),
         }
-        task.first_token.get_or_insert_with(Instant::now);
-        let before = answer.tokens.len();
-        let mut reason = answer.advance(self.tokenizer, &mut self.engine, row)?;
-        self.work.generated_tokens += (answer.tokens.len() - before) as u64;
-        if reason.is_none() && position >= context {
-            reason = Some(answer.end(FinishReason::Length));
-        }
-        // Scores are large, so they do not pile up here even if nobody reads them yet.
-        if (task.stream || !answer.unsent.scores.is_empty()) && answer.unsent != Delta::default() {
-            self.outbox.queue(task.call, &Event::Delta(task.index, std::mem::take(&mut answer.unsent)));
-            self.urgent |= task.stream;
-        }
-        Ok(reason)
     }
 
     fn retire(&mut self, mut ended: Vec<(usize, Result<FinishReason>)>) -> Result {
@@ -439,20 +376,7 @@ impl<'a> Batch<'a> {
     }
 
     fn finish(&mut self, task: Task, reason: FinishReason) {
-        let (now, tokens) = (Instant::now(), task.written().len());
-        let (started, first_token) = (task.started.unwrap_or(now), task.first_token.unwrap_or(now));
-        let ending = Ending {
-            reason,
-            tokens,
-            cached: task.cached,
-            queue_seconds: (started - task.arrived).as_secs_f64(),
-            prompt_seconds: (first_token - started).as_secs_f64(),
-            generate_seconds: (now - first_token).as_secs_f64(),
-        };
-        if let Some(rest) = task.answer.map(|answer| answer.unsent).filter(|rest| *rest != Delta::default()) {
-            self.outbox.queue(task.call, &Event::Delta(task.index, rest));
-        }
-        self.outbox.queue(task.call, &Event::Finished(task.index, ending));
+        task.finish(reason, self.outbox);
         self.urgent = true;
     }
 

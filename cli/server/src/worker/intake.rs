@@ -10,9 +10,9 @@ use plimsoll_text::{Chat, ChatTemplate, Reply};
 use serde_json::Value;
 
 use super::answer::{Answer, Rules};
-use super::batch::Task;
 use super::outbox::Outbox;
 use super::runner::Order;
+use super::task::Task;
 use crate::protocol::{Conversation, Event, Input, Job, Line, Options, Shape};
 use crate::{Error, Kind, Result};
 

@@ -1,31 +1,35 @@
 //! The one verdict on a request, for validating and for loading: its settings, its plan, and what must go first.
 
-use plimsoll_engine::{Error as EngineError, Gguf, Host};
+use std::sync::Arc;
+
+use plimsoll_engine::{Error as EngineError, Files, Host};
 use plimsoll_guard::Basis;
-use plimsoll_placement::{Bytes, Device, GpuId, MemoryMode, Settings};
+use plimsoll_placement::{Bytes, Device, MemoryMode, Settings};
 
-use super::planner::Opened;
-use crate::plan::{Plan, stated as stated_fields};
-use crate::protocol::{Action, Question, Resident, Verdict};
-use crate::remembered::{self, Remembered};
-use crate::{Kind, Result};
+use super::layers::{Layers, RECALLED};
+use super::planner::{Opened, Planner};
+use crate::plan::Plan;
+use crate::protocol::{Action, COMPANIONS, Located, Question, Resident, Verdict, companions};
+use crate::{Error, Kind, Result, Source, remembered};
 
-const RECALLED: &str = "remembered from an earlier load";
-const PARALLEL: u32 = 4;
-/// For each sequence: one where its prompt parts from an earlier one, and one near the prompt's end.
-const CHECKPOINTS: u32 = 2;
-
-pub(super) fn judge(host: &Host, opened: &Opened, question: &Question) -> Result<Verdict> {
+pub(super) fn judge(planner: &Planner<'_>, question: &Question) -> Result<Verdict> {
+    let opened = planner.open(&question.source, question.fresh)?;
     let (header, origin) = (&opened.found.header, &opened.found.origin);
     let key = remembered::key(origin, header);
     let mut notes = Vec::new();
-    let Layers { settings, to_keep } = Layers::merge(host, question, origin, &key, &mut notes)?;
+    let Layers { settings, to_keep } = Layers::merge(&planner.host(), question, origin, &key, &mut notes)?;
+    let companions = open_companions(planner, question, &settings)?;
+    let (mut files, located) = (Files::from(header), locate(&opened, &companions));
+    [files.draft_model, files.projector] =
+        companions.each_ref().map(|own| own.as_ref().map(|own| &own.found.header));
+    let host = planner.host();
 
     let own = question.residents.iter().find(|resident| resident.origin == *origin);
     let is_live = |own: &&Resident| {
-        own.process.is_some() && opened.file.as_ref().is_some_and(|file| file.is_same(&own.file))
+        own.process.is_some() && opened.file.as_ref().is_some_and(|file| file.is_same(&own.files.model))
     };
     let live = own.filter(is_live);
+    let intact = live.filter(|own| located.as_ref().is_ok_and(|located| located.is_same(&own.files)));
     let others = question.residents.iter().filter(|resident| resident.origin != *origin);
     let (replaced, others): (Vec<&Resident>, Vec<&Resident>) =
         others.partition(|resident| question.replace.as_ref() == Some(&resident.origin));
@@ -39,7 +43,7 @@ pub(super) fn judge(host: &Host, opened: &Opened, question: &Question) -> Result
             obstacle,
             evicts: replaced.iter().chain(evicted).map(|resident| resident.origin.clone()).collect(),
             origin: origin.clone(),
-            file: opened.file.clone(),
+            files: located.clone(),
             settings: settings.clone(),
             bounded,
             notes: std::mem::take(&mut notes),
@@ -47,12 +51,12 @@ pub(super) fn judge(host: &Host, opened: &Opened, question: &Question) -> Result
         }
     };
     // Free memory drifts, so the same request could otherwise get another context each time.
-    if let Some(own) = live.filter(|own| mean_the_same(host, &own.settings, &settings)) {
+    if let Some(own) = intact.filter(|own| mean_the_same(&host, &own.settings, &settings)) {
         return Ok(verdict(Action::Unchanged, own.plan.clone(), settings.clone(), &[], None));
     }
 
     let credited: Vec<&Resident> = own.into_iter().chain(replaced.iter().copied()).collect();
-    let trial = Trial { host, header, settings: &settings, asked: &question.asked, credited, others };
+    let trial = Trial { host: &host, files, settings: &settings, asked: &question.asked, credited, others };
     let (evicted, plan) = trial.evictions()?;
     let obstacle = match (plan.fits, plan.basis) {
         (true, Basis::Estimate) => Some(Kind::Unreadable.because(why_an_estimate(&plan))),
@@ -60,105 +64,56 @@ pub(super) fn judge(host: &Host, opened: &Opened, question: &Question) -> Result
         _ => None,
     };
     let (fits, plan) = (plan.fits, Plan::new(&plan));
-    let (action, plan) = match live {
+    let (action, plan) = match intact {
         _ if !fits || obstacle.is_some() => (Action::Refused, plan),
-        Some(own)
-            if own.plan.same_layout(&plan) && own.settings.override_tensor == settings.override_tensor =>
-        {
+        Some(own) if own.plan.same_layout(&plan) && unplanned(&own.settings) == unplanned(&settings) => {
             (Action::Unchanged, own.plan.clone())
         }
-        Some(_) => (Action::Adjusted, plan),
-        None => (Action::Loaded, plan),
+        _ if live.is_some() => (Action::Adjusted, plan),
+        _ => (Action::Loaded, plan),
     };
     Ok(verdict(action, plan, trial.bounded(&evicted), &evicted, obstacle))
+}
+
+fn open_companions(
+    planner: &Planner<'_>,
+    question: &Question,
+    settings: &Settings,
+) -> Result<[Option<Arc<Opened>>; 2]> {
+    let open = |index: usize| {
+        // One that the request does not name is from the server's own flags.
+        let own = companions(settings)[index].map(|name| Source { name: name.into(), on_hub: false });
+        let opened =
+            question.companions[index].clone().or(own).map(|source| planner.open(&source, question.fresh));
+        opened.transpose().map_err(|error| Error::at(COMPANIONS[index], error))
+    };
+    Ok([open(0)?, open(1)?])
+}
+
+/// The files, or else the models that have none yet.
+fn locate(
+    model: &Opened,
+    companions: &[Option<Arc<Opened>>; 2],
+) -> std::result::Result<Located, Vec<Source>> {
+    let all = [model].into_iter().chain(companions.iter().flatten().map(Arc::as_ref));
+    let missing = Vec::from_iter(all.filter(|own| own.file.is_none()).map(|own| own.source.clone()));
+    let companions = companions.each_ref().map(|own| own.as_ref().and_then(|own| own.file.clone()));
+    model
+        .file
+        .clone()
+        .filter(|_| missing.is_empty())
+        .map(|model| Located { model, companions })
+        .ok_or(missing)
+}
+
+/// The settings that can change a load without changing its plan.
+fn unplanned(settings: &Settings) -> (&[String], bool) {
+    (&settings.override_tensor, settings.prompt_lookup == Some(true))
 }
 
 fn why_an_estimate(plan: &plimsoll_engine::Plan) -> String {
     let note = plan.notes.first().map_or("", String::as_str);
     format!("the model cannot be run: {}", note.split_once("because ").map_or(note, |(_, why)| why))
-}
-
-/// A request over all that is weaker than it.
-struct Layers {
-    settings: Settings,
-    /// The request over what was remembered. Flags and the environment are not kept.
-    to_keep: Settings,
-}
-
-impl Layers {
-    fn merge(
-        host: &Host,
-        question: &Question,
-        origin: &str,
-        key: &str,
-        notes: &mut Vec<String>,
-    ) -> Result<Self> {
-        let flags = match &question.flags_for {
-            Some(first) if first != origin => for_any_model(&question.flags),
-            _ => question.flags.clone(),
-        };
-        let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into());
-        let stated = question.asked.clone().or(flags).or_environment(variable)?;
-
-        let store = Remembered::at_home().filter(|_| question.remember);
-        let mut kept = store.as_ref().map_or_else(Settings::default, |store| {
-            store.get(key).unwrap_or_else(|fault| {
-                notes.push(format!("nothing is remembered from {}: {fault}", store.path.display()));
-                Settings::default()
-            })
-        });
-        let mut usable = kept.clone();
-        if stated.gpu_memory_mode == Some(MemoryMode::Auto) {
-            (usable.gpu_layers, usable.n_cpu_moe) = (None, None);
-        }
-        if stated.gpu_ids.is_none() && usable.gpu_ids.is_some() {
-            let is_final = drop_absent_gpus(host, &stated, &mut usable, notes);
-            if is_final {
-                kept.gpu_ids.clone_from(&usable.gpu_ids);
-            }
-        }
-
-        let (own, merged) = (stated_fields(&stated), stated.or(usable));
-        let recalled = stated_fields(&merged).into_iter().filter(|(name, _)| !own.contains_key(name));
-        let recalled = Vec::from_iter(recalled.map(|(name, value)| format!("{name} {value}")));
-        notes.extend((!recalled.is_empty()).then(|| format!("{RECALLED}: {}", recalled.join(", "))));
-
-        let mut defaults = Settings::default();
-        (defaults.parallel, defaults.checkpoints) = (Some(PARALLEL), Some(CHECKPOINTS));
-        let to_keep = if question.remember { question.asked.clone().or(kept) } else { Settings::default() };
-        Ok(Self { settings: merged.or(defaults), to_keep })
-    }
-}
-
-/// The flags that describe the machine and the server, and not the model that they were typed for.
-fn for_any_model(flags: &Settings) -> Settings {
-    let mut general = Settings::default();
-    (general.budgets, general.backend) = (flags.budgets.clone(), flags.backend.clone());
-    (general.threads, general.parallel, general.fit_margin) =
-        (flags.threads, flags.parallel, flags.fit_margin);
-    general
-}
-
-/// Returns whether what was dropped is known to be gone. A driver that failed to answer may yet come back.
-fn drop_absent_gpus(host: &Host, stated: &Settings, kept: &mut Settings, notes: &mut Vec<String>) -> bool {
-    let only = |id: &GpuId| {
-        let mut only = Settings::default();
-        (only.backend, only.gpu_ids) = (stated.backend.clone(), Some(vec![id.clone()]));
-        only
-    };
-    let mut ids = kept.gpu_ids.take().unwrap_or_default();
-    let survey = ids.iter().any(|id| only(id).needs_gpus()).then(|| host.survey()).unwrap_or_default();
-    ids.retain(|id| {
-        let is_here = only(id).named_gpus(&survey.devices).is_ok();
-        let name = match id {
-            GpuId::Name(name) => name.clone(),
-            GpuId::Ordinal(ordinal) => ordinal.to_string(),
-        };
-        notes.extend((!is_here).then(|| format!("the remembered GPU {name} is not here, so it is dropped")));
-        is_here
-    });
-    kept.gpu_ids = Some(ids).filter(|ids| !ids.is_empty());
-    survey.failures.is_empty() && stated.named_backend().is_none()
 }
 
 /// Whether two settings have the same normal form on this machine.
@@ -186,7 +141,7 @@ fn mean_the_same(host: &Host, one: &Settings, other: &Settings) -> bool {
 /// A load beside the models that are there.
 struct Trial<'a> {
     host: &'a Host,
-    header: &'a Gguf,
+    files: Files<'a>,
     settings: &'a Settings,
     asked: &'a Settings,
     /// Those that go in any case.
@@ -222,7 +177,7 @@ impl<'a> Trial<'a> {
 
     fn plan(&self, evicted: &[&Resident]) -> std::result::Result<plimsoll_engine::Plan, EngineError> {
         let gone: Vec<u32> = self.credited.iter().chain(evicted).filter_map(|gone| gone.process).collect();
-        self.host.validate_without(self.header, &self.bounded(evicted), &gone)
+        self.host.validate_without(self.files, &self.bounded(evicted), &gone)
     }
 
     /// The idle models that must go, and the plan once they have. None goes unless that makes the load fit.

@@ -8,11 +8,13 @@ mod batch;
 mod catalog;
 mod intake;
 mod judge;
+mod layers;
 mod outbox;
 mod planner;
 mod runner;
 mod slots;
 mod stops;
+mod task;
 
 use std::io::{self, BufRead};
 use std::sync::{OnceLock, mpsc};
@@ -51,8 +53,8 @@ pub fn work(library: &dyn Library) -> ! {
                 };
                 let order = |order| drop(to_runner.send((call, order)));
                 match command {
-                    Command::Load { file, choices, like } => order(Order::Load { file, choices, like }),
-                    Command::Adjust(settings) => order(Order::Adjust(settings)),
+                    Command::Load { files, choices, like } => order(Order::Load { files, choices, like }),
+                    Command::Adjust(files, settings) => order(Order::Adjust(files, settings)),
                     Command::Infer(job) => drop(to_intake.send((call, Some(job)))),
                     // The job may be running, and then it ends at once. Or it may still be on its way.
                     Command::Cancel => {

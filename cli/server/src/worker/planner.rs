@@ -1,6 +1,6 @@
 //! Answers about models and devices. They come from a worker because a driver or a damaged file may crash it.
 
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use plimsoll_engine::{Host, Text};
@@ -18,12 +18,12 @@ use crate::{Found, Kind, Library, Result, Source, lock};
 
 /// A page asks about the same model each time that a slider moves, and its header may be on the hub.
 const HEADER_LIFE: Duration = Duration::from_secs(60);
-const HEADERS: usize = 4;
+const HEADERS: usize = 6;
 
 pub(super) struct Opened {
     pub(super) found: Found,
     pub(super) file: Option<File>,
-    source: Source,
+    pub(super) source: Source,
     read: Instant,
     vocabulary: OnceLock<Result>,
 }
@@ -58,19 +58,23 @@ impl<'a> Planner<'a> {
             Command::System(residents) => self.system(&residents),
             Command::Catalog(folders) => Ok(json!({ "models": catalog::list(&folders) })),
             Command::Inspect(source) => Ok(inspect(&*self.open(&source, false)?)),
-            Command::Judge(question) => {
-                let opened = self.open(&question.source, question.fresh)?;
-                serde_json::to_value(judge::judge(&lock(&self.host), &opened, &question)?).map_err(failed)
-            }
-            Command::Fetch(source) => {
+            Command::Judge(question) => serde_json::to_value(judge::judge(self, &question)?).map_err(failed),
+            Command::Fetch(sources) => {
                 let progress = |stage: &str, done, total| outbox.progress(call, stage, done, total);
-                self.library.fetch(&source, &progress).map(|()| Value::Null)
+                sources
+                    .iter()
+                    .try_for_each(|source| self.library.fetch(source, &progress))
+                    .map(|()| Value::Null)
             }
             _ => Err(Kind::Failed.because("that command is not a question")),
         }
     }
 
-    fn open(&self, source: &Source, fresh: bool) -> Result<Arc<Opened>> {
+    pub(super) fn host(&self) -> MutexGuard<'_, &'a Host> {
+        lock(&self.host)
+    }
+
+    pub(super) fn open(&self, source: &Source, fresh: bool) -> Result<Arc<Opened>> {
         let mut headers = lock(&self.headers);
         headers.retain(|known| known.is_current() && !(fresh && known.source == *source));
         if let Some(known) = headers.iter().find(|known| known.source == *source) {
@@ -88,7 +92,7 @@ impl<'a> Planner<'a> {
     }
 
     fn system(&self, residents: &[Resident]) -> Result<Value> {
-        let host = lock(&self.host);
+        let host = self.host();
         let leases =
             host.ledger().map(|ledger| ledger.held()).transpose().map_err(|e| Kind::Failed.because(e))?;
         let is_ours = |lease: &Held| {

@@ -1,22 +1,22 @@
 //! The thread that owns the engine: it loads the model, adjusts it, and steps it while there is work.
 
-use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 
-use plimsoll_engine::{Engine, Gguf, Host, Settings};
+use plimsoll_engine::{Engine, Files, Gguf, Host, Settings};
 
-use super::batch::{Batch, Task};
+use super::batch::Batch;
 use super::intake::Vocabulary;
 use super::outbox::Outbox;
+use super::task::Task;
 use crate::plan::Plan;
-use crate::protocol::{Line, Loaded};
+use crate::protocol::{File, Line, Loaded, Located};
 use crate::{Kind, Result, log};
 
 pub(super) enum Order {
-    Load { file: PathBuf, choices: Vec<Settings>, like: Option<Plan> },
-    Adjust(Box<Settings>),
+    Load { files: Located, choices: Vec<Settings>, like: Option<Plan> },
+    Adjust(Located, Box<Settings>),
     Run(Vec<Task>),
     Cancel,
 }
@@ -28,9 +28,9 @@ pub(super) fn run(
     shared: &OnceLock<Vocabulary>,
     outbox: &Outbox,
 ) {
-    let Ok((call, Order::Load { file, choices, like })) = orders.recv() else { return };
+    let Ok((call, Order::Load { files, choices, like })) = orders.recv() else { return };
     let mut progress = |done, total| outbox.progress(call, "loading", done, total);
-    let (file, vocabulary, mut engine) = match load(host, &file, &choices, like.as_ref(), &mut progress) {
+    let (file, vocabulary, mut engine) = match load(host, &files, &choices, like.as_ref(), &mut progress) {
         Ok(loaded) => loaded,
         Err(error) => return outbox.conclude(call, Err::<(), _>(error)),
     };
@@ -49,14 +49,17 @@ pub(super) fn run(
                 batch.cancel(call);
                 Ok(())
             }
-            Order::Adjust(settings) => {
+            Order::Adjust(files, settings) => {
                 let mut progress = |done, total| outbox.progress(call, "adjusting", done, total);
-                let outcome = match host.adjust(batch.engine(), &file, &settings, &mut progress) {
+                let adjust = |companions: [Option<Gguf>; 2]| {
+                    Ok(host.adjust(batch.engine(), beside(&file, &companions), &settings, &mut progress)?)
+                };
+                let outcome = match open_companions(&files).and_then(adjust) {
                     Ok(()) => {
                         batch.restart();
                         publish(batch.engine(), vocabulary)
                     }
-                    Err(error) => Err(error.into()),
+                    Err(error) => Err(error),
                 };
                 let fault = outcome.as_ref().err().filter(|error| error.kind != Kind::Refused).cloned();
                 outbox.conclude(call, outcome);
@@ -74,23 +77,40 @@ pub(super) fn run(
 
 fn load(
     host: &Host,
-    path: &Path,
+    located: &Located,
     choices: &[Settings],
     like: Option<&Plan>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<(Gguf, Vocabulary, Engine)> {
-    let file = Gguf::open(path).map_err(|error| Kind::Unreadable.because(error))?;
+    let (file, companions) = (open(&located.model)?, open_companions(located)?);
+    let files = beside(&file, &companions);
     let is_alike = |settings: &&Settings| {
         let same = |like: &Plan| {
-            host.validate(&file, settings).is_ok_and(|plan| like.same_layout(&Plan::new(&plan)))
+            host.validate(files, settings).is_ok_and(|plan| like.same_layout(&Plan::new(&plan)))
         };
         like.is_some_and(same)
     };
     let settings = choices.iter().find(is_alike).or(choices.first()).cloned().unwrap_or_default();
-    let admission = host.admit(&file, &settings)?;
+    let admission = host.admit(files, &settings)?;
     let vocabulary = Vocabulary::new(&file)?;
     let engine = admission.load(progress)?;
     Ok((file, vocabulary, engine))
+}
+
+fn open(file: &File) -> Result<Gguf> {
+    Gguf::open(&file.path).map_err(|error| Kind::Unreadable.because(error))
+}
+
+fn open_companions(located: &Located) -> Result<[Option<Gguf>; 2]> {
+    let [draft_model, projector] =
+        located.companions.each_ref().map(|file| file.as_ref().map(open).transpose());
+    Ok([draft_model?, projector?])
+}
+
+fn beside<'a>(model: &'a Gguf, companions: &'a [Option<Gguf>; 2]) -> Files<'a> {
+    let mut files = Files::from(model);
+    [files.draft_model, files.projector] = companions.each_ref().map(Option::as_ref);
+    files
 }
 
 /// Tells the intake the engine's limits, and describes the engine for the server.

@@ -52,6 +52,12 @@ impl Slots {
         self.slots[slot].tokens.extend_from_slice(tokens);
     }
 
+    /// Notes that the engine holds these, after it has gone on and perhaps back.
+    pub(super) fn set(&mut self, slot: usize, tokens: &[u32]) {
+        tokens.clone_into(&mut self.slots[slot].tokens);
+        self.slots[slot].marks.retain(|&mark| mark <= tokens.len());
+    }
+
     /// The most of `tokens` that any sequence starts with.
     pub(super) fn longest_match(&self, tokens: &[u32]) -> usize {
         self.slots.iter().map(|slot| common(&slot.tokens, tokens)).max().unwrap_or(0)
