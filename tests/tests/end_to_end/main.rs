@@ -5,6 +5,7 @@ mod bad_input;
 mod borrowing;
 mod cache_sizes;
 mod commands;
+mod drafting;
 mod engine;
 mod holds;
 mod hub;

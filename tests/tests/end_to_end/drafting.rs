@@ -1,0 +1,216 @@
+//! Speculative decoding with a draft model, the MTP block and prompt lookup.
+
+use std::env;
+use std::process::Command;
+
+use plimsoll_engine::{
+    DraftCounts, Engine, Error, Files, Gguf, Host, Plugins, Sampler, Sampling, Speculator,
+};
+use plimsoll_gguf::{Encoding, TensorSpec};
+use plimsoll_tests::{Contents, Spec, floats};
+
+use crate::engine::settings;
+use crate::sandbox::{Sandbox, token_list};
+
+const WITH_MTP: [(&str, u32); 3] = [("qwen35", 0), ("qwen35moe", 6), ("glm4moe", 6)];
+
+/// Three blocks and an MTP block, which has its `own` embedding, norm and output matrix or else the model's.
+pub fn with_mtp((architecture, experts): (&'static str, u32), own: bool) -> Contents {
+    let mut contents = Spec { architecture, experts, extras: true, tied: !own, ..Spec::llama() }.contents();
+    contents.metadata.set(format!("{architecture}.nextn_predict_layers"), 1u32);
+    let shapes: [(&str, &[u64]); 6] = [
+        ("eh_proj", &[256, 128]),
+        ("enorm", &[128]),
+        ("hnorm", &[128]),
+        ("shared_head_norm", &[128]),
+        ("embed_tokens", &[128, 267]),
+        ("shared_head_head", &[128, 267]),
+    ];
+    let tensor = |&(stem, shape): &(&str, &[u64])| {
+        TensorSpec::new(format!("blk.3.nextn.{stem}.weight"), shape, Encoding::F32).unwrap()
+    };
+    contents.tensors.extend(shapes[..if own { 6 } else { 3 }].iter().map(tensor));
+    contents
+}
+
+fn load(model: &Contents, drafter: Option<&Contents>, flags: &[(&str, &str)]) -> Result<Engine, Error> {
+    let sandbox = Sandbox::empty();
+    let open = |contents: &Contents, name: &str| {
+        contents.write(&sandbox.path(name)).unwrap();
+        Gguf::open(sandbox.path(name)).unwrap()
+    };
+    let (model, drafter) = (open(model, "m.gguf"), drafter.map(|contents| open(contents, "d.gguf")));
+    let (mut files, mut settings) = (Files::from(&model), settings(flags));
+    (files.draft_model, settings.draft_model) = (drafter.as_ref(), drafter.as_ref().map(|_| "d.gguf".into()));
+    let host = Host::new(Plugins::search(&[], &Host::built_ins(), &[]), None);
+    let mut engine = host.admit(files, &settings)?.load(&mut |_, _| ())?;
+    assert_eq!(engine.allocated()?[0].total, engine.plan().devices[0].total);
+    Ok(engine)
+}
+
+/// The prompt and `count` more tokens, and the steps that they took.
+fn generate(engine: &mut Engine, temperature: f32, count: usize) -> (Vec<u32>, DraftCounts, usize) {
+    let mut sampling = Sampling::default();
+    (sampling.temperature, sampling.seed) = (temperature, Some(7));
+    let (mut sampler, mut speculator, mut steps) = (Sampler::new(sampling), Speculator::default(), 0);
+    let mut history: Vec<u32> = (0..40).map(|index| index * 37 % 267).collect();
+    engine.truncate(0, 0).unwrap();
+    while let left @ 1.. = 40 + count - history.len() {
+        let mut choose = |engine: &mut Engine, row: usize, history: &[u32]| {
+            Ok(Some(sampler.sample(engine.logits(row)?, history)))
+        };
+        speculator.advance(engine, 0, &mut history, left, &mut choose).unwrap();
+        steps += 1;
+    }
+    (history, speculator.counts(), steps)
+}
+
+#[test]
+fn a_draft_model_changes_neither_greedy_nor_sampled_text() {
+    for architecture in ["llama", "gemma3", "qwen35", "lfm2"] {
+        let spec = Spec { architecture, blocks: 2, extras: true, ..Spec::llama() };
+        let (model, flags) =
+            (spec.contents(), [("-c", "140"), ("-ub", "16"), ("-ctk", "f32"), ("-ctv", "f32")]);
+        let mut alone = load(&model, None, &flags).unwrap();
+        let mut helped =
+            load(&model, Some(&Spec { encoding: Encoding::Q4_0, ..spec.clone() }.contents()), &flags)
+                .unwrap();
+        for temperature in [0.0, 0.05] {
+            let (text, counts, steps) = generate(&mut helped, temperature, 101);
+            assert_eq!(text, generate(&mut alone, temperature, 101).0, "{architecture}");
+            assert!(0 < counts.accepted && counts.accepted < counts.proposed, "{architecture}: {counts:?}");
+            assert_eq!(steps + counts.accepted as usize, 101);
+        }
+    }
+}
+
+#[test]
+fn a_drafter_that_is_never_right_is_soon_left_alone() {
+    let (model, other) = (Spec::llama().contents(), Spec { blocks: 1, seed: 9, ..Spec::llama() }.contents());
+    let (text, counts, _) = generate(&mut load(&model, Some(&other), &[]).unwrap(), 0.8, 300);
+    assert_eq!(text, generate(&mut load(&model, None, &[]).unwrap(), 0.8, 300).0);
+    assert!((1..30).contains(&counts.proposed), "{counts:?}");
+}
+
+/// A seeded model soon goes round in circles, which lookup can follow.
+#[test]
+fn lookup_and_the_mtp_block_change_no_text() {
+    for family in WITH_MTP {
+        let model = with_mtp(family, family.1 > 0);
+        let expected = generate(&mut load(&model, None, &[]).unwrap(), 0.0, 150).0;
+        for flags in [
+            &[("--mtp", "on")][..],
+            &[("--prompt-lookup", "on")],
+            &[("--mtp", "on"), ("--prompt-lookup", "on"), ("-np", "2")],
+        ] {
+            let (text, counts, _) = generate(&mut load(&model, None, flags).unwrap(), 0.0, 150);
+            assert!(
+                text == expected && (counts.proposed > 0 || flags[0].0 != "--mtp"),
+                "{family:?} {flags:?}: {counts:?}"
+            );
+        }
+    }
+    let model = Spec { blocks: 1, ..Spec::llama() }.contents();
+    let (text, counts, steps) =
+        generate(&mut load(&model, None, &[("--prompt-lookup", "on")]).unwrap(), 0.0, 400);
+    assert!(text == generate(&mut load(&model, None, &[]).unwrap(), 0.0, 400).0 && steps < 380, "{counts:?}");
+}
+
+/// The block's first proposal after each of the first `count` tokens, which are fed `each` at a time.
+fn proposals(engine: &mut Engine, count: usize, each: usize) -> Vec<u32> {
+    let tokens: Vec<u32> = token_list(count as u32).split(',').map(|token| token.parse().unwrap()).collect();
+    let propose = |len: usize| {
+        let held = engine.truncate(0, len as u32 - 1).unwrap() as usize;
+        tokens[held..len - 1].chunks(each).for_each(|tokens| engine.advance(0, tokens).unwrap());
+        engine.draft(0, &tokens[..len], 3).unwrap()[0]
+    };
+    (1..=count).map(propose).collect()
+}
+
+#[test]
+fn the_mtp_block_follows_the_model_back_and_forth() {
+    for family in WITH_MTP {
+        let mut engine = load(&with_mtp(family, false), None, &[("--mtp", "on")]).unwrap();
+        let expected = proposals(&mut engine, 30, 1);
+        let tokens: Vec<u32> = token_list(30).split(',').map(|token| token.parse().unwrap()).collect();
+        for len in [29, 17, 5] {
+            // As when proposals are checked, and only some of them are kept.
+            engine.truncate(0, 0).unwrap();
+            engine.advance(0, &[&tokens[..len], &[3, 4]].concat()).unwrap();
+            let held = engine.truncate(0, len as u32).unwrap() as usize;
+            assert_eq!(engine.draft(0, &tokens[..len + 1], 1).unwrap(), [expected[len]], "{family:?}");
+            if len < 29 {
+                engine.advance(0, &tokens[held..29]).unwrap();
+                assert_eq!(engine.draft(0, &tokens, 1).unwrap(), [expected[29]], "{family:?}");
+            }
+        }
+    }
+}
+
+/// `PLIMSOLL_ORACLE_MTP` names `oracle/mtp.c`, built. llama.cpp has no graph for GLM's block.
+#[test]
+fn the_mtp_block_proposes_what_llama_cpps_does() {
+    let Some(oracle) = env::var_os("PLIMSOLL_ORACLE_MTP") else {
+        return eprintln!("skipped: PLIMSOLL_ORACLE_MTP is not set; .ci/oracle builds it");
+    };
+    for (family, own) in WITH_MTP[..2].iter().flat_map(|&family| [(family, false), (family, true)]) {
+        let (sandbox, model) = (Sandbox::empty(), with_mtp(family, own));
+        model.write(&sandbox.path("m.gguf")).unwrap();
+        let output = Command::new(&oracle)
+            .arg(sandbox.path("m.gguf"))
+            .args(token_list(80).split(','))
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{family:?}: {}", String::from_utf8_lossy(&output.stderr));
+        let found = proposals(&mut load(&model, None, &[("--mtp", "on")]).unwrap(), 80, 1);
+        let logits = floats(&output.stdout);
+        assert_eq!(logits.len(), 80 * 267);
+        for (position, (row, token)) in logits.chunks(267).zip(found).enumerate() {
+            let best = row.iter().copied().fold(f32::MIN, f32::max);
+            assert!(best - row[token as usize] < 0.002, "{family:?} {own} at {position}");
+        }
+    }
+}
+
+#[test]
+fn the_mtp_block_is_staged_only_when_it_is_used() {
+    let model = with_mtp(WITH_MTP[1], true);
+    let block: u64 = model
+        .tensors
+        .iter()
+        .filter(|tensor| tensor.name().starts_with("blk.3."))
+        .map(TensorSpec::bytes)
+        .sum();
+    let [off, on] =
+        ["off", "on"].map(|mtp| load(&model, None, &[("--mtp", mtp), ("-c", "64")]).unwrap().plan().clone());
+    assert_eq!((off.unstaged.0, on.unstaged.0, off.companions.len()), (block, 0, 0));
+    // Packed weights start on multiples of 256 bytes.
+    assert!((on.devices[0].weights - off.devices[0].weights).0.abs_diff(block) < 4096);
+    assert!(on.companions[0].total.0 > block && on.devices[0].kv > off.devices[0].kv);
+}
+
+#[test]
+fn a_drafter_that_cannot_serve_is_refused_by_its_cause() {
+    let model = Spec::llama().contents();
+    let message = |drafter: Option<&Contents>, flags: &[(&str, &str)]| {
+        load(&model, drafter, flags).err().unwrap().to_string()
+    };
+    let with_tokens = |tokens: Vec<String>| {
+        let mut contents = Spec::llama().contents();
+        contents.metadata.set("tokenizer.ggml.tokens", tokens);
+        contents
+    };
+    let short = with_tokens(vec!["<unk>".into(); 9]);
+    assert_eq!(
+        message(Some(&short), &[]),
+        "the draft model has another vocabulary: it has 9 tokens, and the model 267"
+    );
+    let renamed = with_tokens(vec!["<unk>".into(); 267]);
+    assert!(message(Some(&renamed), &[]).ends_with("its token 1 is \"<unk>\", and the model's is \"<s>\""));
+    assert!(
+        message(Some(&Spec { architecture: "mamba", ..Spec::llama() }.contents()), &[])
+            .starts_with("the draft model: ")
+    );
+    assert!(message(Some(&model), &[("-devd", "CUDA1")]).contains("no device \"CUDA1\" for the draft model"));
+    assert_eq!(message(None, &[("--mtp", "on")]), "this file has no MTP block");
+}
