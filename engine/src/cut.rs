@@ -12,7 +12,7 @@ use plimsoll_model::Stage;
 use plimsoll_placement::{Bytes, HOST, Request, Streaming};
 
 use crate::handover::{Handed, room};
-use crate::loan::{Loan, errand};
+use crate::loan::{Loan, Terms, errand, only_mixes};
 use crate::member::{Member, transient_pages};
 use crate::{Error, Result};
 
@@ -89,7 +89,7 @@ impl Cutter<'_> {
             scratch: vec![Bytes::ZERO; self.targets.len()],
             cpu_ops: Vec::new(),
         };
-        for (device, members) in overlapped(graph, self.runs(stage, devices, &mut cut.cpu_ops)?) {
+        for (device, members) in overlapped(graph, self.runs(stage, devices, home, &mut cut.cpu_ops)?) {
             let mut piece =
                 Piece::new(graph, &members, (device, &self.targets[device]), &self.member.limits)?;
             for &value in piece.boundary().filter(|&&value| Handed::of(stage, value).is_none()) {
@@ -119,15 +119,22 @@ impl Cutter<'_> {
         Ok(cut)
     }
 
-    fn runs(&self, stage: &Stage, devices: &[usize], cpu_ops: &mut Vec<String>) -> Result<Vec<Run>> {
+    fn runs(&self, stage: &Stage, devices: &[usize], home: usize, cpu_ops: &mut Vec<String>) -> Result<Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
         for (value, op) in stage.graph.nodes().filter(|(_, op)| !op.is_input()) {
             let device = self.able_device(stage, value, devices[value.index()], cpu_ops)?;
-            // Streamed experts are fetched between pieces.
+            // Reads start after the router and are waited for between pieces. So that they overlap with work, what
+            // follows the router is a piece, and so is the last product, unless a GPU may share the network.
             let waits_for = |members: &[ValueId]| {
+                let has = |test: &dyn Fn(&Op) -> bool| members.iter().any(|&member| test(stage.graph.op(member)));
+                let routed = |op: &Op| matches!(op, Op::ExpertMatMul { .. });
                 self.request.streaming == Streaming::On
                     && device == HOST
-                    && matches!(op, Op::ExpertMatMul { choices, .. } if members.contains(choices))
+                    && match *op {
+                        _ if has(&|op| matches!(op, Op::Route { .. })) => true,
+                        Op::ExpertMatMul { x, .. } => !has(&routed) || (members.contains(&x) && !self.request.may_cache(home)),
+                        _ => false,
+                    }
             };
             match runs.last_mut() {
                 Some((last, members)) if *last == device && !waits_for(members) => members.push(value),
@@ -139,13 +146,14 @@ impl Cutter<'_> {
 
     fn loan(&self, piece: &Piece, home: usize) -> Result<Option<Loan>> {
         let graph = &piece.segment.graph;
-        let terms =
-            errand(graph, self.model_bytes).filter(|_| piece.device == HOST).and_then(|(choices, errand)| {
-                let from = self.request.borrows_from(home, errand)?;
-                (from <= self.member.limits.rows(graph[choices].rows)).then_some((choices, from))
-            });
-        let Some((choices, from)) = terms else { return Ok(None) };
-        Loan::new(graph, choices, from, (home, &self.targets[home]), &self.member.limits)
+        let Some((choices, errand)) = errand(graph, self.model_bytes).filter(|_| piece.device == HOST) else { return Ok(None) };
+        let limits = &self.member.limits;
+        let terms = match self.request.borrows_from(home, errand) {
+            Some(from) if from <= limits.rows(graph[choices].rows) => Terms::From(from),
+            _ if self.request.may_cache(home) && only_mixes(graph) => Terms::Slots,
+            _ => return Ok(None),
+        };
+        Loan::new(graph, choices, terms, (home, &self.targets[home]), limits)
     }
 
     /// `wanted`, or the host if only that can run the op.

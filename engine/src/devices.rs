@@ -55,6 +55,20 @@ impl Devices {
         self.all[device].call(|device| device.write(address, bytes))
     }
 
+    /// Adds the floats at `from` to those at `to`, a few at a time.
+    pub(crate) fn add(&mut self, from: Location, to: Location, bytes: u64) -> Result<()> {
+        const CHUNK_BYTES: u64 = 1 << 19;
+        for offset in (0..bytes).step_by(CHUNK_BYTES as usize) {
+            let mut part = vec![0f32; CHUNK_BYTES.min(bytes - offset) as usize / 4];
+            let mut sum = part.clone();
+            self.read(after(from, offset), bytemuck::cast_slice_mut(&mut part))?;
+            self.read(after(to, offset), bytemuck::cast_slice_mut(&mut sum))?;
+            sum.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+            self.write(after(to, offset), bytemuck::cast_slice(&sum))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn copy(
         &mut self,
         (source, from): Location,

@@ -11,7 +11,7 @@ use crate::layout::Layout;
 use crate::program::{Extras, Program};
 use crate::schedule::Runner;
 use crate::stock::Stock;
-use crate::{Error, Result};
+use crate::{Error, Result, StreamCounts};
 
 /// Which of a feed's tokens get a row of logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,6 +145,11 @@ impl Engine {
     pub fn allocated(&mut self) -> Result<Vec<Allocated>> {
         let each = self.loaded.runner.devices.all.iter_mut();
         each.map(|opened| Ok(Allocated { id: opened.id.clone(), total: Bytes(opened.peak()?) })).collect()
+    }
+
+    /// How expert streaming has fared, if the plan has it.
+    pub fn streaming(&self) -> Option<StreamCounts> {
+        self.loaded.runner.streamer.counts()
     }
 
     /// The tokens that the KV pool can still take, in whole pages. A sequence can also fill up its own last page.

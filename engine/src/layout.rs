@@ -16,6 +16,7 @@ use plimsoll_placement::{
 
 use crate::cut::{Cut, Cutter, Target};
 use crate::files::{File, Files};
+use crate::loan::Terms;
 use crate::locate::Locator;
 use crate::member::{Member, Seat, members};
 use crate::price::{Buffers, Pricer};
@@ -62,7 +63,7 @@ impl Layout {
                 .iter()
                 .map(|member| Cutter { request, targets: &targets, member, model_bytes })
                 .collect(),
-            pricer: Pricer { request, shared, classes: Vec::new() },
+            pricer: Pricer { request, shared, classes: Vec::new(), gpu_classes: Vec::new() },
             cuts: Vec::new(),
         };
 
@@ -82,6 +83,7 @@ impl Layout {
         }
         table.exact = true;
         table.slot_classes = placer.pricer.classes.iter().map(|(_, class)| *class).collect();
+        table.gpu_slot_classes = placer.pricer.gpu_classes.iter().map(|(_, class)| *class).collect();
         let unstaged = files.model.tensors().iter().filter(|tensor| !staged.contains(tensor.name()));
         table.unstaged = unstaged.map(size).sum();
         Ok(Self { table, members, targets, placed })
@@ -159,7 +161,7 @@ impl<'a> Placer<'a> {
         let cuts = way.iter().map(|placed| &placed.cut);
         choice.cpu_ops = cuts.clone().flat_map(|cut| cut.cpu_ops.clone()).collect();
         choice.borrows_from =
-            cuts.flat_map(|cut| &cut.pieces).flat_map(|piece| &piece.loan).map(|loan| loan.from).min();
+            cuts.flat_map(|cut| &cut.pieces).flat_map(|piece| &piece.loan).filter_map(|loan| if let Terms::From(from) = loan.terms { Some(from) } else { None }).min();
         Ok(way)
     }
 

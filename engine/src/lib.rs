@@ -10,6 +10,7 @@ mod draft;
 mod engine;
 mod error;
 mod estimate;
+mod extent;
 mod files;
 mod generate;
 mod handover;
@@ -47,6 +48,7 @@ pub use plimsoll_text::{Message, Tokenizer};
 pub use probe::Survey;
 pub use sampling::{Sampler, Sampling, likeliest, log_normalizer};
 pub use speculate::{DraftCounts, Speculator};
+pub use stream::StreamCounts;
 pub use text::Text;
 
 type Result<T> = std::result::Result<T, Error>;

@@ -1,13 +1,16 @@
 //! Allocates an admitted plan, binds it, seals it and fills it. What a loaded model already has is kept.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use plimsoll_backend_api::graph::Weight;
-use plimsoll_backend_api::{BufferId, NO_SLOT};
+use plimsoll_backend_api::BufferId;
 use plimsoll_guard::Admitted;
 use plimsoll_holds::Lease;
 use plimsoll_model::Stage;
 use plimsoll_placement::{Bytes, HOST, HostMemory, Placement, Request};
 
-use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Script, Spot, Task};
+use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Script, Sharing, Spot, Task};
 use crate::cut::Target;
 use crate::devices::{Devices, Location, Opened};
 use crate::engine::Loaded;
@@ -18,9 +21,9 @@ use crate::pages::Pages;
 use crate::program::{Program, Store};
 use crate::schedule::{Action, Runner, push};
 use crate::stock::{Provenance, Stock, obtain};
-use crate::stream::{Streamed, Streamer};
+use crate::stream::{Shard, Streamed, Streamer};
 use crate::upload::Uploader;
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Files, Result};
 
 /// `old` is given up before anything is allocated, so no device ever holds more than the larger of the two plans.
 pub(crate) fn load(
@@ -65,12 +68,12 @@ pub(crate) fn load(
         loader.lock()?;
     }
 
-    let streamer = loader.streamer(&blueprint);
+    let streamer = loader.streamer(&blueprint, files)?;
     let stock = Stock { provenance, buffers: loader.buffers };
     if let Some(lease) = &mut lease {
         release_used(lease, request, placement, stock.unfilled());
     }
-    let runner = Runner { devices: loader.devices, streamer, uploader: Uploader::new(files, false)? };
+    let runner = Runner { devices: loader.devices, streamer, uploader: Uploader::new(files, false)?, paces: request.paces() };
     Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan))
 }
 
@@ -141,6 +144,12 @@ impl Loader {
                     Action::Copy { from: self.locate(from), to: self.locate(to), shape }
                 }
                 Task::Replace { at, shape } => Action::Replace { at: self.locate(at), shape },
+                Task::Prefetch { choices, ref streams } => Action::Prefetch { choices: on_host(choices), streams: streams.clone() },
+                Task::Share { ref places, ref on_gpu, on_host: ref rest } => {
+                    let sums = (places.sums.0.map(|spot| self.locate(spot)), places.sums.1);
+                    let places = Sharing { streams: places.streams.clone(), choices: places.choices.map(on_host), sums };
+                    Action::Share { places, on_gpu: self.bind(on_gpu)?, on_host: self.bind(rest)? }
+                }
                 Task::Fetch { choices, ref streams } => {
                     Action::Fetch { choices: on_host(choices), streams: streams.clone() }
                 }
@@ -251,19 +260,18 @@ impl Loader {
         weights.try_for_each(|&(_, id)| self.devices.all[HOST].call(|host| host.lock(id)))
     }
 
-    fn streamer(&self, blueprint: &Blueprint<'_>) -> Streamer {
-        let classes = blueprint
-            .classes
-            .iter()
-            .map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)).1, count)));
-        let tensors = blueprint.streams.iter().map(|stream| Streamed {
-            weight: stream.weight,
-            file: stream.file,
-            source: stream.source.clone(),
-            class: stream.class,
-            table: self.locate(stream.table).1,
-            slots: vec![NO_SLOT; stream.weight.experts as usize],
-        });
-        Streamer::new(classes, tensors.collect())
+    fn streamer(&self, blueprint: &Blueprint<'_>, files: Files<'_>) -> Result<Streamer> {
+        let classes = blueprint.classes.iter().map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)), count)));
+        let (mut shards, mut tensors) = (HashMap::new(), Vec::new());
+        for stream in &blueprint.streams {
+            let key = (stream.file as usize, stream.source.tensor.shard());
+            let shard = shards.entry(key).or_insert_with(|| {
+                let shard = &files.all()[key.0].expect("it has been loaded from").shards()[key.1];
+                Arc::new(Shard::new(shard.name(), shard.mapping().expect("it has been loaded from")))
+            });
+            let table = self.locate(stream.table);
+            tensors.push(Streamed::new(stream.weight, stream.source.clone(), Arc::clone(shard), stream.class, table));
+        }
+        Streamer::new(classes, tensors)
     }
 }

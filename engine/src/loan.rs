@@ -1,6 +1,7 @@
-//! A piece of the host's experts, lowered once more for the GPU that a long step borrows.
+//! A piece of the host's experts, lowered once more for the GPU that has the rest of its layer.
 //!
-//! The GPU takes one expert tensor at a time, in the part of its scratch that is idle while the host would run.
+//! A long step may borrow that GPU, which then takes one expert tensor at a time, in the part of its scratch that is
+//! idle while the host would run. While experts are streamed, it may instead have slots for some of them.
 
 use std::collections::HashMap;
 
@@ -16,8 +17,7 @@ use crate::{Error, Result};
 #[derive(Debug)]
 pub(crate) struct Loan {
     pub(crate) lender: usize,
-    /// The fewest rows for which it is used.
-    pub(crate) from: u32,
+    pub(crate) terms: Terms,
     /// The input that names the experts.
     pub(crate) choices: ValueId,
     /// Where the piece's inputs and outputs are, and what passes between the parts.
@@ -25,10 +25,19 @@ pub(crate) struct Loan {
     pub(crate) parts: Vec<Part>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Terms {
+    /// The lender runs all the experts of a step that has at least this many rows.
+    From(u32),
+    /// It runs those that are in its slots, and the host runs the others. There is one part.
+    Slots,
+}
+
 /// The ops from one product with experts up to the next.
 #[derive(Debug)]
 pub(crate) struct Part {
     pub(crate) piece: Piece,
+    /// Where its weights are sent for the step; none if it has slots.
     pub(crate) weights: Vec<u64>,
     /// Where its own working memory starts.
     pub(crate) working: u64,
@@ -50,12 +59,18 @@ pub(crate) fn errand(graph: &Graph, model_bytes: Bytes) -> Option<(ValueId, Erra
     routing.filter(|&choices| graph.op(choices).is_input() && graph.caches().is_empty()).zip(Some(errand))
 }
 
+/// Whether all that `graph` gives is its experts' weighted sum, so that two devices' shares can be added.
+pub(crate) fn only_mixes(graph: &Graph) -> bool {
+    let routed = |op: &Op| matches!(op, Op::Input { .. } | Op::ExpertMatMul { .. } | Op::Scale { .. } | Op::Gate { .. } | Op::Mix { .. });
+    matches!(*graph.outputs(), [output] if matches!(graph.op(output), Op::Mix { .. })) && graph.ops().iter().all(routed)
+}
+
 impl Loan {
     /// `None` if the lender cannot run all of `graph`.
     pub(crate) fn new(
         graph: &Graph,
         choices: ValueId,
-        from: u32,
+        terms: Terms,
         (lender, target): (usize, &Target),
         limits: &Limits,
     ) -> Result<Option<Self>> {
@@ -66,7 +81,7 @@ impl Loan {
         let mut runs: Vec<Vec<ValueId>> = Vec::new();
         for (value, op) in graph.nodes().filter(|(_, op)| !op.is_input()) {
             match runs.last_mut() {
-                Some(members) if !matches!(op, Op::ExpertMatMul { .. }) => members.push(value),
+                Some(members) if terms == Terms::Slots || !matches!(op, Op::ExpertMatMul { .. }) => members.push(value),
                 _ => runs.push(vec![value]),
             }
         }
@@ -90,8 +105,9 @@ impl Loan {
                         (layout.matrix_bytes * u64::from(weight.experts.max(1))).next_multiple_of(ALIGNMENT);
                     offset
                 });
-            Part { weights: weights.collect(), working, piece }
+            let weights = if terms == Terms::Slots { Vec::new() } else { weights.collect() };
+            Part { weights, working, piece }
         };
-        Ok(Some(Self { lender, from, choices, values, parts: pieces.into_iter().map(part).collect() }))
+        Ok(Some(Self { lender, terms, choices, values, parts: pieces.into_iter().map(part).collect() }))
     }
 }

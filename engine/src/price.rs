@@ -3,10 +3,11 @@
 use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
-use plimsoll_placement::{Bytes, CacheCost, Charge, HOST, HostMemory, Request, SlotClass, Streaming};
+use plimsoll_placement::{Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Request, SlotClass, Streaming};
 
 use crate::cut::{Cut, Piece};
 use crate::files::File;
+use crate::loan::{Loan, Terms};
 use crate::member::Member;
 
 /// Each member has this many ids for the caches that its stages share.
@@ -19,7 +20,7 @@ pub(crate) enum Residence {
     Packed(u64),
     /// In a buffer of its own: the mapped file, or else a copy. Stages that use one tensor share it by its id.
     Alone { bytes: Bytes, mapped: bool, shared: Option<u8> },
-    /// In the slots of a class, a few experts at a time. Its slot table is packed.
+    /// In the slots of one of its device's classes, a few experts at a time. Its slot table is packed.
     Streamed { class: usize, table: u64 },
 }
 
@@ -30,6 +31,8 @@ pub(crate) struct Buffers {
     pub(crate) packed: Vec<Bytes>,
     /// For each piece, one for each of its weights.
     pub(crate) weights: Vec<Vec<Residence>>,
+    /// For each piece whose loan has slots, one for each of its weights on the lender.
+    pub(crate) lent: Vec<Vec<Residence>>,
     /// For each piece, one for each of its caches.
     pub(crate) caches: Vec<Vec<CacheCost>>,
     /// For each device, the bytes of weights that one token reads.
@@ -41,6 +44,7 @@ pub(crate) struct Pricer<'a> {
     /// The parts of tensors that are used more than once.
     pub(crate) shared: Vec<(File, &'a Source)>,
     pub(crate) classes: Vec<(Weight, SlotClass)>,
+    pub(crate) gpu_classes: Vec<(Weight, GpuSlotClass)>,
 }
 
 impl Pricer<'_> {
@@ -63,6 +67,11 @@ impl Pricer<'_> {
             );
             caches.push(self.caches((number, member), stage, cut, piece, charge));
         }
+        let mut lend = |piece: &Piece| match &piece.loan {
+            Some(loan) if loan.terms == Terms::Slots => self.cached(loan, &mut packed[loan.lender], &mut own[loan.lender]),
+            _ => Vec::new(),
+        };
+        let lent = cut.pieces.iter().map(&mut lend).collect();
         for Piece { device, lowered, .. } in &cut.pieces {
             packed[*device] = packed[*device].round_up(lowered.granule());
         }
@@ -70,7 +79,7 @@ impl Pricer<'_> {
             (own.weights, own.scratch) = (own.weights + packed[device], cut.scratch[device]);
             charges[device].add(own);
         }
-        Buffers { packed, weights, caches, touched: own.iter().map(|charge| charge.touched).collect() }
+        Buffers { packed, weights, lent, caches, touched: own.iter().map(|charge| charge.touched).collect() }
     }
 
     /// Each tensor of experts has its own buffer, so that it can move while the rest of its layer stays.
@@ -87,15 +96,10 @@ impl Pricer<'_> {
         let source = &stage.sources[segment.weights[index].index()];
         let (matrix, read) = (Bytes(layout.matrix_bytes), matrices_read(piece, index));
         charge.touched += matrix * read.into();
-        let mut pack = |bytes: Bytes| {
-            let offset = packed.round_up(ALIGNMENT);
-            *packed = offset + bytes;
-            offset.0
-        };
         if source.routed && *device == HOST && self.request.streaming == Streaming::On {
             let class = self.slot_class(piece, weight, matrix, read);
             charge.streamed.push(class);
-            return Residence::Streamed { class, table: pack(Bytes(4) * weight.experts.into()) };
+            return Residence::Streamed { class, table: pack(packed, Bytes(4) * weight.experts.into()) };
         }
         let bytes = matrix * weight.experts.max(1).into();
         let mapped = *device == HOST
@@ -105,7 +109,7 @@ impl Pricer<'_> {
         let shared =
             self.shared.iter().take(64).position(|other| *other == (file, source)).map(|id| id as u8);
         if !mapped && !source.routed && shared.is_none() {
-            return Residence::Packed(pack(bytes));
+            return Residence::Packed(pack(packed, bytes));
         }
         let bytes = bytes.round_up(if mapped { 1 } else { lowered.granule() });
         match shared {
@@ -138,6 +142,27 @@ impl Pricer<'_> {
         each.collect()
     }
 
+    /// What a GPU needs to have slots for a piece's experts, apart from the slots.
+    fn cached(&mut self, loan: &Loan, packed: &mut Bytes, charge: &mut Charge) -> Vec<Residence> {
+        let piece @ Piece { device, segment, lowered, .. } = &loan.parts[0].piece;
+        let weights = segment.graph.weights();
+        let each = weights.iter().zip(lowered.weights()).enumerate().map(|(index, (weight, layout))| {
+            if weight.experts == 0 {
+                return Residence::Packed(pack(packed, Bytes(layout.matrix_bytes)));
+            }
+            let known = self.gpu_classes.iter().position(|(other, class)| (other, class.device) == (weight, *device));
+            let class = known.unwrap_or_else(|| {
+                let (slot, used) = (Bytes(layout.matrix_bytes), matrices_read(piece, index));
+                let slots = SlotClass { slot, experts: weight.experts, used, least: used * weights.len() as u32 };
+                self.gpu_classes.push((*weight, GpuSlotClass { device: *device, slots, granule: lowered.granule() }));
+                self.gpu_classes.len() - 1
+            });
+            charge.cached.push(class);
+            Residence::Streamed { class, table: pack(packed, Bytes(4) * weight.experts.into()) }
+        });
+        each.collect()
+    }
+
     /// The class for a streamed weight, with room for all that its piece can need at once.
     fn slot_class(&mut self, piece: &Piece, weight: &Weight, slot: Bytes, used: u32) -> usize {
         let alike = piece.segment.graph.weights().iter().filter(|other| *other == weight).count() as u32;
@@ -149,6 +174,13 @@ impl Pricer<'_> {
         }
         index
     }
+}
+
+/// Makes room for `bytes` at the end of a buffer, and returns where.
+fn pack(packed: &mut Bytes, bytes: Bytes) -> u64 {
+    let offset = packed.round_up(ALIGNMENT);
+    *packed = offset + bytes;
+    offset.0
 }
 
 /// How many of a weight's matrices one token reads in full.

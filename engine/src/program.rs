@@ -91,7 +91,7 @@ impl Program {
         }
         let pages = self.pages.extend(&spans)?;
         let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
-        if let Err(error) = runner.run(&self.actions, &step, extras.embeddings) {
+        if let Err(error) = runner.step(&self.actions, &step, extras.embeddings) {
             // A sequence that cannot even go back is emptied.
             let back = |span: &Span| {
                 drop(self.fork(&mut runner.devices, span.sequence, span.sequence, span.position))

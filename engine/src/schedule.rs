@@ -2,16 +2,16 @@
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::{Shape, Weight};
+use plimsoll_backend_api::graph::{MAX_EXPERTS, Shape, Weight};
 use plimsoll_backend_api::{ProgramId, Step};
 use plimsoll_model::Source;
-use plimsoll_placement::HOST;
+use plimsoll_placement::Paces;
 
 use crate::Result;
-use crate::blueprint::Choices;
+use crate::blueprint::{Choices, Sharing};
 use crate::devices::{Devices, Location, after};
 use crate::files::File;
-use crate::stream::Streamer;
+use crate::stream::{Chosen, Streamer};
 use crate::upload::Uploader;
 
 pub(crate) enum Action {
@@ -29,6 +29,10 @@ pub(crate) enum Action {
         at: Location,
         shape: Shape,
     },
+    /// Starts to read the chosen experts of these streamed tensors.
+    Prefetch { choices: Choices<Location>, streams: Range<usize> },
+    /// Runs the experts that are best run on a GPU there, and the others on the host, and adds up the results.
+    Share { places: Sharing<Location>, on_gpu: Vec<Action>, on_host: Vec<Action> },
     /// Brings the chosen experts of these streamed tensors into slots.
     Fetch {
         choices: Choices<Location>,
@@ -69,10 +73,16 @@ pub(crate) struct Runner {
     pub(crate) devices: Devices,
     pub(crate) streamer: Streamer,
     pub(crate) uploader: Uploader,
+    pub(crate) paces: Paces,
 }
 
 impl Runner {
-    pub(crate) fn run(
+    pub(crate) fn step(&mut self, actions: &[Action], step: &Step<'_>, embeddings: &[(usize, &[f32])]) -> Result<()> {
+        self.streamer.begin_step();
+        self.run(actions, step, embeddings).inspect_err(|_| self.streamer.recover())
+    }
+
+    fn run(
         &mut self,
         actions: &[Action],
         step: &Step<'_>,
@@ -94,17 +104,17 @@ impl Runner {
                         )?;
                     }
                 }
-                Action::Fetch { choices, streams } => {
-                    let experts = self.chosen(choices, step)?;
-                    self.streamer.fetch(
-                        &mut self.devices.all[HOST],
-                        &mut self.uploader,
-                        streams.clone(),
-                        &experts,
-                    )?;
+                Action::Prefetch { choices, streams } => {
+                    let chosen = tally(&self.choices(choices, step)?);
+                    self.streamer.request(streams.clone(), &chosen)?;
                 }
+                Action::Fetch { choices, streams } => {
+                    let chosen = tally(&self.choices(choices, step)?);
+                    self.streamer.fetch(&mut self.devices, streams.clone(), &chosen)?;
+                }
+                Action::Share { places, on_gpu, on_host } => self.share(places, [on_gpu, on_host], step)?,
                 Action::Upload { choices, weight, file, source, to: (device, address) } => {
-                    for expert in if weight.experts > 0 { self.chosen(choices, step)? } else { vec![0] } {
+                    for (expert, _) in if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] } {
                         let device = &mut self.devices.all[*device];
                         self.uploader.upload(device, (weight, *file, source), expert, (*address, expert))?;
                     }
@@ -121,13 +131,39 @@ impl Runner {
         Ok(())
     }
 
-    /// The experts that any token of the step has chosen, in order.
-    fn chosen(&mut self, choices: &Choices<Location>, step: &Step<'_>) -> Result<Vec<u32>> {
-        let mut pairs = vec![[0u32; 2]; step.rows(choices.shape.rows) * choices.shape.width as usize];
-        self.devices.read(choices.at, bytemuck::cast_slice_mut(&mut pairs))?;
-        let mut experts: Vec<u32> = pairs.into_iter().map(|[expert, _]| expert).collect();
-        experts.sort_unstable();
-        experts.dedup();
-        Ok(experts)
+    fn choices(&mut self, choices: &Choices<Location>, step: &Step<'_>) -> Result<Vec<Choice>> {
+        let mut all = vec![[0; 2]; step.rows(choices.shape.rows) * choices.shape.width as usize];
+        self.devices.read(choices.at, bytemuck::cast_slice_mut(&mut all)).map(|()| all)
     }
+
+    /// Each side is given all the choices, with one of its own experts at no weight in place of the other side's.
+    fn share(&mut self, places: &Sharing<Location>, actions: [&[Action]; 2], step: &Step<'_>) -> Result<()> {
+        let all = self.choices(&places.choices[1], step)?;
+        let shares = self.streamer.share(places.streams.clone(), &tally(&all), &self.paces)?;
+        for (side, share) in shares.iter().enumerate().filter(|(_, share)| !share.is_empty()) {
+            let mut own = vec![false; MAX_EXPERTS as usize];
+            share.iter().for_each(|&(expert, _)| own[expert as usize] = true);
+            let kept: Vec<Choice> = all.iter().map(|&choice| if own[choice[0] as usize] { choice } else { [share[0].0, 0] }).collect();
+            self.devices.write(places.choices[side].at, bytemuck::cast_slice(&kept))?;
+            self.streamer.settle(&mut self.devices, places.streams[side].clone())?;
+            self.run(actions[side], step, &[])?;
+        }
+        let ([on_gpu, on_host], shape) = places.sums;
+        let bytes = step.rows(shape.rows) as u64 * shape.row_bytes();
+        match shares.map(|share| share.is_empty()) {
+            [true, _] => Ok(()),
+            [false, true] => self.devices.copy(on_gpu, on_host, bytes),
+            [false, false] => self.devices.add(on_gpu, on_host, bytes),
+        }
+    }
+}
+
+/// An expert, and the bits of its weight.
+type Choice = [u32; 2];
+
+/// The experts that are chosen, in order.
+fn tally(choices: &[Choice]) -> Vec<Chosen> {
+    let mut experts: Vec<u32> = choices.iter().map(|&[expert, _]| expert).collect();
+    experts.sort_unstable();
+    experts.chunk_by(|a, b| a == b).map(|same| (same[0], same.len() as u32)).collect()
 }

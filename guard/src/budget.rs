@@ -1,6 +1,6 @@
 //! What each device can give: its free memory, less what is set aside and what others hold.
 
-use plimsoll_placement::{Budget, Bytes, Device, HOST, HOST_HEADROOM, Request};
+use plimsoll_placement::{Budget, Bytes, Device, HOST, HOST_HEADROOM, Request, Streaming};
 use serde::{Deserialize, Serialize};
 
 /// Memory that is protected for another process, or for a model that is already admitted.
@@ -67,6 +67,8 @@ pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) ->
         let (margin, headroom) =
             if index == HOST { (Bytes::ZERO, HOST_HEADROOM) } else { (request.margin, Bytes::ZERO) };
         let room = device.available() - reserve - margin - held;
+        // On a small machine, the whole headroom would leave streamed experts only their fewest slots.
+        let headroom = if request.streaming == Streaming::On { headroom.min(room.share(1, 8)) } else { headroom };
         let found = Budget { limit: Some(room), ease: room - headroom };
         // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
         let unheld = (!holds.is_empty()).then(|| device.available() - reserve - held);

@@ -64,10 +64,12 @@ pub struct Layers {
     pub spilled: u32,
 }
 
-/// Slots on the host for streamed experts of one size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+/// Slots for streamed experts of one size.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Slots {
+    /// The id of the device that has them.
+    pub device: String,
     /// The size of one expert of one tensor.
     pub slot_bytes: Bytes,
     /// How many there are.
@@ -191,7 +193,13 @@ impl Plan {
         let mut cpu_ops: Vec<String> = choices.iter().flat_map(|choice| choice.cpu_ops.clone()).collect();
         cpu_ops.sort();
         cpu_ops.dedup();
-        let slots = table.slot_classes.iter().zip(&placement.slots).filter(|(_, count)| **count > 0);
+        let on_host = table.slot_classes.iter().map(|class| (HOST, class)).zip(&placement.slots);
+        let on_gpus = table.gpu_slot_classes.iter().map(|class| (class.device, &class.slots)).zip(&placement.gpu_slots);
+        let slots = on_host.chain(on_gpus).filter(|(_, count)| **count > 0).map(|((device, class), &count)| Slots {
+            device: request.devices[device].id.clone(),
+            slot_bytes: class.slot,
+            count,
+        });
         let refusal = trial.refusal();
         let mut plan = Self {
             fits: refusal.is_none(),
@@ -219,7 +227,7 @@ impl Plan {
             threads: request.threads,
             host_memory: request.host_memory,
             layers: layers(trial),
-            expert_slots: slots.map(|(class, &count)| Slots { slot_bytes: class.slot, count }).collect(),
+            expert_slots: slots.collect(),
             companions: companions(trial),
             draft_max: request.companions.draft_tokens,
             notes: request.notes.clone(),

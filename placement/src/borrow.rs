@@ -21,7 +21,36 @@ pub struct Errand {
     pub model_bytes: Bytes,
 }
 
+/// What the cost model takes a machine to do in a second.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Paces {
+    /// The bytes that the host reads from its memory.
+    pub host_bandwidth: f64,
+    /// The multiply-adds that its threads do together.
+    pub host_work: f64,
+    /// The bytes that are read from the file.
+    pub file_bandwidth: f64,
+    /// The bytes of weights that reach a GPU from the host's memory.
+    pub upload_bandwidth: f64,
+}
+
 impl Request {
+    /// The paces of its machine.
+    pub fn paces(&self) -> Paces {
+        Paces {
+            host_bandwidth: self.devices[HOST].bandwidth().0 as f64,
+            host_work: THREAD_PACE * f64::from(self.threads),
+            file_bandwidth: FILE_BANDWIDTH as f64,
+            upload_bandwidth: UPLOAD_BANDWIDTH,
+        }
+    }
+
+    /// Whether the device `gpu` may have slots for the experts that the host streams for its layers.
+    pub fn may_cache(&self, gpu: usize) -> bool {
+        gpu != HOST && self.streaming == Streaming::On && !self.tensor_parallel && !self.devices[gpu].is_unified()
+    }
+
     /// The fewest tokens for which a step sends `errand` to the device `gpu`; `None` if no step is that long.
     ///
     /// It does not depend on free memory, so more memory never takes room from a plan.
@@ -36,7 +65,7 @@ impl Request {
                 let cached = errand.model_bytes * 2 <= self.devices[HOST].total;
                 let upload =
                     errand.bytes.0 as f64 / if cached { UPLOAD_BANDWIDTH } else { FILE_BANDWIDTH as f64 };
-                let saved = SAVING * errand.work as f64 / (THREAD_PACE * f64::from(self.threads));
+                let saved = SAVING * errand.work as f64 / self.paces().host_work;
                 ((upload / saved).ceil() as u32).max(2)
             }
         };

@@ -96,7 +96,7 @@ pub(crate) struct Ledger<'a> {
     pub(crate) request: &'a Request,
     pub(crate) budgets: &'a [Budget],
     /// For each device, the ticks that reading a byte takes.
-    paces: Vec<u64>,
+    pub(crate) paces: Vec<u64>,
     /// For each stage, the expert tensors that the request sends to the host.
     pub(crate) least_spilled: Vec<usize>,
 }

@@ -1,5 +1,6 @@
 //! The planner's entry point, and its answer.
 
+use crate::gpu_slots::Cached;
 use crate::ledger::{Ledger, TICKS};
 use crate::{Bytes, Request, Table, Usage};
 
@@ -40,6 +41,8 @@ pub struct Placement {
     pub need: Vec<Bytes>,
     /// The slots of each class of streamed experts.
     pub slots: Vec<u32>,
+    /// The slots of each class on GPUs.
+    pub gpu_slots: Vec<u32>,
     /// The predicted tokens per second, for one sequence and an empty context.
     pub generate_tps: f64,
     /// A device whose budget is exceeded. Then no placement fits, and this one shows by how much.
@@ -53,7 +56,8 @@ pub struct Placement {
 ///   under tensor parallelism all GPUs share one.
 /// - Dense tensors have first claim on the GPUs: while any layer is on the host, all experts are too.
 /// - With no layer on the host, each run sends any number of its first expert tensors there.
-/// - While experts are streamed, a GPU that shares the host's memory keeps none.
+/// - While experts are streamed, a GPU that shares the host's memory keeps none. Another GPU may have slots
+///   for them in place of whole tensors.
 ///
 /// They do not depend on the budgets, so more memory never gives a slower plan. The search takes it that spilling
 /// a tensor never saves time or host memory.
@@ -66,15 +70,19 @@ pub fn place(table: &Table, request: &Request, budgets: &[Budget]) -> Placement 
     let choices = ledger.best(context);
     let mut usage = ledger.usages(&choices, context);
     let (slots, misses) = ledger.fill_slots(&choices, &mut usage);
+    let (gpu_slots, time) = (vec![0; table.gpu_slot_classes.len()], ledger.time(&choices).saturating_add(misses));
+    let quicker = ledger.with_gpu_slots(choices.clone(), context).filter(|cached| cached.time < time);
+    let Cached { choices, usage, slots, gpu_slots, time } = quicker.unwrap_or(Cached { choices, usage, slots, gpu_slots, time });
     Placement {
         context,
         floor: ledger.floor(),
         need: (0..usage.len()).map(|device| ledger.need(&usage, device)).collect(),
-        generate_tps: TICKS as f64 / ledger.time(&choices).saturating_add(misses).max(1) as f64,
+        generate_tps: TICKS as f64 / time.max(1) as f64,
         over: ledger.over(&usage),
         choices,
         usage,
         slots,
+        gpu_slots,
     }
 }
 

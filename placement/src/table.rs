@@ -105,6 +105,8 @@ pub struct Charge {
     pub touched: Bytes,
     /// On the host, each streamed tensor's class in [`Table::slot_classes`]. They are not in `weights`.
     pub streamed: Vec<usize>,
+    /// On a GPU, the class in [`Table::gpu_slot_classes`] of each streamed tensor that it can hold experts of.
+    pub cached: Vec<usize>,
 }
 
 impl Charge {
@@ -118,6 +120,7 @@ impl Charge {
         self.own_scratch += other.own_scratch;
         self.touched += other.touched;
         self.streamed.extend(&other.streamed);
+        self.cached.extend(&other.cached);
     }
 
     /// All of it at `context`, with what it shares, but not what it streams.
@@ -211,6 +214,24 @@ pub struct SlotClass {
     pub least: u32,
 }
 
+/// Slots on one GPU that streamed tensors of one shape share, if the plan has room for them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuSlotClass {
+    /// The GPU's index.
+    pub device: usize,
+    /// The slots. Fewer than their `least` are of no use.
+    pub slots: SlotClass,
+    /// The multiple to which their buffer is rounded.
+    pub granule: u64,
+}
+
+impl GpuSlotClass {
+    /// The size of the buffer for `count` slots.
+    pub fn bytes(&self, count: u32) -> Bytes {
+        (self.slots.slot * count.into()).round_up(self.granule)
+    }
+}
+
 /// A model priced for one request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -225,6 +246,8 @@ pub struct Table {
     pub unstaged: Bytes,
     /// The classes of streamed experts.
     pub slot_classes: Vec<SlotClass>,
+    /// The classes of streamed experts on GPUs.
+    pub gpu_slot_classes: Vec<GpuSlotClass>,
     stages: Vec<Stage>,
     /// For each device, the size of each shared tensor.
     shared: Vec<[Bytes; SHARED_IDS]>,
@@ -244,6 +267,7 @@ impl Table {
             trained_context,
             unstaged: Bytes::ZERO,
             slot_classes: Vec::new(),
+            gpu_slot_classes: Vec::new(),
             stages: Vec::new(),
             shared: Vec::new(),
             shared_caches: Vec::new(),

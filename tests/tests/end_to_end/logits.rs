@@ -66,20 +66,6 @@ fn shards_and_odd_alignments_give_the_same_model() {
 }
 
 #[test]
-fn streamed_experts_give_the_same_logits_in_less_memory() {
-    for encoding in [Encoding::Q8_0, Encoding::F16] {
-        let sandbox = Sandbox::new(&Spec { encoding, ..Spec::granite() });
-        let (expected, whole) = sandbox.logits(40, "-c 64 -ub 2");
-        let budget = whole["devices"][0]["total"].as_u64().unwrap() * 2 / 3;
-        let (logits, plan) = sandbox.logits(40, &format!("-c 64 -ub 2 --budget CPU={budget}"));
-        assert!(logits == expected && plan["expert_slots"][0]["count"].as_u64().unwrap() < 48, "{plan}");
-        let refused = sandbox
-            .run(&format!("score m.gguf --tokens 1 -c 64 -ub 2 --budget CPU={budget} --stream-experts off"));
-        assert!(refused.fails(3, "CPU needs").stderr.contains("--stream-experts on"));
-    }
-}
-
-#[test]
 fn perplexity_is_that_of_the_logits() {
     let sandbox = Sandbox::new(&Spec::llama());
     let logits = sandbox.logits(3, "").0;

@@ -16,3 +16,4 @@ mod planning;
 mod plugins;
 mod sandbox;
 mod sharing;
+mod streaming;

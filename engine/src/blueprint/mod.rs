@@ -1,5 +1,7 @@
 //! One placement as a list of buffers and a list of tasks, before any device is touched.
 
+mod lending;
+
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -14,7 +16,7 @@ use crate::cut::Piece;
 use crate::files::File;
 use crate::handover::Handed;
 use crate::layout::{Layout, Placed};
-use crate::loan::Loan;
+use crate::loan::{Loan, Terms};
 use crate::member::Member;
 use crate::price::Residence;
 
@@ -61,11 +63,22 @@ pub(crate) struct Choices<A> {
     pub(crate) shape: Shape,
 }
 
+/// One layer's experts on a GPU that has slots and on the host, in that order.
+#[derive(Clone)]
+pub(crate) struct Sharing<A> {
+    pub(crate) streams: [Range<usize>; 2],
+    pub(crate) choices: [Choices<A>; 2],
+    /// Where each leaves its share of the weighted sum, and its shape.
+    pub(crate) sums: ([A; 2], Shape),
+}
+
 /// As [`Action`](crate::schedule::Action), with no addresses or programs yet.
 pub(crate) enum Task<'a> {
     Run { lowered: &'a Lowered, bindings: Bindings<Spot> },
     Copy { from: Spot, to: Spot, shape: Shape },
     Replace { at: Spot, shape: Shape },
+    Prefetch { choices: Choices<Spot>, streams: Range<usize> },
+    Share { places: Sharing<Spot>, on_gpu: Vec<Task<'a>>, on_host: Vec<Task<'a>> },
     Fetch { choices: Choices<Spot>, streams: Range<usize> },
     Upload { choices: Choices<Spot>, weight: Weight, file: File, source: &'a Source, to: Spot },
     Either { from: u32, shape: Shape, long: Vec<Task<'a>>, short: Vec<Task<'a>> },
@@ -91,8 +104,9 @@ pub(crate) struct Blueprint<'a> {
     /// One for each member.
     pub(crate) scripts: Vec<Script<'a>>,
     pub(crate) streams: Vec<Stream<'a>>,
-    /// For each class of streamed experts that has slots, their buffer and their number.
+    /// For each class of streamed experts that has slots, their buffer and their number. The host's come first.
     pub(crate) classes: Vec<Option<(usize, u32)>>,
+    host_classes: usize,
     /// By device and id, the tensors that stages share.
     shared: HashMap<(usize, u8), usize>,
 }
@@ -131,6 +145,11 @@ impl<'a> Blueprint<'a> {
         let mut blueprint = Self::default();
         for (class, &count) in layout.table().slot_classes.iter().zip(&placement.slots) {
             let buffer = blueprint.add_if_any(HOST, class.slot * count.into(), Contents::Slots);
+            blueprint.classes.push(buffer.zip(Some(count)));
+        }
+        blueprint.host_classes = blueprint.classes.len();
+        for (class, &count) in layout.table().gpu_slot_classes.iter().zip(&placement.gpu_slots) {
+            let buffer = blueprint.add_if_any(class.device, class.bytes(count), Contents::Slots);
             blueprint.classes.push(buffer.zip(Some(count)));
         }
         for (number, member) in layout.members.iter().enumerate() {
@@ -190,6 +209,8 @@ impl<'a> Writer<'a, '_> {
             );
         }
 
+        let streamed = |residence: &&Residence| matches!(residence, Residence::Streamed { .. });
+        let last_stream = self.blueprint.streams.len() + placed.buffers.weights.iter().flatten().filter(streamed).count();
         let mut wave = Wave::default();
         for (number, piece) in cut.pieces.iter().enumerate() {
             let Piece { device, segment, .. } = piece;
@@ -216,18 +237,28 @@ impl<'a> Writer<'a, '_> {
             wave.made.extend(&segment.outputs);
 
             let tasks = if *device == HOST { &mut wave.on_host } else { &mut wave.on_gpus };
-            tasks.extend(self.bind_weights(
-                stage,
-                piece,
-                &placed.buffers.weights[number],
-                packed[*device],
-                &mut bindings,
-            ));
+            let sources: Vec<&Source> = segment.weights.iter().map(|id| &stage.sources[id.index()]).collect();
+            let streams = self.bind_weights(piece, &sources, &placed.buffers.weights[number], packed[*device], &mut bindings);
             self.bind_caches(stage, placed, number, &mut bindings);
-            tasks.push(match &piece.loan {
-                Some(loan) => self.lend(stage, piece, loan, cut.working[loan.lender], bindings),
-                None => Task::Run { lowered: &piece.lowered, bindings },
-            });
+            let (lent, start) = (&placed.buffers.lent[number], |loan: &Loan| cut.working[loan.lender]);
+            match &piece.loan {
+                Some(loan @ Loan { terms: Terms::From(from), .. }) => {
+                    tasks.push(self.lend(piece, &sources, (loan, start(loan)), *from, bindings));
+                }
+                Some(loan) if self.has_slots(lent) => {
+                    let weights = (&sources[..], &lent[..], packed[loan.lender]);
+                    tasks.push(self.share(piece, weights, (loan, start(loan)), streams, bindings));
+                }
+                _ => {
+                    let choices = routing(piece, &bindings).filter(|_| !streams.is_empty());
+                    let later = streams.start..last_stream;
+                    tasks.extend(choices.filter(|_| later != streams).map(|choices| Task::Prefetch { choices, streams: later.clone() }));
+                    tasks.extend(choices.map(|choices| Task::Fetch { choices, streams }));
+                    let routed = routed(piece, &bindings).filter(|_| *device == HOST && !later.is_empty());
+                    tasks.push(Task::Run { lowered: &piece.lowered, bindings });
+                    tasks.extend(routed.map(|choices| Task::Prefetch { choices, streams: later }));
+                }
+            }
         }
         self.script.tasks.extend(wave.end());
         self.sides.extend(stage.sides.iter().map(|(value, side)| (*side, places[value].clone())));
@@ -248,21 +279,18 @@ impl<'a> Writer<'a, '_> {
         })
     }
 
-    /// Returns what must be done before the piece runs, if any of its weights are streamed.
+    /// Returns the streams that it adds.
     fn bind_weights(
         &mut self,
-        stage: &'a Stage,
         Piece { device, segment, .. }: &'a Piece,
+        sources: &[&'a Source],
         residences: &[Residence],
         packed: Option<usize>,
         bindings: &mut Bindings<Spot>,
-    ) -> Option<Task<'a>> {
+    ) -> Range<usize> {
         let packed = || packed.expect("what is packed has a size");
         let first_stream = self.blueprint.streams.len();
-        for ((&weight, id), &residence) in
-            segment.graph.weights().iter().zip(&segment.weights).zip(residences)
-        {
-            let source = &stage.sources[id.index()];
+        for ((&weight, &source), &residence) in segment.graph.weights().iter().zip(sources).zip(residences) {
             let mut slots = (self.in_scratch(*device, self.member.handover.identity), weight.experts);
             bindings.weights.push(match residence {
                 Residence::Packed(offset) => {
@@ -282,6 +310,7 @@ impl<'a> Writer<'a, '_> {
                     (buffer, 0)
                 }
                 Residence::Streamed { class, table } => {
+                    let class = class + if *device == HOST { 0 } else { self.blueprint.host_classes };
                     let (buffer, count) =
                         self.blueprint.classes[class].expect("the plan has slots for every streamed tensor");
                     slots = ((packed(), table), count);
@@ -300,14 +329,7 @@ impl<'a> Writer<'a, '_> {
                 bindings.slot_counts.push(slots.1);
             }
         }
-
-        let (graph, streams) = (&segment.graph, first_stream..self.blueprint.streams.len());
-        let routes = |&input: &ValueId| {
-            graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input))
-        };
-        let (input, &at) =
-            graph.inputs().zip(&bindings.inputs).find(|(input, _)| !streams.is_empty() && routes(input))?;
-        Some(Task::Fetch { choices: Choices { at, shape: graph[input] }, streams })
+        first_stream..self.blueprint.streams.len()
     }
 
     fn bind_caches(&mut self, stage: &Stage, placed: &Placed, number: usize, bindings: &mut Bindings<Spot>) {
@@ -327,46 +349,19 @@ impl<'a> Writer<'a, '_> {
             bindings.caches.push((buffer, 0));
         }
     }
+}
 
-    /// The host's `piece`, or for a long step its loan, which lies from `start` on in the lender's scratch.
-    fn lend(
-        &self,
-        stage: &'a Stage,
-        piece: &'a Piece,
-        loan: &'a Loan,
-        start: u64,
-        on_host: Bindings<Spot>,
-    ) -> Task<'a> {
-        let graph = &piece.segment.graph;
-        let at = |offset: u64| self.in_scratch(loan.lender, start + offset);
-        let spot = |value: &ValueId| at(loan.values[value]);
-        let inputs: Vec<(ValueId, Spot)> = graph.inputs().zip(on_host.inputs.iter().copied()).collect();
-        let (_, chosen) = *inputs.iter().find(|(input, _)| *input == loan.choices).expect("it is an input");
-        let choices = Choices { at: chosen, shape: graph[loan.choices] };
+/// The input by which a piece chooses its experts.
+fn routing(piece: &Piece, bindings: &Bindings<Spot>) -> Option<Choices<Spot>> {
+    let graph = &piece.segment.graph;
+    let routes = |input: ValueId| graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input));
+    let (input, &at) = graph.inputs().zip(&bindings.inputs).find(|(input, _)| routes(*input))?;
+    Some(Choices { at, shape: graph[input] })
+}
 
-        let mut long: Vec<Task<'a>> = inputs
-            .iter()
-            .map(|(value, from)| Task::Copy { from: *from, to: spot(value), shape: graph[*value] })
-            .collect();
-        for part in &loan.parts {
-            let segment = &part.piece.segment;
-            let mut bindings = Bindings::new(at(part.working));
-            bindings.inputs = segment.inputs.iter().map(spot).collect();
-            bindings.outputs = segment.outputs.iter().map(spot).collect();
-            for (&id, &offset) in segment.weights.iter().zip(&part.weights) {
-                let (weight, source) = (graph[id], &stage.sources[piece.segment.weights[id.index()].index()]);
-                long.push(Task::Upload { choices, weight, file: self.member.file, source, to: at(offset) });
-                bindings.weights.push(at(offset));
-                if weight.experts > 0 {
-                    bindings.slot_tables.push(self.in_scratch(loan.lender, self.member.handover.identity));
-                    bindings.slot_counts.push(weight.experts);
-                }
-            }
-            long.push(Task::Run { lowered: &part.piece.lowered, bindings });
-        }
-        let outputs = graph.outputs().iter().zip(&on_host.outputs);
-        long.extend(outputs.map(|(value, &to)| Task::Copy { from: spot(value), to, shape: graph[*value] }));
-        let short = vec![Task::Run { lowered: &piece.lowered, bindings: on_host }];
-        Task::Either { from: loan.from, shape: choices.shape, long, short }
-    }
+/// The choices that a piece's router makes.
+fn routed(piece: &Piece, bindings: &Bindings<Spot>) -> Option<Choices<Spot>> {
+    let graph = &piece.segment.graph;
+    let (&output, &at) = graph.outputs().iter().zip(&bindings.outputs).find(|(output, _)| matches!(graph.op(**output), Op::Route { .. }))?;
+    Some(Choices { at, shape: graph[output] })
 }

@@ -1,0 +1,142 @@
+//! Reads ranges of model files on several threads, past the page cache.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use plimsoll_gguf::Mapping;
+
+/// A disk needs about this many requests at once to reach its speed.
+const THREADS: usize = 8;
+/// The reads that may be under way or waiting to be taken. Their buffers are part of the host's reserve.
+const BUFFERS: usize = 16;
+/// The size of a read, unless one group of rows is larger.
+pub(super) const READ_BYTES: usize = 1 << 20;
+/// Direct reads start and end on multiples of this, in the file and in memory.
+const SECTOR: usize = 4096;
+
+/// One shard, opened for streaming.
+pub(crate) struct Shard {
+    pub(super) name: String,
+    mapping: Mapping,
+    /// The same file for direct reads, where the system offers them.
+    direct: Option<File>,
+    stamp: Option<(u64, i64, i64)>,
+}
+
+fn stamp(file: &File) -> Option<(u64, i64, i64)> {
+    file.metadata().ok().map(|found| (found.len(), found.mtime(), found.mtime_nsec()))
+}
+
+impl Shard {
+    pub(crate) fn new(name: &str, mapping: &Mapping) -> Self {
+        Self { name: name.into(), direct: reopen(mapping.file()), stamp: stamp(mapping.file()), mapping: mapping.clone() }
+    }
+
+    /// Returns where in `buffer` the bytes are.
+    fn read(&self, range: &Range<usize>, buffer: &mut Vec<u8>) -> io::Result<Range<usize>> {
+        let (start, end) = (range.start / SECTOR * SECTOR, range.end.next_multiple_of(SECTOR));
+        if buffer.len() < end - start + SECTOR {
+            *buffer = vec![0; end - start + SECTOR];
+        }
+        let aligned = buffer.as_ptr().align_offset(SECTOR);
+        let wanted = aligned + range.start - start..aligned + range.end - start;
+        let direct = self.direct.as_ref().map(|file| file.read_at(&mut buffer[aligned..][..end - start], start as u64));
+        // Some file systems open a file for direct reads and then refuse them.
+        let outcome = match direct {
+            Some(Ok(count)) if start + count >= range.end => Ok(()),
+            _ => self.mapping.file().read_exact_at(&mut buffer[wanted.clone()], range.start as u64).inspect(|()| {
+                forget(self.mapping.file(), start..end);
+            }),
+        };
+        if stamp(self.mapping.file()) != self.stamp {
+            return Err(io::Error::other("the file has changed since it was loaded; load it again"));
+        }
+        outcome.map(|()| wanted)
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn reopen(file: &File) -> Option<File> {
+    use std::os::fd::AsRawFd;
+    use std::os::unix::fs::OpenOptionsExt;
+    // By its descriptor, since its path may name another file by now.
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    File::options().read(true).custom_flags(rustix::fs::OFlags::DIRECT.bits() as i32).open(path).ok()
+}
+
+#[cfg(target_os = "linux")]
+fn forget(file: &File, range: Range<usize>) {
+    let len = std::num::NonZero::new(range.len() as u64);
+    let _ = rustix::fs::fadvise(file, range.start as u64, len, rustix::fs::Advice::DontNeed);
+}
+
+#[cfg(not(target_os = "linux"))]
+fn reopen(_: &File) -> Option<File> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+fn forget(_: &File, _: Range<usize>) {}
+
+/// A read that has ended, and what it was for.
+pub(super) struct Done<T> {
+    pub(super) tag: T,
+    buffer: Vec<u8>,
+    outcome: io::Result<Range<usize>>,
+}
+
+impl<T> Done<T> {
+    pub(super) fn bytes(&mut self) -> io::Result<&[u8]> {
+        std::mem::replace(&mut self.outcome, Ok(0..0)).map(|range| &self.buffer[range])
+    }
+}
+
+type Job<T> = (T, Arc<Shard>, Range<usize>, Vec<u8>);
+
+/// Its threads end when it is dropped.
+pub(super) struct Reader<T> {
+    jobs: Sender<Job<T>>,
+    done: Receiver<Done<T>>,
+    spare: Vec<Vec<u8>>,
+}
+
+impl<T: Send + 'static> Reader<T> {
+    pub(super) fn new() -> io::Result<Self> {
+        let ((jobs, queue), (results, done)) = (channel::<Job<T>>(), channel());
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..THREADS {
+            let (queue, results) = (Arc::clone(&queue), results.clone());
+            let next = move || queue.lock().ok()?.recv().ok();
+            thread::Builder::new().name("plimsoll-read".into()).stack_size(64 << 10).spawn(move || {
+                while let Some((tag, shard, range, mut buffer)) = next() {
+                    let outcome = shard.read(&range, &mut buffer);
+                    let _ = results.send(Done { tag, buffer, outcome });
+                }
+            })?;
+        }
+        Ok(Self { jobs, done, spare: vec![Vec::new(); BUFFERS] })
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.spare.is_empty()
+    }
+
+    /// Starts a read, which it must have room for.
+    pub(super) fn start(&mut self, tag: T, shard: &Arc<Shard>, range: Range<usize>) {
+        let buffer = self.spare.pop().expect("it is not full");
+        let _ = self.jobs.send((tag, Arc::clone(shard), range, buffer));
+    }
+
+    /// Waits for a read to end and shows it to `take`; `None` if none is under way.
+    pub(super) fn finish<R>(&mut self, take: impl FnOnce(&mut Done<T>) -> R) -> Option<R> {
+        let mut done = (self.spare.len() < BUFFERS).then(|| self.done.recv().ok())??;
+        let result = take(&mut done);
+        self.spare.push(done.buffer);
+        Some(result)
+    }
+}
