@@ -119,20 +119,29 @@ impl Cutter<'_> {
         Ok(cut)
     }
 
-    fn runs(&self, stage: &Stage, devices: &[usize], home: usize, cpu_ops: &mut Vec<String>) -> Result<Vec<Run>> {
+    fn runs(
+        &self,
+        stage: &Stage,
+        devices: &[usize],
+        home: usize,
+        cpu_ops: &mut Vec<String>,
+    ) -> Result<Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
         for (value, op) in stage.graph.nodes().filter(|(_, op)| !op.is_input()) {
             let device = self.able_device(stage, value, devices[value.index()], cpu_ops)?;
             // Reads start after the router and are waited for between pieces. So that they overlap with work, what
             // follows the router is a piece, and so is the last product, unless a GPU may share the network.
             let waits_for = |members: &[ValueId]| {
-                let has = |test: &dyn Fn(&Op) -> bool| members.iter().any(|&member| test(stage.graph.op(member)));
+                let has =
+                    |test: &dyn Fn(&Op) -> bool| members.iter().any(|&member| test(stage.graph.op(member)));
                 let routed = |op: &Op| matches!(op, Op::ExpertMatMul { .. });
                 self.request.streaming == Streaming::On
                     && device == HOST
                     && match *op {
                         _ if has(&|op| matches!(op, Op::Route { .. })) => true,
-                        Op::ExpertMatMul { x, .. } => !has(&routed) || (members.contains(&x) && !self.request.may_cache(home)),
+                        Op::ExpertMatMul { x, .. } => {
+                            !has(&routed) || (members.contains(&x) && !self.request.may_cache(home))
+                        }
                         _ => false,
                     }
             };
@@ -146,7 +155,9 @@ impl Cutter<'_> {
 
     fn loan(&self, piece: &Piece, home: usize) -> Result<Option<Loan>> {
         let graph = &piece.segment.graph;
-        let Some((choices, errand)) = errand(graph, self.model_bytes).filter(|_| piece.device == HOST) else { return Ok(None) };
+        let Some((choices, errand)) = errand(graph, self.model_bytes).filter(|_| piece.device == HOST) else {
+            return Ok(None);
+        };
         let limits = &self.member.limits;
         let terms = match self.request.borrows_from(home, errand) {
             Some(from) if from <= limits.rows(graph[choices].rows) => Terms::From(from),

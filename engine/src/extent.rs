@@ -18,10 +18,16 @@ pub(crate) struct Extent {
 
 impl Extent {
     /// The matrix of `expert` in parts of at most `bytes`, unless one group of rows is larger.
-    pub(crate) fn all(weight: &Weight, source: &Source, expert: u32, bytes: usize) -> impl Iterator<Item = Self> + use<> {
+    pub(crate) fn all(
+        weight: &Weight,
+        source: &Source,
+        expert: u32,
+        bytes: usize,
+    ) -> impl Iterator<Item = Self> + use<> {
         let (tensor, rows, row_bytes) = (&source.tensor, weight.rows, weight.row_bytes());
         let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
-        let (stride, height) = (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
+        let (stride, height) =
+            (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
         let first_row = expert as usize * height + source.rows.start as usize;
         let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
         let step = (bytes / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize;

@@ -160,8 +160,11 @@ impl<'a> Placer<'a> {
         }
         let cuts = way.iter().map(|placed| &placed.cut);
         choice.cpu_ops = cuts.clone().flat_map(|cut| cut.cpu_ops.clone()).collect();
-        choice.borrows_from =
-            cuts.flat_map(|cut| &cut.pieces).flat_map(|piece| &piece.loan).filter_map(|loan| if let Terms::From(from) = loan.terms { Some(from) } else { None }).min();
+        choice.borrows_from = cuts
+            .flat_map(|cut| &cut.pieces)
+            .flat_map(|piece| &piece.loan)
+            .filter_map(|loan| if let Terms::From(from) = loan.terms { Some(from) } else { None })
+            .min();
         Ok(way)
     }
 

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::BufferId;
+use plimsoll_backend_api::graph::Weight;
 use plimsoll_guard::Admitted;
 use plimsoll_holds::Lease;
 use plimsoll_model::Stage;
@@ -73,7 +73,12 @@ pub(crate) fn load(
     if let Some(lease) = &mut lease {
         release_used(lease, request, placement, stock.unfilled());
     }
-    let runner = Runner { devices: loader.devices, streamer, uploader: Uploader::new(files, false)?, paces: request.paces() };
+    let runner = Runner {
+        devices: loader.devices,
+        streamer,
+        uploader: Uploader::new(files, false)?,
+        paces: request.paces(),
+    };
     Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan))
 }
 
@@ -144,10 +149,16 @@ impl Loader {
                     Action::Copy { from: self.locate(from), to: self.locate(to), shape }
                 }
                 Task::Replace { at, shape } => Action::Replace { at: self.locate(at), shape },
-                Task::Prefetch { choices, ref streams } => Action::Prefetch { choices: on_host(choices), streams: streams.clone() },
+                Task::Prefetch { choices, ref streams } => {
+                    Action::Prefetch { choices: on_host(choices), streams: streams.clone() }
+                }
                 Task::Share { ref places, ref on_gpu, on_host: ref rest } => {
                     let sums = (places.sums.0.map(|spot| self.locate(spot)), places.sums.1);
-                    let places = Sharing { streams: places.streams.clone(), choices: places.choices.map(on_host), sums };
+                    let places = Sharing {
+                        streams: places.streams.clone(),
+                        choices: places.choices.map(on_host),
+                        sums,
+                    };
                     Action::Share { places, on_gpu: self.bind(on_gpu)?, on_host: self.bind(rest)? }
                 }
                 Task::Fetch { choices, ref streams } => {
@@ -261,7 +272,10 @@ impl Loader {
     }
 
     fn streamer(&self, blueprint: &Blueprint<'_>, files: Files<'_>) -> Result<Streamer> {
-        let classes = blueprint.classes.iter().map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)), count)));
+        let classes = blueprint
+            .classes
+            .iter()
+            .map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)), count)));
         let (mut shards, mut tensors) = (HashMap::new(), Vec::new());
         for stream in &blueprint.streams {
             let key = (stream.file as usize, stream.source.tensor.shard());
@@ -270,7 +284,13 @@ impl Loader {
                 Arc::new(Shard::new(shard.name(), shard.mapping().expect("it has been loaded from")))
             });
             let table = self.locate(stream.table);
-            tensors.push(Streamed::new(stream.weight, stream.source.clone(), Arc::clone(shard), stream.class, table));
+            tensors.push(Streamed::new(
+                stream.weight,
+                stream.source.clone(),
+                Arc::clone(shard),
+                stream.class,
+                table,
+            ));
         }
         Streamer::new(classes, tensors)
     }

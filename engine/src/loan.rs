@@ -61,8 +61,14 @@ pub(crate) fn errand(graph: &Graph, model_bytes: Bytes) -> Option<(ValueId, Erra
 
 /// Whether all that `graph` gives is its experts' weighted sum, so that two devices' shares can be added.
 pub(crate) fn only_mixes(graph: &Graph) -> bool {
-    let routed = |op: &Op| matches!(op, Op::Input { .. } | Op::ExpertMatMul { .. } | Op::Scale { .. } | Op::Gate { .. } | Op::Mix { .. });
-    matches!(*graph.outputs(), [output] if matches!(graph.op(output), Op::Mix { .. })) && graph.ops().iter().all(routed)
+    let routed = |op: &Op| {
+        matches!(
+            op,
+            Op::Input { .. } | Op::ExpertMatMul { .. } | Op::Scale { .. } | Op::Gate { .. } | Op::Mix { .. }
+        )
+    };
+    matches!(*graph.outputs(), [output] if matches!(graph.op(output), Op::Mix { .. }))
+        && graph.ops().iter().all(routed)
 }
 
 impl Loan {
@@ -81,7 +87,9 @@ impl Loan {
         let mut runs: Vec<Vec<ValueId>> = Vec::new();
         for (value, op) in graph.nodes().filter(|(_, op)| !op.is_input()) {
             match runs.last_mut() {
-                Some(members) if terms == Terms::Slots || !matches!(op, Op::ExpertMatMul { .. }) => members.push(value),
+                Some(members) if terms == Terms::Slots || !matches!(op, Op::ExpertMatMul { .. }) => {
+                    members.push(value)
+                }
                 _ => runs.push(vec![value]),
             }
         }

@@ -3,7 +3,9 @@
 use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
-use plimsoll_placement::{Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Request, SlotClass, Streaming};
+use plimsoll_placement::{
+    Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Request, SlotClass, Streaming,
+};
 
 use crate::cut::{Cut, Piece};
 use crate::files::File;
@@ -68,7 +70,9 @@ impl Pricer<'_> {
             caches.push(self.caches((number, member), stage, cut, piece, charge));
         }
         let mut lend = |piece: &Piece| match &piece.loan {
-            Some(loan) if loan.terms == Terms::Slots => self.cached(loan, &mut packed[loan.lender], &mut own[loan.lender]),
+            Some(loan) if loan.terms == Terms::Slots => {
+                self.cached(loan, &mut packed[loan.lender], &mut own[loan.lender])
+            }
             _ => Vec::new(),
         };
         let lent = cut.pieces.iter().map(&mut lend).collect();
@@ -150,11 +154,14 @@ impl Pricer<'_> {
             if weight.experts == 0 {
                 return Residence::Packed(pack(packed, Bytes(layout.matrix_bytes)));
             }
-            let known = self.gpu_classes.iter().position(|(other, class)| (other, class.device) == (weight, *device));
+            let known =
+                self.gpu_classes.iter().position(|(other, class)| (other, class.device) == (weight, *device));
             let class = known.unwrap_or_else(|| {
                 let (slot, used) = (Bytes(layout.matrix_bytes), matrices_read(piece, index));
-                let slots = SlotClass { slot, experts: weight.experts, used, least: used * weights.len() as u32 };
-                self.gpu_classes.push((*weight, GpuSlotClass { device: *device, slots, granule: lowered.granule() }));
+                let slots =
+                    SlotClass { slot, experts: weight.experts, used, least: used * weights.len() as u32 };
+                self.gpu_classes
+                    .push((*weight, GpuSlotClass { device: *device, slots, granule: lowered.granule() }));
                 self.gpu_classes.len() - 1
             });
             charge.cached.push(class);

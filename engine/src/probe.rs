@@ -58,8 +58,9 @@ fn device(plugin: &Plugin, info: DeviceInfo) -> Device {
     let kind = match info.kind {
         api::DeviceKind::CPU => DeviceKind::Cpu,
         api::DeviceKind::INTEGRATED => DeviceKind::Integrated,
-        api::DeviceKind::SOFTWARE => DeviceKind::Software,
-        _ => DeviceKind::Discrete,
+        api::DeviceKind::DISCRETE => DeviceKind::Discrete,
+        // A sort that a later ABI adds is treated as warily as a software rasterizer.
+        _ => DeviceKind::Software,
     };
     let known = |text: String| Some(text).filter(|text| !text.is_empty());
     let mut device = Device::new(info.id, plugin.name(), kind, Bytes(info.free.min(info.total)));

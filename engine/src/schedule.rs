@@ -30,9 +30,16 @@ pub(crate) enum Action {
         shape: Shape,
     },
     /// Starts to read the chosen experts of these streamed tensors.
-    Prefetch { choices: Choices<Location>, streams: Range<usize> },
+    Prefetch {
+        choices: Choices<Location>,
+        streams: Range<usize>,
+    },
     /// Runs the experts that are best run on a GPU there, and the others on the host, and adds up the results.
-    Share { places: Sharing<Location>, on_gpu: Vec<Action>, on_host: Vec<Action> },
+    Share {
+        places: Sharing<Location>,
+        on_gpu: Vec<Action>,
+        on_host: Vec<Action>,
+    },
     /// Brings the chosen experts of these streamed tensors into slots.
     Fetch {
         choices: Choices<Location>,
@@ -77,17 +84,17 @@ pub(crate) struct Runner {
 }
 
 impl Runner {
-    pub(crate) fn step(&mut self, actions: &[Action], step: &Step<'_>, embeddings: &[(usize, &[f32])]) -> Result<()> {
-        self.streamer.begin_step();
-        self.run(actions, step, embeddings).inspect_err(|_| self.streamer.recover())
-    }
-
-    fn run(
+    pub(crate) fn step(
         &mut self,
         actions: &[Action],
         step: &Step<'_>,
         embeddings: &[(usize, &[f32])],
     ) -> Result<()> {
+        self.streamer.begin_step();
+        self.run(actions, step, embeddings).inspect_err(|_| self.streamer.recover())
+    }
+
+    fn run(&mut self, actions: &[Action], step: &Step<'_>, embeddings: &[(usize, &[f32])]) -> Result<()> {
         for action in actions {
             match action {
                 Action::Run { device, programs } => {
@@ -114,7 +121,9 @@ impl Runner {
                 }
                 Action::Share { places, on_gpu, on_host } => self.share(places, [on_gpu, on_host], step)?,
                 Action::Upload { choices, weight, file, source, to: (device, address) } => {
-                    for (expert, _) in if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] } {
+                    for (expert, _) in
+                        if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] }
+                    {
                         let device = &mut self.devices.all[*device];
                         self.uploader.upload(device, (weight, *file, source), expert, (*address, expert))?;
                     }
@@ -143,7 +152,10 @@ impl Runner {
         for (side, share) in shares.iter().enumerate().filter(|(_, share)| !share.is_empty()) {
             let mut own = vec![false; MAX_EXPERTS as usize];
             share.iter().for_each(|&(expert, _)| own[expert as usize] = true);
-            let kept: Vec<Choice> = all.iter().map(|&choice| if own[choice[0] as usize] { choice } else { [share[0].0, 0] }).collect();
+            let kept: Vec<Choice> = all
+                .iter()
+                .map(|&choice| if own[choice[0] as usize] { choice } else { [share[0].0, 0] })
+                .collect();
             self.devices.write(places.choices[side].at, bytemuck::cast_slice(&kept))?;
             self.streamer.settle(&mut self.devices, places.streams[side].clone())?;
             self.run(actions[side], step, &[])?;

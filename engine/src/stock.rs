@@ -98,7 +98,9 @@ impl Stock {
 
     /// The bytes on the host that are the file's pages or empty slots, and so look free to other processes.
     pub(crate) fn unfilled(&self) -> Bytes {
-        let unfilled = |buffer: &&Buffer| buffer.device == HOST && matches!(buffer.contents, Contents::Mapped(..) | Contents::Slots);
+        let unfilled = |buffer: &&Buffer| {
+            buffer.device == HOST && matches!(buffer.contents, Contents::Mapped(..) | Contents::Slots)
+        };
         self.buffers.iter().map(|(buffer, _)| buffer).filter(unfilled).map(|buffer| buffer.bytes).sum()
     }
 }

@@ -68,7 +68,8 @@ pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) ->
             if index == HOST { (Bytes::ZERO, HOST_HEADROOM) } else { (request.margin, Bytes::ZERO) };
         let room = device.available() - reserve - margin - held;
         // On a small machine, the whole headroom would leave streamed experts only their fewest slots.
-        let headroom = if request.streaming == Streaming::On { headroom.min(room.share(1, 8)) } else { headroom };
+        let headroom =
+            if request.streaming == Streaming::On { headroom.min(room.share(1, 8)) } else { headroom };
         let found = Budget { limit: Some(room), ease: room - headroom };
         // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
         let unheld = (!holds.is_empty()).then(|| device.available() - reserve - held);

@@ -194,12 +194,14 @@ impl Plan {
         cpu_ops.sort();
         cpu_ops.dedup();
         let on_host = table.slot_classes.iter().map(|class| (HOST, class)).zip(&placement.slots);
-        let on_gpus = table.gpu_slot_classes.iter().map(|class| (class.device, &class.slots)).zip(&placement.gpu_slots);
-        let slots = on_host.chain(on_gpus).filter(|(_, count)| **count > 0).map(|((device, class), &count)| Slots {
-            device: request.devices[device].id.clone(),
-            slot_bytes: class.slot,
-            count,
-        });
+        let on_gpus =
+            table.gpu_slot_classes.iter().map(|class| (class.device, &class.slots)).zip(&placement.gpu_slots);
+        let slots =
+            on_host.chain(on_gpus).filter(|(_, count)| **count > 0).map(|((device, class), &count)| Slots {
+                device: request.devices[device].id.clone(),
+                slot_bytes: class.slot,
+                count,
+            });
         let refusal = trial.refusal();
         let mut plan = Self {
             fits: refusal.is_none(),

@@ -48,7 +48,10 @@ impl Request {
 
     /// Whether the device `gpu` may have slots for the experts that the host streams for its layers.
     pub fn may_cache(&self, gpu: usize) -> bool {
-        gpu != HOST && self.streaming == Streaming::On && !self.tensor_parallel && !self.devices[gpu].is_unified()
+        gpu != HOST
+            && self.streaming == Streaming::On
+            && !self.tensor_parallel
+            && !self.devices[gpu].is_unified()
     }
 
     /// The fewest tokens for which a step sends `errand` to the device `gpu`; `None` if no step is that long.

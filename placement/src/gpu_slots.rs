@@ -28,7 +28,9 @@ impl Ledger<'_> {
         if classes.is_empty() {
             return None;
         }
-        for (stage, choice) in self.table.stages().iter().zip(&mut choices).filter(|_| self.request.layers.is_none()) {
+        for (stage, choice) in
+            self.table.stages().iter().zip(&mut choices).filter(|_| self.request.layers.is_none())
+        {
             let placing = stage.choices[*choice].placing;
             if placing.home != Home::Device(HOST) {
                 *choice += stage.experts.len() - placing.spilled;
@@ -43,14 +45,21 @@ impl Ledger<'_> {
         let mut spared = Bytes::ZERO;
         for gpu in self.request.gpus() {
             let mut tensors = vec![0u64; classes.len()];
-            self.charges(&choices, gpu).flat_map(|charge| &charge.cached).for_each(|&class| tensors[class] += 1);
+            self.charges(&choices, gpu)
+                .flat_map(|charge| &charge.cached)
+                .for_each(|&class| tensors[class] += 1);
             let own = || classes.iter().zip(&tensors).enumerate().filter(|(_, (_, tensors))| **tensors > 0);
-            let wanted: Bytes = own().map(|(_, (class, &count))| class.slots.slot * class.slots.experts.into() * count).sum();
+            let wanted: Bytes =
+                own().map(|(_, (class, &count))| class.slots.slot * class.slots.experts.into() * count).sum();
             // Each class is one buffer, which may be rounded up.
             let rounding: Bytes = own().map(|(_, (class, _))| Bytes(class.granule - 1)).sum();
-            let room = (self.budgets[gpu].limit.unwrap_or_default() - usage[gpu].total() - rounding).min(wanted);
+            let room =
+                (self.budgets[gpu].limit.unwrap_or_default() - usage[gpu].total() - rounding).min(wanted);
+            let held = |experts: u64| {
+                (u128::from(experts) * u128::from(room.0) / u128::from(wanted.0.max(1))) as u32
+            };
             let counts: Vec<(usize, u32)> = own()
-                .map(|(index, (class, &count))| (index, (Bytes(count) * class.slots.experts.into()).share(room.0, wanted.0).0 as u32))
+                .map(|(index, (class, &count))| (index, held(count * u64::from(class.slots.experts))))
                 .collect();
             if counts.iter().any(|&(index, count)| count < classes[index].slots.least) {
                 continue;
@@ -59,14 +68,16 @@ impl Ledger<'_> {
             for (index, count) in counts {
                 let class = classes[index];
                 let touched = (class.slots.slot * class.slots.used.into() * tensors[index]).0 as f64;
-                time += (tensors[index] * MEETING_TICKS) as f64 - hits * touched * (self.paces[HOST] - self.paces[gpu]) as f64;
+                time += (tensors[index] * MEETING_TICKS) as f64
+                    - hits * touched * (self.paces[HOST] - self.paces[gpu]) as f64;
                 gpu_slots[index] = count;
                 usage[gpu].weights += class.bytes(count);
             }
             spared += Bytes((wanted.0 as f64 * hits) as u64);
         }
         let streamed = self.fixed_load(&choices, HOST).streamed;
-        let time = (time.max(1.0) as u64).saturating_add(Bytes(misses).share((streamed - spared).0, streamed.0.max(1)).0);
+        let time = (time.max(1.0) as u64)
+            .saturating_add(Bytes(misses).share((streamed - spared).0, streamed.0.max(1)).0);
         (spared != Bytes::ZERO).then_some(Cached { choices, usage, slots, gpu_slots, time })
     }
 }

@@ -36,4 +36,6 @@ pub use pick::merge_twins;
 pub use place::{Budget, Placement, fits, place};
 pub use request::{Request, divide};
 pub use settings::{CacheType, GpuId, HostMemory, MemoryMode, Settings, Streaming, Workload};
-pub use table::{CacheCost, Charge, Choice, GpuSlotClass, Home, Placing, Role, SlotClass, Stage, Table, Units};
+pub use table::{
+    CacheCost, Charge, Choice, GpuSlotClass, Home, Placing, Role, SlotClass, Stage, Table, Units,
+};

@@ -70,9 +70,11 @@ pub fn place(table: &Table, request: &Request, budgets: &[Budget]) -> Placement 
     let choices = ledger.best(context);
     let mut usage = ledger.usages(&choices, context);
     let (slots, misses) = ledger.fill_slots(&choices, &mut usage);
-    let (gpu_slots, time) = (vec![0; table.gpu_slot_classes.len()], ledger.time(&choices).saturating_add(misses));
+    let (gpu_slots, time) =
+        (vec![0; table.gpu_slot_classes.len()], ledger.time(&choices).saturating_add(misses));
     let quicker = ledger.with_gpu_slots(choices.clone(), context).filter(|cached| cached.time < time);
-    let Cached { choices, usage, slots, gpu_slots, time } = quicker.unwrap_or(Cached { choices, usage, slots, gpu_slots, time });
+    let Cached { choices, usage, slots, gpu_slots, time } =
+        quicker.unwrap_or(Cached { choices, usage, slots, gpu_slots, time });
     Placement {
         context,
         floor: ledger.floor(),

@@ -21,16 +21,26 @@ impl<'a> Writer<'a, '_> {
 
     fn bind_part(&self, lent @ (loan, start): Lent<'_>, part: &Part) -> Bindings<Spot> {
         let mut bindings = Bindings::new(self.in_scratch(loan.lender, start + part.working));
-        bindings.inputs = part.piece.segment.inputs.iter().map(|&value| self.on_lender(lent, value)).collect();
-        bindings.outputs = part.piece.segment.outputs.iter().map(|&value| self.on_lender(lent, value)).collect();
+        bindings.inputs =
+            part.piece.segment.inputs.iter().map(|&value| self.on_lender(lent, value)).collect();
+        bindings.outputs =
+            part.piece.segment.outputs.iter().map(|&value| self.on_lender(lent, value)).collect();
         bindings
     }
 
     /// Copies those of the piece's inputs that are `wanted` to the lender.
-    fn send(&self, piece: &Piece, lent: Lent<'_>, on_host: &Bindings<Spot>, wanted: impl Fn(ValueId) -> bool) -> Vec<Task<'a>> {
+    fn send(
+        &self,
+        piece: &Piece,
+        lent: Lent<'_>,
+        on_host: &Bindings<Spot>,
+        wanted: impl Fn(ValueId) -> bool,
+    ) -> Vec<Task<'a>> {
         let graph = &piece.segment.graph;
         let inputs = graph.inputs().zip(&on_host.inputs).filter(|(value, _)| wanted(*value));
-        inputs.map(|(value, &from)| Task::Copy { from, to: self.on_lender(lent, value), shape: graph[value] }).collect()
+        inputs
+            .map(|(value, &from)| Task::Copy { from, to: self.on_lender(lent, value), shape: graph[value] })
+            .collect()
     }
 
     /// The host's `piece`, or its loan in a step of `from` rows or more. `sources` are those of its weights.
@@ -48,7 +58,13 @@ impl<'a> Writer<'a, '_> {
             let mut bindings = self.bind_part(lent, part);
             for (&id, &offset) in part.piece.segment.weights.iter().zip(&part.weights) {
                 let (weight, to) = (graph[id], self.in_scratch(loan.lender, start + offset));
-                long.push(Task::Upload { choices, weight, file: self.member.file, source: sources[id.index()], to });
+                long.push(Task::Upload {
+                    choices,
+                    weight,
+                    file: self.member.file,
+                    source: sources[id.index()],
+                    to,
+                });
                 bindings.weights.push(to);
                 if weight.experts > 0 {
                     bindings.slot_tables.push(self.in_scratch(loan.lender, self.member.handover.identity));
@@ -58,7 +74,11 @@ impl<'a> Writer<'a, '_> {
             long.push(Task::Run { lowered: &part.piece.lowered, bindings });
         }
         let outputs = graph.outputs().iter().zip(&on_host.outputs);
-        long.extend(outputs.map(|(&value, &to)| Task::Copy { from: self.on_lender(lent, value), to, shape: graph[value] }));
+        long.extend(outputs.map(|(&value, &to)| Task::Copy {
+            from: self.on_lender(lent, value),
+            to,
+            shape: graph[value],
+        }));
         let short = vec![Task::Run { lowered: &piece.lowered, bindings: on_host }];
         Task::Either { from, shape: choices.shape, long, short }
     }
@@ -66,7 +86,9 @@ impl<'a> Writer<'a, '_> {
     /// Whether the plan has slots on the lender for all these weights.
     pub(super) fn has_slots(&self, lent: &[Residence]) -> bool {
         lent.iter().all(|residence| match residence {
-            Residence::Streamed { class, .. } => self.blueprint.classes[self.blueprint.host_classes + class].is_some(),
+            Residence::Streamed { class, .. } => {
+                self.blueprint.classes[self.blueprint.host_classes + class].is_some()
+            }
             _ => true,
         })
     }
@@ -92,6 +114,10 @@ impl<'a> Writer<'a, '_> {
         };
         let mut on_gpu = self.send(piece, lent, &on_host, |value| value != loan.choices);
         on_gpu.push(Task::Run { lowered: &part.piece.lowered, bindings });
-        Task::Share { places, on_gpu, on_host: vec![Task::Run { lowered: &piece.lowered, bindings: on_host }] }
+        Task::Share {
+            places,
+            on_gpu,
+            on_host: vec![Task::Run { lowered: &piece.lowered, bindings: on_host }],
+        }
     }
 }

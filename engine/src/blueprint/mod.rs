@@ -210,7 +210,8 @@ impl<'a> Writer<'a, '_> {
         }
 
         let streamed = |residence: &&Residence| matches!(residence, Residence::Streamed { .. });
-        let last_stream = self.blueprint.streams.len() + placed.buffers.weights.iter().flatten().filter(streamed).count();
+        let last_stream =
+            self.blueprint.streams.len() + placed.buffers.weights.iter().flatten().filter(streamed).count();
         let mut wave = Wave::default();
         for (number, piece) in cut.pieces.iter().enumerate() {
             let Piece { device, segment, .. } = piece;
@@ -238,7 +239,13 @@ impl<'a> Writer<'a, '_> {
 
             let tasks = if *device == HOST { &mut wave.on_host } else { &mut wave.on_gpus };
             let sources: Vec<&Source> = segment.weights.iter().map(|id| &stage.sources[id.index()]).collect();
-            let streams = self.bind_weights(piece, &sources, &placed.buffers.weights[number], packed[*device], &mut bindings);
+            let streams = self.bind_weights(
+                piece,
+                &sources,
+                &placed.buffers.weights[number],
+                packed[*device],
+                &mut bindings,
+            );
             self.bind_caches(stage, placed, number, &mut bindings);
             let (lent, start) = (&placed.buffers.lent[number], |loan: &Loan| cut.working[loan.lender]);
             match &piece.loan {
@@ -252,7 +259,11 @@ impl<'a> Writer<'a, '_> {
                 _ => {
                     let choices = routing(piece, &bindings).filter(|_| !streams.is_empty());
                     let later = streams.start..last_stream;
-                    tasks.extend(choices.filter(|_| later != streams).map(|choices| Task::Prefetch { choices, streams: later.clone() }));
+                    tasks.extend(
+                        choices
+                            .filter(|_| later != streams)
+                            .map(|choices| Task::Prefetch { choices, streams: later.clone() }),
+                    );
                     tasks.extend(choices.map(|choices| Task::Fetch { choices, streams }));
                     let routed = routed(piece, &bindings).filter(|_| *device == HOST && !later.is_empty());
                     tasks.push(Task::Run { lowered: &piece.lowered, bindings });
@@ -354,7 +365,9 @@ impl<'a> Writer<'a, '_> {
 /// The input by which a piece chooses its experts.
 fn routing(piece: &Piece, bindings: &Bindings<Spot>) -> Option<Choices<Spot>> {
     let graph = &piece.segment.graph;
-    let routes = |input: ValueId| graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input));
+    let routes = |input: ValueId| {
+        graph.ops().iter().any(|op| matches!(*op, Op::ExpertMatMul { choices, .. } if choices == input))
+    };
     let (input, &at) = graph.inputs().zip(&bindings.inputs).find(|(input, _)| routes(*input))?;
     Some(Choices { at, shape: graph[input] })
 }
@@ -362,6 +375,10 @@ fn routing(piece: &Piece, bindings: &Bindings<Spot>) -> Option<Choices<Spot>> {
 /// The choices that a piece's router makes.
 fn routed(piece: &Piece, bindings: &Bindings<Spot>) -> Option<Choices<Spot>> {
     let graph = &piece.segment.graph;
-    let (&output, &at) = graph.outputs().iter().zip(&bindings.outputs).find(|(output, _)| matches!(graph.op(**output), Op::Route { .. }))?;
+    let (&output, &at) = graph
+        .outputs()
+        .iter()
+        .zip(&bindings.outputs)
+        .find(|(output, _)| matches!(graph.op(**output), Op::Route { .. }))?;
     Some(Choices { at, shape: graph[output] })
 }

@@ -67,7 +67,13 @@ pub(crate) struct Streamed {
 }
 
 impl Streamed {
-    pub(crate) fn new(weight: Weight, source: Source, shard: Arc<Shard>, class: usize, table: Location) -> Self {
+    pub(crate) fn new(
+        weight: Weight,
+        source: Source,
+        shard: Arc<Shard>,
+        class: usize,
+        table: Location,
+    ) -> Self {
         let count = weight.experts as usize;
         let experts = vec![Expert { heat: Heat::default(), seen: 0, awaited: 0 }; count];
         Self { weight, source, shard, class, table, stale: true, slots: vec![NO_SLOT; count], experts }
@@ -95,9 +101,13 @@ pub(crate) struct Streamer {
 
 impl Streamer {
     /// `classes` has the start and the number of each one's slots.
-    pub(crate) fn new(classes: impl Iterator<Item = Option<(Location, u32)>>, tensors: Vec<Streamed>) -> Result<Self> {
+    pub(crate) fn new(
+        classes: impl Iterator<Item = Option<(Location, u32)>>,
+        tensors: Vec<Streamed>,
+    ) -> Result<Self> {
         let reader = (!tensors.is_empty()).then(Reader::new).transpose();
-        let reader = reader.map_err(|error| Error::Io { file: "the threads that read experts".into(), error })?;
+        let reader =
+            reader.map_err(|error| Error::Io { file: "the threads that read experts".into(), error })?;
         let classes = classes.map(|class| class.map(|(start, count)| (start, Slots::new(count)))).collect();
         Ok(Self { classes, tensors, reader, ..Self::default() })
     }
@@ -125,15 +135,23 @@ impl Streamer {
     }
 
     /// Returns once the `chosen` experts of `tensors` are in slots, and their device knows which.
-    pub(crate) fn fetch(&mut self, devices: &mut Devices, tensors: Range<usize>, chosen: &[Chosen]) -> Result<()> {
+    pub(crate) fn fetch(
+        &mut self,
+        devices: &mut Devices,
+        tensors: Range<usize>,
+        chosen: &[Chosen],
+    ) -> Result<()> {
         self.request(tensors.clone(), chosen)?;
         self.settle(devices, tensors)
     }
 
     fn check(&self, tensors: Range<usize>, chosen: &[Chosen]) -> Result<()> {
-        let known = self.tensors[tensors].iter().map(|tensor| tensor.weight.experts).min().unwrap_or(u32::MAX);
+        let known =
+            self.tensors[tensors].iter().map(|tensor| tensor.weight.experts).min().unwrap_or(u32::MAX);
         let stranger = chosen.iter().find(|&&(expert, _)| expert >= known);
-        stranger.map_or(Ok(()), |(expert, _)| Err(Error::Input(format!("expert {expert} was chosen, and does not exist"))))
+        stranger.map_or(Ok(()), |(expert, _)| {
+            Err(Error::Input(format!("expert {expert} was chosen, and does not exist")))
+        })
     }
 
     fn slots(&mut self, tensor: usize) -> &mut Slots {
@@ -151,7 +169,9 @@ impl Streamer {
 
     /// Pins the chosen experts that have slots.
     fn pin(&mut self, tensors: Range<usize>, chosen: &[Chosen]) {
-        for (index, &(expert, _)) in tensors.flat_map(|index| chosen.iter().map(move |choice| (index, choice))) {
+        for (index, &(expert, _)) in
+            tensors.flat_map(|index| chosen.iter().map(move |choice| (index, choice)))
+        {
             let slot = self.tensors[index].slots[expert as usize];
             if slot != NO_SLOT {
                 self.slots(index).pin(slot);
@@ -203,12 +223,17 @@ impl Streamer {
 
     /// Puts reads into their slots as they end, until `tensors` lack none, and tells their device their slots.
     pub(crate) fn settle(&mut self, devices: &mut Devices, tensors: Range<usize>) -> Result<()> {
-        let mut awaited: u32 = self.tensors[tensors.clone()].iter().flat_map(|tensor| &tensor.experts).map(|expert| expert.awaited).sum();
+        let mut awaited: u32 = self.tensors[tensors.clone()]
+            .iter()
+            .flat_map(|tensor| &tensor.experts)
+            .map(|expert| expert.awaited)
+            .sum();
         while let Some(reader) = self.reader.as_mut().filter(|_| awaited > 0) {
             let landed = reader.finish(|done| {
                 let (index, expert, extent) = (done.tag.tensor, done.tag.expert, done.tag.extent.clone());
                 let tensor = &mut self.tensors[index];
-                let bytes = done.bytes().map_err(|error| Error::Io { file: tensor.shard.name.clone(), error })?;
+                let bytes =
+                    done.bytes().map_err(|error| Error::Io { file: tensor.shard.name.clone(), error })?;
                 let ((device, start), _) = self.classes[tensor.class].as_ref().expect("it has a slot there");
                 let rows = extent.rows(tensor.slots[expert as usize], bytes);
                 devices.all[*device].call(|device| device.load_weight(&tensor.weight, *start, &rows))?;

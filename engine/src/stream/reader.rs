@@ -34,7 +34,12 @@ fn stamp(file: &File) -> Option<(u64, i64, i64)> {
 
 impl Shard {
     pub(crate) fn new(name: &str, mapping: &Mapping) -> Self {
-        Self { name: name.into(), direct: reopen(mapping.file()), stamp: stamp(mapping.file()), mapping: mapping.clone() }
+        Self {
+            name: name.into(),
+            direct: reopen(mapping.file()),
+            stamp: stamp(mapping.file()),
+            mapping: mapping.clone(),
+        }
     }
 
     /// Returns where in `buffer` the bytes are.
@@ -45,13 +50,18 @@ impl Shard {
         }
         let aligned = buffer.as_ptr().align_offset(SECTOR);
         let wanted = aligned + range.start - start..aligned + range.end - start;
-        let direct = self.direct.as_ref().map(|file| file.read_at(&mut buffer[aligned..][..end - start], start as u64));
+        let direct = self
+            .direct
+            .as_ref()
+            .map(|file| file.read_at(&mut buffer[aligned..][..end - start], start as u64));
         // Some file systems open a file for direct reads and then refuse them.
         let outcome = match direct {
             Some(Ok(count)) if start + count >= range.end => Ok(()),
-            _ => self.mapping.file().read_exact_at(&mut buffer[wanted.clone()], range.start as u64).inspect(|()| {
-                forget(self.mapping.file(), start..end);
-            }),
+            _ => self.mapping.file().read_exact_at(&mut buffer[wanted.clone()], range.start as u64).inspect(
+                |()| {
+                    forget(self.mapping.file(), start..end);
+                },
+            ),
         };
         if stamp(self.mapping.file()) != self.stamp {
             return Err(io::Error::other("the file has changed since it was loaded; load it again"));

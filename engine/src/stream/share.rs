@@ -31,8 +31,8 @@ impl Streamer {
                 taken.push(choice);
             } else {
                 for index in on_gpu.clone() {
- self.warm(index, choice);
-}
+                    self.warm(index, choice);
+                }
                 left.push(choice);
             }
         }
@@ -40,19 +40,33 @@ impl Streamer {
         self.request(on_host, &left).map(|()| [taken, left])
     }
 
-    fn gains_by(&mut self, [on_gpu, on_host]: [Range<usize>; 2], (expert, tokens): Chosen, paces: &Paces) -> bool {
+    fn gains_by(
+        &mut self,
+        [on_gpu, on_host]: [Range<usize>; 2],
+        (expert, tokens): Chosen,
+        paces: &Paces,
+    ) -> bool {
         let lacks = |streamer: &Self, index: usize| streamer.tensors[index].slots[expert as usize] == NO_SLOT;
         let missing = on_gpu.clone().filter(|&index| lacks(self, index)).count();
         let (mut gain, now) = (0.0, self.step);
         for (gpu, host) in on_gpu.zip(on_host) {
-            let (weight, uses) = (self.tensors[gpu].weight, self.tensors[gpu].experts[expert as usize].heat.uses(now));
-            let (bytes, work) = (weight.row_bytes() as f64 * f64::from(weight.rows), f64::from(weight.columns) * f64::from(weight.rows));
-            let on_host = |tokens: u32| (bytes / paces.host_bandwidth).max(f64::from(tokens) * work / paces.host_work);
+            let (weight, uses) =
+                (self.tensors[gpu].weight, self.tensors[gpu].experts[expert as usize].heat.uses(now));
+            let (bytes, work) = (
+                weight.row_bytes() as f64 * f64::from(weight.rows),
+                f64::from(weight.columns) * f64::from(weight.rows),
+            );
+            let on_host =
+                |tokens: u32| (bytes / paces.host_bandwidth).max(f64::from(tokens) * work / paces.host_work);
             gain += on_host(tokens) + if lacks(self, host) { bytes / paces.file_bandwidth } else { 0.0 };
             if lacks(self, gpu) {
                 let slots = self.slots(gpu);
-                let Some(coldest) = slots.coldest().filter(|_| slots.loose() >= missing) else { return false };
-                gain += (uses - coldest.uses(now)) * on_host(1) - bytes / paces.file_bandwidth - bytes / paces.upload_bandwidth;
+                let Some(coldest) = slots.coldest().filter(|_| slots.loose() >= missing) else {
+                    return false;
+                };
+                gain += (uses - coldest.uses(now)) * on_host(1)
+                    - bytes / paces.file_bandwidth
+                    - bytes / paces.upload_bandwidth;
             }
         }
         missing == 0 || gain > 0.0

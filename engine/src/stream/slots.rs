@@ -99,7 +99,10 @@ mod tests {
     #[test]
     fn the_coldest_slot_gives_way_unless_it_is_pinned() {
         let mut slots = Slots::new(2);
-        assert_eq!([slots.take((0, 5)), slots.take((0, 1)), slots.take((0, 9))], [Some((0, None)), Some((1, None)), None]);
+        assert_eq!(
+            [slots.take((0, 5)), slots.take((0, 1)), slots.take((0, 9))],
+            [Some((0, None)), Some((1, None)), None]
+        );
         slots.unpin(|(_, expert)| Some(Heat::default().used(expert.into(), 1)));
         assert_eq!(slots.take((1, 0)), Some((1, Some((0, 1)))));
         slots.unpin(|_| None);

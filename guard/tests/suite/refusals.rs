@@ -56,7 +56,7 @@ fn remedies_come_least_costly_first() {
             "slower prompts; about 3326.1 tokens/s",
             "the experts of 1 layers on the host; about 1474.6 tokens/s",
             "4 of 5 layers on GPUs; about 1625.4 tokens/s",
-            "the experts of 1 layers on the host, experts read from the file as they are needed; about 205.2 tokens/s",
+            "the experts of 1 layers on the host, experts read from the file as they are needed; about 1474.6 tokens/s",
         ]
     );
 }

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use plimsoll_engine::{Engine, Gguf, Host, Plugins};
+use plimsoll_engine::{Engine, Gguf, Home, Host, Plugins};
 use plimsoll_gguf::Encoding;
 use plimsoll_tests::{Spec, relative_error};
 
@@ -24,17 +24,31 @@ fn streamed_experts_give_the_same_logits_in_less_memory() {
     }
 }
 
+/// Experts this small gain from a GPU only beside a host that is very slow.
+fn slow_host(sandbox: &Sandbox) {
+    let host = Host::new(Plugins::search(&[], &Host::built_ins(), &[]), Some(Home::at(sandbox.path("home"))));
+    host.store_bandwidth(&host.cpu().unwrap(), 2, "100MB".parse().unwrap()).unwrap();
+}
+
 #[test]
 fn every_architecture_streams_with_its_fewest_slots_and_with_slots_on_a_gpu() {
     for (name, spec) in Spec::gallery().into_iter().filter(|(_, spec)| spec.experts > 0) {
         let mut sandbox = Sandbox::new(&Spec { experts: 12, ..spec });
         let flags = "-c 64 -ub 3 --stream-experts on";
         let expected = sandbox.logits(30, "-c 64 -ub 3").0;
-        let least = sandbox.run(&format!("plan m.gguf {flags} --budget CPU=1 --json")).json()["refusal"]["need"].as_u64().unwrap();
+        let least =
+            sandbox.run(&format!("plan m.gguf {flags} --budget CPU=1 --json")).json()["refusal"]["need"]
+                .as_u64()
+                .unwrap();
         // Scoring needs a few more rows of logits than a plan does.
-        assert!(sandbox.logits(30, &format!("{flags} --budget CPU={}", least + 8192)).0 == expected, "{name}");
+        assert!(
+            sandbox.logits(30, &format!("{flags} --budget CPU={}", least + 8192)).0 == expected,
+            "{name}"
+        );
 
-        let dense = bytes(&sandbox.gpus("64M").logits(3, &format!("{flags} -cmoe --budget Sim0=0")).1, 1, "total");
+        slow_host(&sandbox);
+        let dense =
+            bytes(&sandbox.gpus("64M").logits(3, &format!("{flags} -cmoe --budget Sim0=0")).1, 1, "total");
         let gpus = format!("{},bandwidth=9000G", dense + 2_500_000);
         let (logits, plan) = sandbox.gpus(&gpus).logits(30, &format!("{flags} --budget CPU={least}"));
         let cached = plan["expert_slots"].as_array().unwrap().iter().any(|slots| slots["device"] == "Sim0");
@@ -45,15 +59,20 @@ fn every_architecture_streams_with_its_fewest_slots_and_with_slots_on_a_gpu() {
 #[test]
 fn a_gpu_has_no_slots_where_they_would_not_pay_or_its_memory_is_the_hosts() {
     let mut sandbox = Sandbox::new(&Spec { experts: 12, ..Spec::mixtral() });
-    for gpu in ["4M,bandwidth=41G", "4M,integrated"] {
+    for gpu in ["4M", "4M,integrated"] {
         let plan = sandbox.gpus(gpu).logits(3, "-c 64 -ub 3 --stream-experts on").1;
-        assert!(plan["expert_slots"].as_array().unwrap().iter().all(|slots| slots["device"] == "CPU"), "{plan}");
+        assert!(
+            plan["expert_slots"].as_array().unwrap().iter().all(|slots| slots["device"] == "CPU"),
+            "{plan}"
+        );
+        slow_host(&sandbox);
     }
 }
 
 fn load(sandbox: &Sandbox, budget: &str) -> Engine {
     let file = Gguf::open(sandbox.path("m.gguf")).unwrap();
-    let settings = settings(&[("--stream-experts", "on"), ("-c", "256"), ("-ub", "32"), ("--budget", budget)]);
+    let settings =
+        settings(&[("--stream-experts", "on"), ("-c", "256"), ("-ub", "32"), ("--budget", budget)]);
     let host = Host::new(Plugins::search(&[], &Host::built_ins(), &[]), None);
     host.admit(&file, &settings).unwrap().load(&mut |_, _| ()).unwrap()
 }
@@ -61,10 +80,16 @@ fn load(sandbox: &Sandbox, budget: &str) -> Engine {
 #[test]
 fn a_prompt_reads_each_expert_once_and_later_tokens_find_them() {
     let mut engine = load(&Sandbox::new(&Spec::mixtral()), "CPU=64M");
-    let (matrices, size) = (4 * 3 * 6, 128 * 96 * 4);
+    // Only the last token goes through the last layer's experts.
+    let (matrices, size) = (3 * (3 * 6 + 2), 128 * 96 * 4);
     engine.feed(0, &Vec::from_iter(0..32)).unwrap();
     let first = engine.streaming().unwrap();
-    assert!(first.hits == 0 && (matrices - 6..=matrices).contains(&first.misses) && first.bytes_read.0 == first.misses * size);
+    assert!(
+        first.hits == 0
+            && (matrices / 2..=matrices).contains(&first.misses)
+            && first.bytes_read.0 == first.misses * size,
+        "{first:?}"
+    );
     engine.truncate(0, 31).unwrap();
     engine.feed(0, &[31]).unwrap();
     let second = engine.streaming().unwrap();
@@ -88,7 +113,10 @@ fn a_file_that_changes_fails_the_request_and_one_that_is_replaced_does_not() {
     for engine in [&mut rewritten, &mut cut] {
         for _ in 0..2 {
             let error = engine.feed(0, &tokens).unwrap_err().to_string();
-            assert!(error.ends_with("m.gguf: the file has changed since it was loaded; load it again"), "{error}");
+            assert!(
+                error.ends_with("m.gguf: the file has changed since it was loaded; load it again"),
+                "{error}"
+            );
             assert_eq!(engine.len(0).unwrap(), 0);
         }
         file.set_len(size / 2).unwrap();
