@@ -30,7 +30,7 @@ pub(crate) fn reserve(kind: DeviceKind) -> u64 {
 }
 
 /// The table's entries have checked every place and step that reaches these methods, and they wait before they drop
-/// a buffer or a program. The queue is dropped first, and waits too.
+/// a buffer or a program.
 pub(crate) struct Vulkan {
     queue: Queue,
     pipelines: Pipelines,

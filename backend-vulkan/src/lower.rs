@@ -36,6 +36,7 @@ pub(crate) enum Home {
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) graph: Graph,
+    pub(crate) limits: Limits,
     /// One for each value.
     pub(crate) makings: Vec<Making>,
     /// Each item's place and size.
@@ -82,7 +83,7 @@ pub(crate) fn lower(profile: &Profile, graph: &Graph, limits: &Limits) -> (Arc<P
     let homes = lifetimes.into_iter().filter_map(|(item, lifetime)| {
         Some((item, (outside(item).or_else(|| offsets.next())?, lifetime.bytes)))
     });
-    (Arc::new(Plan { graph: graph.clone(), makings, homes: homes.collect() }), arena.bytes)
+    (Arc::new(Plan { graph: graph.clone(), limits: *limits, makings, homes: homes.collect() }), arena.bytes)
 }
 
 /// What `op` reads from memory, through the values that it works out itself.

@@ -109,8 +109,15 @@ pub(crate) struct Program {
     pool: Owned<vk::CommandPool>,
 }
 
+impl Drop for Program {
+    fn drop(&mut self) {
+        self.pool.context.abandon_if_busy();
+    }
+}
+
 impl Program {
     pub(crate) fn new(context: &Arc<Context>, bound: Bound) -> Result<Self> {
+        bound.check(&context.profile)?;
         Ok(Self { bound, recordings: RefCell::default(), pool: context.command_pool()? })
     }
 

@@ -16,6 +16,8 @@ pub(crate) struct Context {
     pub(crate) adapter: &'static Adapter,
     pub(crate) profile: Profile,
     pub(super) allocations: AtomicU32,
+    /// Whether anything has been queued since the device was last idle.
+    pub(super) busy: AtomicBool,
     /// Set when work may still be running that will never be waited for. Destroying anything could then hang or
     /// corrupt it, so all is left for the end of the process.
     pub(super) abandoned: AtomicBool,
@@ -67,8 +69,14 @@ impl Context {
             adapter,
             profile,
             allocations: AtomicU32::new(0),
+            busy: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
         })
+    }
+
+    /// For what queued work may use, as it is dropped. The host waits first, except after a panic.
+    pub(crate) fn abandon_if_busy(&self) {
+        self.abandoned.fetch_or(self.busy.load(Ordering::Relaxed), Ordering::Relaxed);
     }
 
     /// Takes ownership of what a call on this device has just made.
@@ -127,7 +135,7 @@ handles! {
 /// Its owner waits for the work that uses it before dropping it.
 pub(crate) struct Owned<T: Handle> {
     handle: T,
-    pub(super) context: Arc<Context>,
+    pub(crate) context: Arc<Context>,
 }
 
 impl<T: Handle> Deref for Owned<T> {

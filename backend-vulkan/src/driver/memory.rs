@@ -31,6 +31,12 @@ impl Segment {
 pub(crate) struct Region(pub(super) Vec<Segment>);
 
 impl Region {
+    /// Bytes of the buffer with this made-up handle.
+    #[cfg(test)]
+    pub(crate) fn imagined(handle: u64, len: u64) -> Self {
+        Self(vec![Segment { buffer: vk::Handle::from_raw(handle), offset: 0, len }])
+    }
+
     pub(crate) fn len(&self) -> u64 {
         self.0.iter().map(|segment| segment.len).sum()
     }
@@ -136,7 +142,7 @@ pub(crate) struct Buffer {
     pub(crate) region: Region,
     /// Unlike a handle, it is never used again.
     pub(crate) serial: u64,
-    _parts: Vec<Allocation>,
+    parts: Vec<Allocation>,
 }
 
 impl Buffer {
@@ -160,7 +166,13 @@ impl Buffer {
         let parts = parts.collect::<Result<Vec<_>>>()?;
         static MADE: AtomicU64 = AtomicU64::new(0);
         let serial = MADE.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { region: Region(parts.iter().map(Allocation::segment).collect()), serial, _parts: parts })
+        Ok(Self { region: Region(parts.iter().map(Allocation::segment).collect()), serial, parts })
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.parts.iter().for_each(|part| part.memory.context.abandon_if_busy());
     }
 }
 

@@ -12,6 +12,8 @@ pub(crate) use context::{Context, Owned};
 pub(crate) use memory::{Buffer, Mapped, Region, Segment};
 use plimsoll_backend_api::{Error, ErrorKind};
 pub(crate) use queue::{Queue, STAGING_BYTES};
+#[cfg(test)]
+pub(crate) use record::Hazards;
 pub(crate) use record::{Pipelines, Recording};
 
 /// Turns the code of a failed call into an error that says what was being done.

@@ -17,11 +17,11 @@ const ARGUMENT_BYTES: u32 = 128;
 
 /// The memory that commands have used since the last barrier, and whether they wrote it.
 #[derive(Default)]
-pub(super) struct Hazards(Vec<(Segment, bool)>);
+pub(crate) struct Hazards(Vec<(Segment, bool)>);
 
 impl Hazards {
     /// Notes the next command's memory, and says whether it needs a barrier first.
-    pub(super) fn add(&mut self, used: &[(Segment, bool)]) -> bool {
+    pub(crate) fn add(&mut self, used: &[(Segment, bool)]) -> bool {
         const MOST_TRACKED: usize = 256;
         let clashes = |(ours, writes): &(Segment, bool)| {
             self.0.iter().any(|(theirs, wrote)| (*writes || *wrote) && ours.overlaps(theirs))

@@ -89,15 +89,17 @@ fn run(group: vec3u, thread: u32) {
         let cell{{ i }} = (batch_word(table + held{{ i }} / 32u) * KV_HEADS + kv_head) * 32u + held{{ i }} % 32u;
         var scores{{ i }} = vec4f();
 {% endfor %}
-        for (var at = 0u; at < select(0u, KEY_OCTETS, position0 < end); at++) {
+        for (var at = 0u; at < select(0u, KEY_OCTETS, position0 < end); at += {{ key_unroll }}u) {
+{% for octet in range(key_unroll) %}
 {% for i in range(quads) %}
-            let key{{ i }} = keys_octet(cell{{ i }}, at);
+            let key{{ octet }}_{{ i }} = keys_octet(cell{{ i }}, at + {{ octet }}u);
 {% endfor %}
-{% for half in range(2) %}
+{% endfor %}
+{% for quad in range(2 * key_unroll) %}
 {% for query in range(4) %}
-            let q{{ half }}_{{ query }} = queries[(2u * at + {{ half }}u) * QUERIES + 4u * team + {{ query }}u];
+            let q{{ quad }}_{{ query }} = queries[(2u * at + {{ quad }}u) * QUERIES + 4u * team + {{ query }}u];
 {% for i in range(quads) %}
-            scores{{ i }}[{{ query }}] = dot_onto(q{{ half }}_{{ query }}, key{{ i }}[{{ half }}], scores{{ i }}[{{ query }}]);
+            scores{{ i }}[{{ query }}] = dot_onto(q{{ quad }}_{{ query }}, key{{ quad // 2 }}_{{ i }}[{{ quad % 2 }}], scores{{ i }}[{{ query }}]);
 {% endfor %}
 {% endfor %}
 {% endfor %}
@@ -125,11 +127,17 @@ fn run(group: vec3u, thread: u32) {
 {% for query in range(4) %}
         sum{{ query }} *= faded[{{ query }}];
 {% endfor %}
-        for (var at = part; at < select(0u, min(THREADS, end - start), part < PARTS); at += PARTS) {
-            let value = {{ caches[-1].name }}_octet(cells[at], octet);
-            let share = shares[weighing * THREADS + at];
+        let count = select(0u, min(THREADS, end - start), part < PARTS);
+        for (var at = part; at < count; at += {{ unroll }}u * PARTS) {
+{% for i in range(unroll) %}
+            let held{{ i }} = min(at + {{ i }}u * PARTS, count - 1u);
+            let value{{ i }} = {{ caches[-1].name }}_octet(cells[held{{ i }}], octet);
+{% endfor %}
+{% for i in range(unroll) %}
+            let share{{ i }} = select(vec4f(), shares[weighing * THREADS + held{{ i }}], at + {{ i }}u * PARTS < count);
 {% for query in range(4) %}
-            sum{{ query }} += value * share[{{ query }}];
+            sum{{ query }} += value{{ i }} * share{{ i }}[{{ query }}];
+{% endfor %}
 {% endfor %}
         }
         workgroupBarrier();

@@ -15,6 +15,12 @@ fn signed_bytes(word: u32) -> vec4f {
     return vec4f((vec4i(bitcast<i32>(word)) << vec4u(24u, 16u, 8u, 0u)) >> vec4u(24u));
 }
 
+// The built-in one needs 8-bit integers.
+fn to_bytes(values: vec4i) -> u32 {
+    let bytes = (bitcast<vec4u>(values) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
+    return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
 // The low four bits, one in each byte.
 fn spread(bits: u32) -> u32 { return ((bits & 15u) * 0x00204081u) & 0x01010101u; }
 

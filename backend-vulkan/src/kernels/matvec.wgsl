@@ -1,11 +1,12 @@
-{# A team multiplies `lines` lines by `items` items. Its lanes take consecutive units, so their loads coalesce. #}
+{# A team multiplies `lines` lines by `items` items. Its lanes take consecutive units, so their loads coalesce.
+Workgroups that share lines are neighbours, so they meet in the cache. #}
 {% include "product.wgsl" %}
 {% include "vectors.wgsl" %}
 {% set height = lines // (weights | length) %}
 
 fn run(group: vec3u, thread: u32) {
-    let first_row = (group.x * (THREADS / LANES) + thread / LANES) * {{ height }}u;
-    let first_item = group.y * {{ items }}u;
+    let first_row = (group.y * (THREADS / LANES) + thread / LANES) * {{ height }}u;
+    let first_item = group.x * {{ items }}u;
     let expert = {{ "choices_word(2u * first_item)" if routed else "0u" }};
 {% for w in weights %}
     let {{ w }}_at = {{ w }}_base(expert);

@@ -3,15 +3,19 @@ fn run(group: vec3u, thread: u32) {
     let column = group.x * THREADS + thread;
     if column >= args.size { return; }
     var peak = {{ "sinks(group.y % args.heads)" if sunk else "LOWEST" }};
-    var total = {{ "1.0" if sunk else "0.0" }};
-    var sum = 0.0;
-    for (var split = 0u; split < args.splits; split++) {
-        let partial = (group.y * args.splits + split) * (args.size + 2u);
-        let theirs = partials(partial + args.size);
-        let fades = exp(vec2f(peak, theirs) - max(peak, theirs));
-        peak = max(peak, theirs);
-        total = dot(fades, vec2f(total, partials(partial + args.size + 1u)));
-        sum = dot(fades, vec2f(sum, partials(partial + column)));
+    // The sum, and the total weight.
+    var joined = vec2f(0.0, {{ "1.0" if sunk else "0.0" }});
+    for (var first = 0u; first < args.splits; first += {{ unroll }}u) {
+{% for i in range(unroll) %}
+        {
+            let partial = (group.y * args.splits + min(first + {{ i }}u, args.splits - 1u)) * (args.size + 2u);
+            let theirs = partials(partial + args.size);
+            let more = vec2f(partials(partial + column), partials(partial + args.size + 1u));
+            let fades = exp(vec2f(peak, theirs) - max(peak, theirs));
+            peak = max(peak, theirs);
+            joined = fades.x * joined + select(0.0, fades.y, first + {{ i }}u < args.splits) * more;
+        }
+{% endfor %}
     }
-    set_result(group.y * args.size + column, sum / total);
+    set_result(group.y * args.size + column, joined.x / joined.y);
 }

@@ -1,5 +1,7 @@
 //! The kernels: WGSL, as Jinja templates that are filled in and compiled to SPIR-V when they are first needed.
 
+mod mend;
+
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::sync::LazyLock;
@@ -16,7 +18,7 @@ macro_rules! sources {
 static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
     let sources = sources! {
         "prelude" "functions" "team" "step" "rows" "norm" "embed" "route" "groups" "convolve" "delta" "argmax"
-        "product" "vectors" "matvec" "tile" "matmul" "cooperative" "prepare" "kv" "store" "attention" "merge"
+        "product" "vectors" "columns" "matvec" "tile" "matmul" "cooperative" "prepare" "kv" "store" "attention" "merge"
         "unpack/mod" "unpack/small_block" "unpack/super_block" "unpack/lookup" "unpack/grid" "unpack/ternary"
     };
     let mut environment = Environment::new();
@@ -52,8 +54,10 @@ impl Kernel {
         let mut module =
             naga::front::wgsl::parse_str(&source).map_err(|error| failed(error.emit_to_string(&source)))?;
         naga::compact::compact(&mut module, naga::compact::KeepUnused::No);
-        // An operand's views share its bindings, which Vulkan allows and WebGPU does not.
-        let flags = ValidationFlags::all() - ValidationFlags::BINDINGS;
+        // An operand's views share its bindings, which Vulkan allows and WebGPU does not. And naga cannot
+        // tell that what a whole workgroup reads from one address is uniform.
+        let flags =
+            ValidationFlags::all() - ValidationFlags::BINDINGS - ValidationFlags::CONTROL_FLOW_UNIFORMITY;
         let info = Validator::new(flags, Capabilities::all())
             .subgroup_operations(SubgroupOperationSet::all())
             .validate(&module)
@@ -68,6 +72,8 @@ impl Kernel {
             use_storage_input_output_16: false,
             ..Default::default()
         };
-        spv::write_vec(&module, &info, &options, None).map_err(|error| failed(error.to_string()))
+        let code =
+            spv::write_vec(&module, &info, &options, None).map_err(|error| failed(error.to_string()))?;
+        Ok(mend::without_private_layouts(&code))
     }
 }

@@ -1,20 +1,31 @@
-{# A team normalizes one group of one row. #}
+{# A team normalizes one group of one row. Each thread has `unroll` loads in flight. #}
+const STRIDE = {{ unroll }}u * LANES;
+
 fn run(group: vec3u, thread: u32) {
     let start = (group.x * (THREADS / LANES) + thread / LANES) * args.size;
     let size = select(0u, args.size, start < args.width);
     var mean = 0.0;
-{% if centring %}
-    for (var index = thread % LANES; index < size; index += LANES) { mean += x_at(group.y, start + index); }
-    mean = team_sum(thread, vec4f(mean)).x / f32(args.size);
+{% for pass in (["mean"] if centring else []) + ["factor", "result"] %}
+    var {{ pass }}_sum = 0.0;
+    for (var first = thread % LANES; first < size; first += STRIDE) {
+{% for i in range(unroll) %}
+        let index{{ i }} = first + {{ i }}u * LANES;
+        let held{{ i }} = min(index{{ i }}, size - 1u);
+        let value{{ i }} = select(0.0, x_at(group.y, start + held{{ i }}) - mean, index{{ i }} < size);
+{% if pass == "result" %}
+        let normal{{ i }} = value{{ i }} * factor{% if gained %} * gains(held{{ i }}){% endif %}{% if biased %} + bias(held{{ i }}){% endif %};
+{% else %}
+        {{ pass }}_sum += value{{ i }}{% if pass == "factor" %} * value{{ i }}{% endif %};
 {% endif %}
-    var squares = 0.0;
-    for (var index = thread % LANES; index < size; index += LANES) {
-        let value = x_at(group.y, start + index) - mean;
-        squares += value * value;
+{% endfor %}
+{% for i in range(unroll if pass == "result" else 0) %}
+        if index{{ i }} < size { set_result(group.y * args.width + start + index{{ i }}, normal{{ i }}); }
+{% endfor %}
     }
-    let factor = inverseSqrt(team_sum(thread, vec4f(squares)).x / f32(args.size) + args.epsilon);
-    for (var index = thread % LANES; index < size; index += LANES) {
-        let value = (x_at(group.y, start + index) - mean) * factor{% if gained %} * gains(index){% endif %};
-        set_result(group.y * args.width + start + index, value{% if biased %} + bias(index){% endif %});
-    }
+{% if pass == "mean" %}
+    mean = team_sum(thread, vec4f(mean_sum)).x / f32(args.size);
+{% elif pass == "factor" %}
+    let factor = inverseSqrt(team_sum(thread, vec4f(factor_sum)).x / f32(args.size) + args.epsilon);
+{% endif %}
+{% endfor %}
 }

@@ -17,6 +17,20 @@ var<immediate> args: Arguments;
 
 const THREADS = {{ threads }}u;
 
+{# Searches for the bank that holds `index`, and reads or writes the element. #}
+{% macro access(view, size, banks, before, after) %}
+{% set middle = (banks | length) // 2 %}
+{% if middle %}
+    if index < {{ banks[middle][1] // size }}u {
+{{ access(view, size, banks[:middle], before, after) }}
+    } else {
+{{ access(view, size, banks[middle:], before, after) }}
+    }
+{% else %}
+    {{ before }}{{ view }}_{{ banks[0][0] }}[index - {{ banks[0][1] // size }}u]{{ after }};
+{% endif %}
+{% endmacro %}
+
 {# An operand has one binding for each of its banks, and can be indexed by words, pairs or fours of words. #}
 {% for name, written, banks in operands %}
 {% for view, type, size in [("word", "u32", 4), ("pair", "vec2u", 8), ("words", "vec4u", 16)] %}
@@ -26,18 +40,12 @@ var<storage, {{ "read_write" if written else "read" }}> {{ name }}_{{ view }}_{{
 {% endfor %}
 
 fn {{ name }}_{{ view }}(index: u32) -> {{ type }} {
-{% for binding, start in banks[1:] | reverse %}
-    if index >= {{ start // size }}u { return {{ name }}_{{ view }}_{{ binding }}[index - {{ start // size }}u]; }
-{% endfor %}
-    return {{ name }}_{{ view }}_{{ banks[0][0] }}[index];
+{{ access(name ~ "_" ~ view, size, banks, "return ", "") }}
 }
 
 {% if written %}
 fn set_{{ name }}_{{ view }}(index: u32, value: {{ type }}) {
-{% for binding, start in banks[1:] | reverse %}
-    if index >= {{ start // size }}u { {{ name }}_{{ view }}_{{ binding }}[index - {{ start // size }}u] = value; return; }
-{% endfor %}
-    {{ name }}_{{ view }}_{{ banks[0][0] }}[index] = value;
+{{ access(name ~ "_" ~ view, size, banks, "", " = value") }}
 }
 {% endif %}
 {% endfor %}

@@ -18,7 +18,7 @@ fn run(group: vec3u, thread: u32) {
     sums[{{ i // 4 }}] += scale * dot(levels{{ i }}, vec4f(1.0));
 {% endfor %}
 {% for half in range(2) %}
-    set_result_words(3u * index + {{ half }}u, vec4u({% for i in range(4) %}pack4xI8(vec4i(levels{{ 4 * half + i }})), {% endfor %}));
+    set_result_words(3u * index + {{ half }}u, vec4u({% for i in range(4) %}to_bytes(vec4i(levels{{ 4 * half + i }})), {% endfor %}));
 {% endfor %}
     set_result_words(3u * index + 2u, bitcast<vec4u>(vec4f(scale, sums, sums.x + sums.y)));
 }

@@ -35,9 +35,9 @@ fn measure(unit: u32) -> vec2f {
 fn encoded(at: u32) -> u32 {
     let scaled = (staged_quad(at) - numbers[at / 32u].y) * inverse(numbers[at / 32u].x);
 {% if c.encoding == "Q8_0" %}
-    return pack4xI8(vec4i(sign(scaled) * floor(min(abs(scaled), vec4f(127.0)) + 0.49999997)));
+    return to_bytes(vec4i(sign(scaled) * floor(min(abs(scaled), vec4f(127.0)) + 0.49999997)));
 {% else %}
-    return pack4xU8(vec4u(clamp(scaled + {{ 0 if raised else (top + 1) // 2 }}.5, vec4f(), vec4f({{ top }}.0))));
+    return to_bytes(vec4i(clamp(scaled + {{ 0 if raised else (top + 1) // 2 }}.5, vec4f(), vec4f({{ top }}.0))));
 {% endif %}
 }
 {% endif %}

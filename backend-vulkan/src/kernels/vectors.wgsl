@@ -1,12 +1,3 @@
-// Four columns of a vector of `x`, with zeros past its end.
-fn x_columns(vector: u32, quad: u32) -> vec4f {
-{% if whole %}
-    return x_quad(vector * args.units * 8u + quad);
-{% else %}
-    var values = vec4f();
-    for (var at = 4u * quad; at < min(args.columns, 4u * quad + 4u); at++) {
-        values[at % 4u] = x(vector * args.columns + at);
-    }
-    return values;
-{% endif %}
-}
+{% with name = "x" %}{% include "columns.wgsl" %}{% endwith %}
+
+fn x_columns(vector: u32, quad: u32) -> vec4f { return x_in_row(vector * args.columns, 4u * quad); }

@@ -76,6 +76,11 @@ impl Run<'_> {
         let wanted = WANTED_GROUPS[self.profile.software as usize].div_ceil(groups);
         let splits = wanted.min(seen.div_ceil(THREADS)).min(MOST_PARTIALS / shape.tokens).max(1);
 
+        let (octets, parts) = (cache.width.div_ceil(8), THREADS / (quads * value_size.div_ceil(8)));
+        let turns =
+            u64::from(seen.div_ceil(THREADS * splits)) * u64::from(octets + THREADS.div_ceil(parts) + 8);
+        self.allow_turns(turns, "attend to a context this long")?;
+
         let mut launch = Launch::new("attention.wgsl", [tiles, cache.heads * splits, shape.spans]);
         let mut caches = Vec::new();
         for (name, id) in [("keys", keys)].into_iter().chain(values.map(|values| ("values", values))) {
@@ -85,7 +90,8 @@ impl Run<'_> {
         launch.teams(THREADS / quads, self.profile).set("quads", quads).set("caches", caches);
         launch.set("kv_heads", cache.heads).set("sharing", heads / cache.heads).set("value_size", value_size);
         launch.number("pool", cache.pool.unwrap_or_default()).number("window", window.unwrap_or(u32::MAX));
-        launch.number("splits", splits).float("scale", scale);
+        launch.number("splits", splits).float("scale", scale).set("unroll", self.unroll(4));
+        launch.set("key_unroll", self.unroll((1 << octets.trailing_zeros()).min(8 / quads)));
         let (partials, result) = (self.item(Item::Partials(value)), self.value(value));
         launch.write("partials", partials).write("result", result);
         self.optional(&mut launch, "sunk", "sinks", sinks);
@@ -101,7 +107,7 @@ impl Run<'_> {
             let mut merge =
                 Launch::new("merge.wgsl", [value_size.div_ceil(THREADS), shape.tokens * heads, 1]);
             merge.number("size", value_size).number("heads", heads).number("splits", splits);
-            merge.read("partials", partials).write("result", result);
+            merge.set("unroll", self.unroll(8)).read("partials", partials).write("result", result);
             self.optional(&mut merge, "sunk", "sinks", sinks);
             self.launches.push(merge);
         }

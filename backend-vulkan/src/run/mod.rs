@@ -7,6 +7,8 @@ mod multiply;
 mod recurrent;
 mod route;
 mod rows;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +18,7 @@ pub(crate) use expression::rope_turns;
 pub(crate) use launch::{Launch, THREADS};
 pub(crate) use multiply::Batch;
 use plimsoll_backend_api::graph::{Graph, Op, ValueId, WeightId};
-use plimsoll_backend_api::{Encoding, Result};
+use plimsoll_backend_api::{Encoding, Error, Limits, Result};
 pub(crate) use recurrent::MOST_DELTA_SIZE;
 
 use crate::driver::Region;
@@ -43,6 +45,22 @@ pub(crate) struct Bound {
 }
 
 impl Bound {
+    /// Fails now where a step would, because some kernel's operands have more banks than the device has bindings.
+    pub(crate) fn check(&self, profile: &Profile) -> Result<()> {
+        let mut regions = self.items.values().chain(&self.weights).chain(&self.caches);
+        if regions.all(|region| region.banks(profile.binding.into()).count() <= 1) {
+            return Ok(());
+        }
+        let Limits { tokens, outputs, .. } = self.plan.limits;
+        for (tokens, outputs) in [(1, 1), (tokens, outputs)] {
+            let shape = Shape { tokens, outputs, spans: 1, longest: tokens, reach: 1 };
+            self.launches(profile, shape)?
+                .iter()
+                .try_for_each(|launch| launch.resolve(profile, &self.step).map(drop))?;
+        }
+        Ok(())
+    }
+
     /// What to run, in order.
     pub(crate) fn launches(&self, profile: &Profile, shape: Shape) -> Result<Vec<Launch>> {
         let (graph, launches, made) = (&self.plan.graph, Vec::new(), BTreeSet::new());
@@ -53,7 +71,7 @@ impl Bound {
                 (Making::Product(product), _) => run.multiply(value, product)?,
                 (_, &Op::Embed { table, scale }) => run.embed(value, table, scale)?,
                 (_, Op::Attention { .. }) => run.attend(value)?,
-                (_, Op::ShortConv { .. } | Op::DeltaRule { .. }) => run.recur(value),
+                (_, Op::ShortConv { .. } | Op::DeltaRule { .. }) => run.recur(value)?,
                 (_, Op::Route { .. }) => run.route(value),
                 _ => run.rows(value),
             }
@@ -87,6 +105,22 @@ impl<'a> Run<'a> {
 
     fn row_count(&self, value: ValueId) -> u32 {
         self.shape.rows(self.graph[value].rows)
+    }
+
+    /// How many of a loop's loads to issue together. That hides a GPU's latency, and only slows a processor's compiler.
+    fn unroll(&self, wanted: u32) -> u32 {
+        if self.profile.software == 1 { 1 } else { wanted }
+    }
+
+    /// lavapipe silently ends a thread's loops after 65535 turns in all, so work that needs nearly as many is refused.
+    fn allow_turns(&self, turns: u64, what: &str) -> Result<()> {
+        const MOST_TURNS: u64 = 60_000;
+        if self.profile.software == 1 && turns > MOST_TURNS {
+            return Err(Error::unsupported(format!(
+                "a software rasterizer cannot {what}: it takes {turns} turns of a loop, and {MOST_TURNS} are allowed"
+            )));
+        }
+        Ok(())
     }
 
     /// Binds a weight as `name` if there is one, and tells the template by `flag`.

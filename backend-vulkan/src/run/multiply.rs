@@ -10,8 +10,8 @@ use crate::layout::{LOAD_BYTES, Layout, form};
 use crate::lower::Item;
 use crate::repack::UNIT;
 
-/// The most items for each matrix that are multiplied without tiles: plain ones, and those of experts.
-const MOST_UNTILED: [u64; 2] = [8, 4];
+/// A matrix with this many rows has enough tiles to fill a GPU when they are only one deep.
+const TALL_ROWS: u32 = 8192;
 
 /// The items in a tile of one expert, and in the smaller tile of a plain matrix.
 const SHORT_TILE: u32 = 32;
@@ -36,7 +36,12 @@ impl Batch {
     }
 
     fn is_tiled(&self) -> bool {
-        self.items > MOST_UNTILED[usize::from(self.choices.is_some())] * u64::from(self.weight.experts.max(1))
+        let most_untiled = match self.weight {
+            Weight { experts: 0, rows: TALL_ROWS.., .. } => 8,
+            Weight { experts: 0, .. } => SHORT_TILE,
+            Weight { experts, .. } => 4 * experts,
+        };
+        self.items > most_untiled.into()
     }
 
     fn units(&self) -> u32 {
@@ -62,6 +67,11 @@ impl Batch {
     }
 }
 
+/// For `columns.wgsl`.
+fn grain(columns: u32) -> u32 {
+    [UNIT as u32, 4].into_iter().find(|&grain| columns.is_multiple_of(grain)).unwrap_or(1)
+}
+
 impl Run<'_> {
     /// Gives the kernel `unpack/mod.wgsl`, for weights that are alike.
     pub(super) fn with_matrices(
@@ -77,10 +87,7 @@ impl Run<'_> {
             .set("encoding", encoding.name())
             .set("family", layout.family)
             .set("planes", layout.planes.len());
-        launch
-            .set("minimums", minimums)
-            .set("halves", halves)
-            .set("whole", columns.is_multiple_of(UNIT as u32));
+        launch.set("minimums", minimums).set("halves", halves).set("grain", grain(columns));
         launch.number("columns", columns).number("units", columns.div_ceil(UNIT as u32));
         launch.number("matrix", (layout.matrix_bytes / LOAD_BYTES) as u32);
         for (index, (_, offset, _)) in layout.planes.iter().enumerate() {
@@ -99,6 +106,7 @@ impl Run<'_> {
 
     pub(super) fn multiply(&mut self, value: ValueId, product: &Product) -> Result<()> {
         let batch = Batch::of(self.graph, product, self.row_count(value));
+        self.allow_turns(9 * u64::from(batch.units()), "multiply rows this long")?;
         let gate = product.gate.map(|(term, _)| ("gate", "gate_biased", term));
         let terms: Vec<_> = [("weight", "weight_biased", product.term)].into_iter().chain(gate).collect();
         let lines = batch.weight.rows * terms.len() as u32;
@@ -150,7 +158,7 @@ impl Run<'_> {
                 4,
             )
         };
-        let grid = [all_lines.div_ceil(threads / lanes * lines), (batch.items as u32).div_ceil(items), 1];
+        let grid = [(batch.items as u32).div_ceil(items), all_lines.div_ceil(threads / lanes * lines), 1];
         let mut launch = Launch::new("matvec.wgsl", grid);
         launch.set("threads", threads).teams(lanes, self.profile).set("lines", lines).set("items", items);
         launch.read("x", self.value(batch.x));
@@ -199,7 +207,7 @@ impl Run<'_> {
         if !integers {
             launch.teams(THREADS, self.profile);
         }
-        launch.set("integers", integers).set("whole", columns.is_multiple_of(UNIT as u32));
+        launch.set("integers", integers).set("grain", grain(columns));
         launch.number("vectors", vectors).number("units", batch.units()).number("columns", columns);
         launch.read("x", self.value(batch.x)).write("result", self.item(prepared));
         self.launches.push(launch);

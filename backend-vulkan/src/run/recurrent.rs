@@ -1,5 +1,6 @@
 //! Ops that go through each sequence's tokens in order, with its state.
 
+use plimsoll_backend_api::Result;
 use plimsoll_backend_api::graph::{Op, ValueId};
 
 use super::{Launch, Run, THREADS};
@@ -8,7 +9,8 @@ use super::{Launch, Run, THREADS};
 pub(crate) const MOST_DELTA_SIZE: u32 = 512;
 
 impl Run<'_> {
-    pub(super) fn recur(&mut self, value: ValueId) {
+    pub(super) fn recur(&mut self, value: ValueId) -> Result<()> {
+        self.allow_turns(self.shape.longest.into(), "take this many tokens at once")?;
         let (width, spans) = (self.graph[value].width, self.shape.spans);
         let (mut launch, state) = match *self.graph.op(value) {
             Op::ShortConv { x, taps, state } => {
@@ -29,10 +31,11 @@ impl Run<'_> {
                 launch.read("decay", self.value(decay)).read("strength", self.value(strength));
                 (launch, state)
             }
-            _ => return,
+            _ => return Ok(()),
         };
         self.with_step(&mut launch);
         launch.write("state", &self.bound.caches[state.index()]).write("result", self.value(value));
         self.launches.push(launch);
+        Ok(())
     }
 }

@@ -31,6 +31,7 @@ impl Run<'_> {
             launch.teams(lanes, self.profile).number("size", group).float("epsilon", epsilon);
             self.optional(&mut launch, "gained", "gains", gains);
             self.optional(&mut launch, "biased", "bias", bias);
+            launch.set("unroll", self.unroll(group.div_ceil(lanes).min(8)));
             launch.set("centring", matches!(self.graph.op(value), Op::LayerNorm { .. }));
             self.input(&mut launch, x);
         } else {

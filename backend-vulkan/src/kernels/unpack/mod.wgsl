@@ -3,7 +3,7 @@ For each name `w` in `weights`: `w_unpack(base, row, unit)` reads 32 columns of 
 `w_quad0` to `w_quad7` give them as floats. `layout.rs` says what each encoding's planes hold.
 #}
 {% if encoding == "F32" %}
-struct Unit { start: u32, left: u32 }
+struct Unit { start: u32, column: u32 }
 {% elif family == "float" %}
 struct Unit { part0: vec4u, part1: vec4u, part2: vec4u, part3: vec4u }
 {% else %}
@@ -37,6 +37,8 @@ fn both_bytes(half: u32) -> vec2u { return vec2u(half & 255u, half >> 8u); }
 {% endif %}
 
 {% for w in weights %}
+{% if encoding == "F32" %}{% with name = w %}{% include "columns.wgsl" %}{% endwith %}{% endif %}
+
 // Item `index` of the plane that starts at `plane`.
 fn {{ w }}_u128(plane: u32, index: u32) -> vec4u { return {{ w }}_words(plane + index); }
 fn {{ w }}_u64(plane: u32, index: u32) -> vec2u { return {{ w }}_pair(2u * plane + index); }
@@ -51,7 +53,7 @@ fn {{ w }}_unpack(base: u32, row: u32, unit: u32) -> Unit {
     let p{{ plane }} = base + args.plane{{ plane }};
 {% endfor %}
 {% if encoding == "F32" %}
-    return Unit(4u * p0 + row * args.columns + 32u * unit, args.columns - 32u * unit);
+    return Unit(4u * p0 + row * args.columns, 32u * unit);
 {% elif family == "float" %}
     return Unit({{ w }}_u128(p0, n), {{ w }}_u128(p1, n), {{ w }}_u128(p2, n), {{ w }}_u128(p3, n));
 {% else %}
@@ -64,12 +66,8 @@ fn {{ w }}_unpack(base: u32, row: u32, unit: u32) -> Unit {
 
 {% for i in range(8) %}
 fn {{ w }}_quad{{ i }}(unit: Unit) -> vec4f {
-{% if encoding == "F32" and whole %}
-    return {{ w }}_quad(unit.start / 4u + {{ i }}u);
-{% elif encoding == "F32" %}
-    var quad = vec4f();
-    for (var at = {{ 4 * i }}u; at < min(unit.left, {{ 4 * i + 4 }}u); at++) { quad[at % 4u] = {{ w }}(unit.start + at); }
-    return quad;
+{% if encoding == "F32" %}
+    return {{ w }}_in_row(unit.start, unit.column + {{ 4 * i }}u);
 {% elif family == "float" %}
     return from_{{ encoding | lower }}(unit.part{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }});
 {% else %}

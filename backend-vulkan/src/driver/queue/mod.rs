@@ -39,8 +39,7 @@ pub(crate) struct Queue {
     staging: Mapped,
     /// The bytes of it that have been used since the device was last idle.
     staged: u64,
-    /// Whether anything has been queued since then.
-    busy: bool,
+
     patience: Duration,
     /// Why the device can no longer be used.
     failure: Option<Error>,
@@ -70,7 +69,7 @@ impl Queue {
             open: None,
             staging: Mapped::new(context, STAGING_BYTES)?,
             staged: 0,
-            busy: false,
+
             patience: if context.adapter.kind == DeviceKind::SOFTWARE { SOFTWARE_PATIENCE } else { PATIENCE },
             failure: None,
         })
@@ -84,7 +83,8 @@ impl Queue {
     fn fail(&mut self, error: Error) -> Error {
         // A lost device runs nothing more, and can be taken apart.
         let lost = error.native() == i64::from(vk::Result::ERROR_DEVICE_LOST.as_raw());
-        self.context.abandoned.store(!lost, Ordering::Relaxed);
+        self.context.busy.store(!lost, Ordering::Relaxed);
+        self.context.abandon_if_busy();
         self.failure.insert(error).clone()
     }
 
@@ -109,7 +109,8 @@ impl Queue {
                     unsafe { self.context.device.begin_command_buffer(commands, &info) },
                     "copying",
                 )?;
-                (self.transfers_used, self.busy) = (self.transfers_used + 1, true);
+                self.transfers_used += 1;
+                self.context.busy.store(true, Ordering::Relaxed);
                 (commands, Hazards::default())
             }
         };
@@ -211,7 +212,8 @@ impl Queue {
         self.wait_for(recording.used)?;
         self.close(Stage::TRANSFER | Stage::COMPUTE_SHADER)?;
         self.pending.push(recording.commands);
-        (recording.used, self.busy) = (self.submitted + 1, true);
+        recording.used = self.submitted + 1;
+        self.context.busy.store(true, Ordering::Relaxed);
         Ok(())
     }
 
@@ -265,20 +267,22 @@ impl Queue {
     /// Returns once the device is idle, and the host can see what it wrote.
     pub(crate) fn finish(&mut self) -> Result<()> {
         self.check()?;
-        if self.busy {
+        if self.context.busy.load(Ordering::Relaxed) {
             self.transfer()?;
             self.close(Stage::TRANSFER | Stage::COMPUTE_SHADER | Stage::HOST)?;
             self.wait_for(self.submitted + 1)?;
         }
-        (self.transfers_used, self.staged, self.busy) = (0, 0, false);
+        (self.transfers_used, self.staged) = (0, 0);
+        self.context.busy.store(false, Ordering::Relaxed);
         Ok(())
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // The host waits before it closes a device, except after a panic. What is queued may then name buffers
-        // that are gone, and so is never started.
-        let _ = self.wait_for(self.submitted);
+        self.context.abandon_if_busy();
     }
 }
+
+#[cfg(test)]
+mod tests;
