@@ -1,0 +1,38 @@
+//! Seeded models against the CPU: the logits, allocated equal to planned, and no op left to the CPU.
+
+use plimsoll_gguf::Encoding;
+use plimsoll_tests::{Agreement, Mode};
+
+use crate::with_devices;
+
+fn agreement(modes: &[Mode], only: &[&str]) -> Option<Agreement> {
+    let count = if modes.contains(&Mode::Layer) { 2 } else { 1 };
+    let mut check = Agreement::new(&with_devices(count)?.0, &["Vulkan0", "Vulkan1"][..count]);
+    (check.modes, check.singly) = (modes.into(), 4);
+    check.only = only.iter().map(|&name| name.into()).collect();
+    Some(check)
+}
+
+#[test]
+fn a_model_with_experts_agrees_at_full_and_partial_offload() {
+    agreement(&[Mode::Full, Mode::Partial], &["granitemoe-moe-extras"]).inspect(|check| check.assert());
+}
+
+#[test]
+fn a_model_agrees_on_two_devices() {
+    agreement(&[Mode::Layer, Mode::Tensor], &["granitemoe-moe-extras"]).inspect(|check| check.assert());
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_architecture_agrees_in_every_mode() {
+    agreement(&Mode::ALL, &[]).inspect(|check| check.assert());
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_architecture_agrees_when_quantized() {
+    let Some(mut check) = agreement(&[Mode::Full], &[]) else { return };
+    check.encoding = Encoding::Q8_0;
+    check.assert();
+}
