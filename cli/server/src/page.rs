@@ -1,14 +1,54 @@
 //! The web page. Its routes need no key, since the page is where a user types one.
 
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
 use axum::http::header;
 use axum::response::{Html, IntoResponse};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-const POLICY: &str = "default-src 'none'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+use crate::error::ErrorBody;
+use crate::{Kind, Result};
+
+/// Only the page's own files run, they call only this server, and no string can be given to the HTML parser.
+/// `data:` is for the images that a user attaches.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
+
+macro_rules! embed {
+    ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../page/", $name))),)*] };
+}
+
+/// Each file that the page loads, and its text.
+const FILES: &[(&str, &str)] = embed![
+    "actions.js",
+    "api.js",
+    "attachments.js",
+    "base.css",
+    "chat.js",
+    "companions.js",
+    "controls.js",
+    "dom.js",
+    "format.js",
+    "icon.svg",
+    "key.js",
+    "layout.css",
+    "loaded.js",
+    "machine.js",
+    "main.js",
+    "memory.js",
+    "picker.js",
+    "placement.js",
+    "planning.js",
+    "slider.js",
+    "split.js",
+    "state.js",
+    "turn.js",
+];
 
 pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
-    OpenApiRouter::new().routes(routes!(index))
+    OpenApiRouter::new().routes(routes!(index)).routes(routes!(page_file))
 }
 
 /// The web page.
@@ -16,4 +56,35 @@ pub(crate) fn routes<S: Clone + Send + Sync + 'static>() -> OpenApiRouter<S> {
     responses((status = 200, description = "The page", content_type = "text/html", body = String)))]
 async fn index() -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(include_str!("../page/index.html")))
+}
+
+/// A script, a style sheet or an image of the web page.
+#[utoipa::path(get, path = "/page/{file}", tag = "service", security(()),
+    params(("file" = String, Path, description = "Its name")), responses(
+    (status = 200, description = "The file",
+        content((String = "text/javascript"), (String = "text/css"), (String = "image/svg+xml"))),
+    (status = "default", description = "An error", body = ErrorBody)))]
+async fn page_file(name: std::result::Result<Path<String>, PathRejection>) -> Result<impl IntoResponse> {
+    let found = name.ok().and_then(|Path(name)| FILES.iter().find(|(own, _)| *own == name));
+    let (name, text) = found.ok_or_else(|| Kind::NotFound.because("the page has no such file"))?;
+    let kind = match name.rsplit('.').next() {
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/javascript; charset=utf-8",
+    };
+    Ok(([(header::CONTENT_TYPE, kind), (header::CONTENT_SECURITY_POLICY, POLICY)], *text))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn every_file_of_the_page_is_embedded() {
+        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/page")).unwrap();
+        let names = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let written: BTreeSet<String> = names.filter(|name| !name.starts_with('.')).collect();
+        let embedded = super::FILES.iter().map(|(name, _)| *name).chain(["index.html", "types.js"]);
+        assert_eq!(written, embedded.map(String::from).collect());
+    }
 }

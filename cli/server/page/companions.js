@@ -1,0 +1,86 @@
+// The controls for what is loaded beside a model: a drafter, its MTP block, and a vision projector.
+
+/** @import {Entry} from "./types.js" */
+import { fill, input, offer, part, select, typed, write } from "./dom.js";
+import { nameOf } from "./picker.js";
+import { findGpu, isHost, picked, stated } from "./placement.js";
+import { change } from "./planning.js";
+import { loadedChoice, state, watch } from "./state.js";
+
+const showDraft = typed(input("draft"), (draft_model) =>
+  change(
+    draft_model
+      ? { draft_model, mtp: false }
+      : { draft_model, draft_device: undefined, draft_gpu_layers: undefined },
+  ),
+);
+const showLayers = typed(input("draft-layers"), (text) =>
+  change({
+    draft_gpu_layers: text
+      ? Math.min(Math.max(0, Math.round(Number(text))), Number(input("draft-layers").max))
+      : -1,
+  }),
+);
+const showProjector = typed(input("projector"), (mmproj) => change({ mmproj }));
+select("draft-device").onchange = () => change({ draft_device: select("draft-device").value });
+input("mtp").onchange = () => change({ mtp: input("mtp").checked });
+input("lookup").onchange = () => change({ prompt_lookup: input("lookup").checked });
+input("offload").onchange = () => change({ mmproj_offload: input("offload").checked });
+
+/**
+ * @param {string} id
+ * @param {Entry[]} entries
+ */
+function suggest(id, entries) {
+  fill(part(id), entries, () => entries.map((entry) => new Option(entry.label, nameOf(entry, entries))));
+}
+
+/** The settings, over the companions that the server's environment gave the loaded model. */
+function shown() {
+  const loaded = loadedChoice();
+  const inherited = Object.entries(loaded?.effective ?? {}).filter(
+    ([field]) => loaded?.requested[field] === null,
+  );
+  return { ...stated(Object.fromEntries(inherited)), ...stated(state.settings) };
+}
+
+watch(() => {
+  if (!state.header) return;
+  const {
+    draft_model = "",
+    draft_device = "",
+    draft_gpu_layers = -1,
+    mmproj = "",
+    mmproj_offload = true,
+    mtp = false,
+    prompt_lookup = false,
+  } = shown();
+  const gpus = picked(state.settings, state.devices);
+  suggest("draft-models", state.catalog.models);
+  suggest("projectors", state.catalog.projectors ?? []);
+
+  showDraft(draft_model);
+  part("draft-place").hidden = !draft_model || gpus.length === 0;
+  const device = isHost(draft_device) ? "none" : (findGpu(state.devices, draft_device)?.id ?? "");
+  offer(select("draft-device"), [["", "Auto"], ...gpus.map(({ id }) => [id, id]), ["none", "CPU"]], device);
+  part("draft-layers-field").hidden = device === "none";
+  showLayers(draft_gpu_layers < 0 ? "" : String(draft_gpu_layers));
+
+  const obstacle =
+    state.header.has_mtp === false
+      ? "This model has no MTP block."
+      : draft_model
+        ? "Not beside a draft model."
+        : "";
+  input("mtp").checked = mtp;
+  input("mtp").disabled = obstacle !== "" && !mtp;
+  write(part("mtp-hint"), obstacle || "The model's own MTP block proposes tokens.");
+  input("lookup").checked = prompt_lookup;
+
+  showProjector(mmproj);
+  part("offload-field").hidden = !mmproj || gpus.length === 0;
+  input("offload").checked = mmproj_offload;
+
+  const inUse = [draft_model, mtp, prompt_lookup, mmproj].filter(Boolean).length;
+  write(part("companion-count"), inUse > 0 ? `${inUse} on` : "");
+});

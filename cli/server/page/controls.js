@@ -1,0 +1,202 @@
+// The placement controls. One that is on Auto, or was never touched, shows what the plan chose.
+
+/** @import {Device, Header} from "./types.js" */
+import { fill, hint, input, make, offer, part, pick, select, write } from "./dom.js";
+import { CONTROLLED, bytes, count, describe } from "./format.js";
+import { cards, findGpu, hardware, isHost, picked } from "./placement.js";
+import { change, reset, revise } from "./planning.js";
+import { slider } from "./slider.js";
+import { otherModels, state, watch } from "./state.js";
+
+const MOST_CONTEXT = 2 ** 26;
+
+/** Stated layers, experts or a split imply the manual mode. */
+export function isManual() {
+  const { gpu_memory_mode, gpu_layers = -1, n_cpu_moe, tensor_split } = state.settings;
+  const isDirected = gpu_layers >= 0 || n_cpu_moe !== undefined || tensor_split !== undefined;
+  return (gpu_memory_mode ?? (isDirected ? "manual" : state.outcome?.plan.gpu_memory_mode)) === "manual";
+}
+
+/** The layers on GPUs, as stated or else as planned. */
+export function offloaded() {
+  const all = (state.header?.block_count ?? 0) + 1;
+  const layers = state.settings.gpu_layers ?? -1;
+  return isManual() && layers >= 0 ? Math.min(layers, all) : (state.outcome?.plan.gpu_layers ?? all);
+}
+
+const context = slider({
+  id: "context",
+  label: "Context",
+  unit: "tokens",
+  limits: [1, MOST_CONTEXT],
+  set: (context) => change({ context }),
+  setAuto: () => change({ context: 0 }),
+});
+const layers = slider({
+  id: "layers",
+  label: "GPU layers",
+  unit: "layers",
+  set: (gpu_layers) => change({ gpu_memory_mode: "manual", gpu_layers }),
+  setAuto: () => change({ gpu_memory_mode: "manual", gpu_layers: -1 }),
+});
+const experts = slider({
+  id: "experts",
+  label: "MoE layers on the CPU",
+  unit: "layers",
+  set: (n_cpu_moe) => change({ gpu_memory_mode: "manual", n_cpu_moe }),
+});
+part("sliders").append(context.element, layers.element, experts.element);
+
+input("mode-auto").onchange = () => change({ gpu_memory_mode: "auto" });
+input("mode-manual").onchange = () => change({ gpu_memory_mode: "manual" });
+input("parallel").onchange = () => change({ tensor_parallel: input("parallel").checked });
+select("cache").onchange = () =>
+  change({ cache_type_k: select("cache").value, cache_type_v: select("cache").value });
+select("host").onchange = () => change({ host_memory: select("host").value });
+select("replace").onchange = () => revise({ replace: select("replace").value });
+input("remember").onchange = () => revise({ remember: input("remember").checked });
+part("reset").onclick = reset;
+
+/** Four stops to each doubling, so that short contexts get as much of the slider as long ones. */
+function contextStops(/** @type {number} */ most) {
+  const stops = [];
+  for (let stop = 128; stop < most; stop += 2 ** Math.floor(Math.log2(stop)) / 4) stops.push(stop);
+  return [...stops, most];
+}
+
+/** @param {Header} header */
+function showSliders({ block_count, moe_layers, context_length }) {
+  const { settings } = state;
+  const plan = state.outcome?.plan;
+  const longest = plan?.max_context;
+  const max = context_length || 32768;
+  context.show({
+    value: settings.context || (plan?.context ?? max),
+    max,
+    stops: contextStops(max),
+    isAuto: !settings.context,
+    hint:
+      longest && longest < max
+        ? `Up to ${count(longest)} of ${count(max)} tokens fit.`
+        : `Trained for ${count(max)} tokens.`,
+  });
+
+  const hasGpus = picked(settings, state.devices).length > 0;
+  const isAuto = (settings.gpu_layers ?? -1) < 0;
+  layers.element.hidden = !isManual() || !hasGpus;
+  layers.show({ value: offloaded(), max: block_count + 1, isAuto });
+  experts.element.hidden = layers.element.hidden || moe_layers === 0 || (!isAuto && offloaded() === 0);
+  const value = Math.min(settings.n_cpu_moe ?? 0, moe_layers);
+  const spilled = plan && !state.isPending ? plan.n_cpu_moe : value;
+  experts.show({
+    value,
+    max: moe_layers,
+    hint: spilled > value ? `The plan keeps ${spilled} there, to fit.` : "Their experts stay in host memory.",
+  });
+
+  input("mode-auto").checked = !isManual();
+  input("mode-manual").checked = isManual();
+  const manual = hasGpus
+    ? "Stated layers are placed as asked, or refused."
+    : "With no GPU, there are no layers to place.";
+  write(part("mode-hint"), isManual() ? manual : "The planner picks the fastest placement that fits.");
+}
+
+/** A split and a draft device belong to the pick that they were made for. */
+function pickGpus() {
+  const boxes = [...part("gpus").querySelectorAll("input")];
+  const ids = boxes.filter((box) => box.checked).map((box) => box.value);
+  const isAutomatic =
+    ids.join() ===
+    hardware(state.devices)
+      .map(({ id }) => id)
+      .join();
+  const { draft_device: drafter } = state.settings;
+  const staysPicked = drafter && (isHost(drafter) || ids.includes(findGpu(state.devices, drafter)?.id ?? ""));
+  change({
+    gpu_ids: isAutomatic ? [] : ids.length > 0 ? ids : ["none"],
+    tensor_split: undefined,
+    draft_device: staysPicked ? drafter : undefined,
+  });
+}
+
+function showGpus() {
+  const chosen = picked(state.settings, state.devices);
+  const gpus = state.devices.filter((gpu) => cards(state.devices).includes(gpu) || chosen.includes(gpu));
+  const about = (/** @type {Device} */ { id, total, kind }) =>
+    `${id} · ${bytes(total)}${kind === "discrete" ? "" : ` · ${kind}`}`;
+  fill(
+    part("gpus"),
+    gpus.map((gpu) => ({ id: gpu.id, name: gpu.name, about: about(gpu) })),
+    (gpus) =>
+      gpus.map(({ id, name, about }) =>
+        make(
+          "label",
+          { className: "check" },
+          make("input", { type: "checkbox", value: id, onchange: pickGpus }),
+          make("span", {}, `${name} `, hint(about)),
+        ),
+      ),
+  );
+  for (const box of part("gpus").querySelectorAll("input"))
+    box.checked = chosen.some(({ id }) => id === box.value);
+  const none = gpus.length > 0 ? "None is picked" : "None was found";
+  write(part("gpus-hint"), chosen.length > 0 || state.error ? "" : `${none}, so the model runs on the CPU.`);
+
+  const isHostOnly = isManual() && state.settings.gpu_layers === 0;
+  const obstacle =
+    chosen.length < 2 ? "It needs two GPUs." : isHostOnly ? "It needs some layers on the GPUs." : "";
+  part("parallel-field").hidden = gpus.length < 2;
+  input("parallel").disabled = obstacle !== "";
+  input("parallel").checked =
+    !obstacle && (state.settings.tensor_parallel ?? state.outcome?.plan.tensor_parallel ?? false);
+  write(part("parallel-hint"), obstacle);
+}
+
+function showStorage() {
+  const shown = (/** @type {"cache_type_k" | "cache_type_v" | "host_memory"} */ field) =>
+    state.settings[field] ?? state.outcome?.plan[field];
+  const [keys, values] = [shown("cache_type_k") ?? "f16", shown("cache_type_v") ?? "f16"];
+  write(part("cache-mixed"), `${keys} / ${values}`);
+  part("cache-mixed").hidden = keys === values;
+  pick(select("cache"), keys === values ? keys : "mixed");
+  pick(select("host"), shown("host_memory") ?? "auto");
+}
+
+/** A remedy or another client may state what has no control here. It can still be seen, and taken back. */
+function showExtras() {
+  const extras = Object.entries(state.settings).filter(
+    ([field, value]) => !(field in CONTROLLED) && value !== undefined,
+  );
+  part("extras-field").hidden = extras.length === 0;
+  fill(part("extras"), extras, () =>
+    extras.map(([field, value]) => {
+      const text = describe({ [field]: value });
+      const onclick = () => {
+        change({ [field]: undefined });
+        input("remember").focus();
+      };
+      return make("button", { type: "button", ariaLabel: `Remove ${text}`, onclick }, `${text} ×`);
+    }),
+  );
+}
+
+watch(() => {
+  part("settings").hidden = !state.header;
+  if (!state.header) return;
+  part("origin").hidden = !state.origin;
+  write(part("origin"), state.origin);
+  showSliders(state.header);
+  showGpus();
+  showStorage();
+  showExtras();
+
+  const others = otherModels().map(({ model }) => model);
+  part("replace-field").hidden = others.length === 0;
+  const choices = [
+    ["", "Keep them while there is room"],
+    ...others.map((model) => [model, `Replace ${model}`]),
+  ];
+  offer(select("replace"), choices, others.includes(state.replace) ? state.replace : "");
+  input("remember").checked = state.remember;
+});

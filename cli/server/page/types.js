@@ -1,0 +1,115 @@
+// The shapes of the server's JSON, as far as the page reads them. Only the type checker loads this file.
+
+/**
+ * Placement fields. Those that are absent are not stated.
+ * @typedef {object} KnownSettings
+ * @property {"auto" | "manual"} [gpu_memory_mode]
+ * @property {number} [context]
+ * @property {number} [gpu_layers]
+ * @property {number} [n_cpu_moe]
+ * @property {number[]} [tensor_split]
+ * @property {boolean} [tensor_parallel]
+ * @property {(string | number)[]} [gpu_ids]
+ * @property {string} [cache_type_k]
+ * @property {string} [cache_type_v]
+ * @property {string} [host_memory]
+ * @property {string} [draft_model]
+ * @property {string} [draft_device]
+ * @property {number} [draft_gpu_layers]
+ * @property {boolean} [mtp]
+ * @property {boolean} [prompt_lookup]
+ * @property {string} [mmproj]
+ * @property {boolean} [mmproj_offload]
+ *
+ * @typedef {KnownSettings & Record<string, unknown>} Settings
+ */
+
+/**
+ * @typedef {object} Device
+ * @property {string} id
+ * @property {string} name
+ * @property {string} backend
+ * @property {"cpu" | "discrete" | "integrated" | "software"} kind
+ * @property {number} total
+ * @property {string | null} uuid
+ * @property {string | null} pci
+ * @property {{models: number, others: number, held: number, free: number, holders: string[]}} use
+ */
+
+/**
+ * @typedef {{id: string, checked: boolean} & Record<"budget" | "weights" | "kv" | "scratch" | "total", number>} DevicePlan
+ * @typedef {{args: string[], fields?: Settings, cost: string}} Remedy
+ *
+ * @typedef {object} Plan
+ * @property {boolean} fits
+ * @property {"exact" | "estimate"} basis
+ * @property {number} context
+ * @property {number | null} max_context
+ * @property {number} gpu_layers
+ * @property {number} n_cpu_moe
+ * @property {"auto" | "manual"} gpu_memory_mode
+ * @property {boolean} tensor_parallel
+ * @property {string} cache_type_k
+ * @property {string} cache_type_v
+ * @property {string} host_memory
+ * @property {DevicePlan[]} devices
+ * @property {{first: number, last: number, devices: string[]}[]} layers
+ * @property {{kind: string, device: string, total: number}[]} companions
+ * @property {{generate_tps: number}} predicted
+ * @property {{device: string, need: number, budget: number, message: string, remedies: Remedy[]} | null} refusal
+ * @property {string[]} cpu_ops
+ * @property {string[]} notes
+ */
+
+/**
+ * @typedef {object} Outcome
+ * @property {"loaded" | "adjusted" | "unchanged" | "refused"} action
+ * @property {Plan} plan
+ * @property {string[]} evicted
+ * @property {{message: string}} [obstacle]
+ */
+
+/**
+ * @typedef {object} Header
+ * @property {string | null} name
+ * @property {string} architecture
+ * @property {number} block_count
+ * @property {number} moe_layers
+ * @property {number} context_length
+ * @property {number} tensor_bytes
+ * @property {boolean} local
+ * @property {boolean} [has_mtp]
+ * @property {string[]} quants
+ * @property {string | null} problem
+ * @property {Settings | null} remembered
+ * @property {string | null} loaded_as
+ */
+
+/**
+ * @typedef {object} Loaded
+ * @property {string} model
+ * @property {string[]} aliases
+ * @property {"ready" | "restarting" | "down"} state
+ * @property {string | null} error
+ * @property {Record<string, unknown>} requested
+ * @property {Record<string, unknown>} effective
+ * @property {Plan} plan
+ *
+ * @typedef {{model: string, stage: string, done: number, total: number}} Load
+ * @typedef {{models: Loaded[], loading: Load[]}} Status
+ */
+
+/**
+ * @typedef {{model: string, label: string, bytes: number, source: string, format: string}} Entry
+ * @typedef {{downloads: boolean, models: Entry[], projectors?: Entry[]}} Catalog
+ */
+
+/**
+ * @typedef {object} Chunk
+ * @property {{delta?: {content?: string, reasoning_content?: string}, finish_reason?: string | null}[]} [choices]
+ * @property {{completion_tokens: number} | null} [usage]
+ * @property {{predicted_per_second: number | null}} [timings]
+ * @property {{message: string, type: string}} [error]
+ */
+
+export {};
