@@ -129,11 +129,11 @@ fn on_deep_stack<T: Send>(work: impl FnOnce() -> Result<T, Error> + Send) -> Res
     })
 }
 
-/// The first line of one of llguidance's messages, which go on to quote the grammar.
+/// One of llguidance's messages as a line, without the excerpts of the grammar that it quotes.
 fn summary(error: impl fmt::Display) -> String {
     const SHOWN: usize = 300;
     let message = error.to_string();
-    let line = message.lines().next().unwrap_or_default();
-    let line = line.rsplit_once("JSON schema: ").map_or(line, |(_, cause)| cause);
+    let line = Vec::from_iter(message.lines().filter(|line| line.starts_with(char::is_alphabetic))).join(" ");
+    let line = line.split_once("JSON schema: ").map_or(&*line, |(_, cause)| cause);
     line[..line.floor_char_boundary(SHOWN)].replace(char::is_control, " ")
 }

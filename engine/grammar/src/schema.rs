@@ -46,6 +46,11 @@ pub fn of_arguments(subject: &str, parameters: &Value) -> Result<Value, Error> {
 
 pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
     let refuse = |cause: &str| Err(Error::Schema { subject: subject.into(), cause: cause.into() });
+    // A chain that is longer than the schema has come round to where it was.
+    let follow = |part: &&Value| schema.pointer(part["$ref"].as_str()?.strip_prefix('#')?);
+    if std::iter::successors(Some(&schema), follow).nth(limits::SCHEMA_BYTES / 8).is_some() {
+        return refuse("its $ref leads only to itself");
+    }
     let mut schema = match schema {
         Value::Object(schema) => schema,
         Value::Bool(true) => Map::new(),

@@ -155,12 +155,13 @@ fn any_text_round_trips() {
 }
 
 #[test]
-fn one_very_long_word_round_trips() {
-    let text = "a".repeat(1 << 17);
-    let doubling = pieces().add(NORMAL, &["aa", "aaaa"]).set("ggml.add_space_prefix", false);
-    for tokenizer in [doubling.tokenizer(), Model::bpe(&["a a", "aa aa"]).tokenizer()] {
+fn one_word_of_a_million_letters_round_trips() {
+    let (text, merges) = ("a".repeat(1_000_000), ["a a", "aa aa"]);
+    let scored = || pieces().add(NORMAL, &["aa", "aaaa"]).set("ggml.add_space_prefix", false);
+    let listed = scored().set("ggml.model", "gemma4").set("ggml.merges", &merges[..]);
+    for tokenizer in [scored(), listed, Model::bpe(&merges)].map(|model| model.tokenizer()) {
         let tokens = tokenizer.encode(&text, PLAIN);
-        assert_eq!(tokens.len(), 1 << 15);
+        assert_eq!(tokens.len(), 250_000);
         assert!(tokenizer.decode(&tokens) == text);
     }
 }

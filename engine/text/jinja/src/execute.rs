@@ -110,7 +110,11 @@ impl Machine {
 
     fn repeat(&mut self, repeated: &For, scope: &Rc<Scope>, out: &mut Text) -> Result<Flow> {
         let For { target, items, condition, body, otherwise } = repeated;
-        let mut items = self.evaluate(items, scope)?.iterate()?;
+        let mut items = match self.evaluate(items, scope)? {
+            // Python refuses, but templates that were written for other engines loop over absent tools.
+            Value::None => Items::new([])?,
+            items => items.iterate()?,
+        };
         if let Some(condition) = condition {
             let inner = Scope::new(Some(scope))?;
             let mut passes = |item: &Value| {

@@ -82,31 +82,29 @@ impl Habits {
         };
         habits = variants.into_iter().find(writes).unwrap_or(Self { writes_calls: false, ..habits });
 
-        let nothings = |text: &str| text.matches("None").count() + text.matches("null").count();
-        let silent = probe.render(habits, &[&user, &Turn { content: Value::Null, ..call.clone() }]);
-        habits.takes_no_content = silent.contains("probe_value")
-            && nothings(&silent) == nothings(&probe.render(habits, &[&user, &call]));
-
         let mut result = Turn::new("tool", "probe_result".into());
         result.others.insert("tool_call_id".into(), "probe_call_id".into());
         habits.writes_results = probe.render(habits, &[&user, &call, &result]).contains("probe_result");
 
-        // Each conversation comes with the place of the turn that has the role in question.
-        let answer = Turn::new("assistant", "probe_answer".into());
-        let talks = [
-            (0, &[&system, &user][..]),
-            (0, &[&user]),
-            (1, &[&user, &answer]),
-            (2, &[&user, &call, &result]),
-        ];
-        habits.takes_parts = talks.map(|(at, turns)| {
-            let parts =
-                Turn { content: json!([{"type": "text", "text": turns[at].content}]), ..turns[at].clone() };
-            let mut changed = turns.to_vec();
-            changed[at] = &parts;
-            probe.render(habits, &changed) == probe.render(habits, turns)
-        });
-        habits
+        // Whether `turns` can have this content at this place: it is all written, and no more is `misprinted`.
+        let takes = |turns: &[&Turn], at: usize, content: &Value, written: &[&str], misprinted: &[&str]| {
+            let (mut changed, turn) =
+                (turns.to_vec(), Turn { content: content.clone(), ..turns[at].clone() });
+            changed[at] = &turn;
+            let habits = Self { listing: Listing::Variable, ..habits };
+            let (before, after) = (probe.render(habits, turns), probe.render(habits, &changed));
+            written.iter().all(|text| after.contains(text))
+                && misprinted.iter().all(|text| after.matches(text).count() <= before.matches(text).count())
+        };
+        let (answer, called) = (Turn::new("assistant", "probe_answer".into()), [&user, &call, &result]);
+        let parts = json!([{"type": "text", "text": "probe_one"}, {"type": "text", "text": "probe_two"}]);
+        let talks = [(&[&system, &user][..], 0), (&[&user], 0), (&[&user, &answer, &user], 1), (&called, 2)];
+        Self {
+            takes_no_content: takes(&called, 1, &Value::Null, &["probe_value"], &["None", "null"]),
+            takes_parts: talks
+                .map(|(turns, at)| takes(turns, at, &parts, &["probe_one", "probe_two"], &["text"])),
+            ..habits
+        }
     }
 }
 

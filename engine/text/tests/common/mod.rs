@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test file uses a part")]
 
+pub mod templates;
+
 use plimsoll_gguf::{Encode, Header, Metadata, Writer};
 use plimsoll_text::{Options, Tokenizer};
 

@@ -1,0 +1,211 @@
+//! Reading a model's answer as reasoning, content and calls.
+
+mod common;
+
+use common::templates::*;
+use plimsoll_text::{Chat, Event, Reply, Thought, ToolCall, limits};
+use serde_json::{Value, json};
+
+fn reply(name: &str) -> Reply {
+    Fixture::new(&source(name)).prompt(&question()).reply
+}
+
+fn read<'a>(reply: &Reply, chunks: impl IntoIterator<Item = &'a str>) -> Answer {
+    let mut parser = reply.parser();
+    let events = Vec::from_iter(chunks.into_iter().flat_map(|chunk| parser.push(chunk)));
+    events.into_iter().chain(parser.finish()).collect()
+}
+
+/// The template, an answer, and what it is read as: `reasoning¦content¦calls`.
+#[rustfmt::skip]
+const CASES: &[(&str, &str, &str)] = &[
+    ("strict", "  a <b> [c] \n", "¦  a <b> [c] \n¦"),
+    ("hermes", "\n<think>\na < b\n</think>\n\nYes <think>.\n", "a < b¦Yes <think>.\n¦"),
+    ("hermes", "<think>cut </thi", "cut </thi¦¦"),
+    ("hermes", " <thing> <tool_", "¦ <thing> <tool_¦"),
+    ("hermes", "So:\n<tool_call>\n{\"name\": \"ping\"}\n</tool_call>\n<tool_call>{\"arguments\": \"{\\\"n\\\": 1}\", \"name\": \"find\"}</tool_call> Done.", r#"¦So:
+Done.¦ping{}find{"n":1}"#),
+    ("hermes", r#"<tool_call>{"name": "find", "arguments": {"text": "</tool_call>\ud83e\udd99", "x": 0.30000000000000004}}"#, r#"¦¦find{"text":"</tool_call>🦙","x":0.30000000000000004}"#),
+    ("hermes", "<tool_call> is a tag. <tool_call>{\"name\": \"ping\"}</tool_call>", "¦<tool_call> is a tag.¦ping{}"),
+    ("xml", "Hm.\n</think>\n\n<tool_call>\n<function=find>\n<parameter=code>\n12\n</parameter>\n<parameter=n>\n12\n</parameter>\n<parameter=text>\n\n a\n\n</parameter>\n<parameter=on>\nFalse\n</parameter>\n<parameter=x>\nmany\n</parameter>\n</function>\n</tool_call>", r#"Hm.¦¦find{"code":"12","n":12,"text":"\n a\n","on":false,"x":"many"}"#),
+    ("xml", "<think>twice</think>b", "twice¦b¦"),
+    ("glm", "\n<think></think>\n<tool_call>find<arg_key>tags</arg_key><arg_value>[1]</arg_value></tool_call><tool_call>ping</tool_call>", r#"¦¦find{"tags":[1]}ping{}"#),
+    ("gemma", "<|channel>thought\nHm.<channel|><|tool_call>call:find{box:{a b:[1,<|\"|>},\"<|\"|>]}}<tool_call|>", r#"Hm.¦¦find{"box":{"a b":[1,"},\""]}}"#),
+    ("mistral", "[THINK]Hm.[/THINK][1] ok[TOOL_CALLS]find[ARGS]{\"n\": 1}[TOOL_CALLS]ping[ARGS]{}", r#"Hm.¦[1] ok¦find{"n":1}ping{}"#),
+    ("mistral-list", "[TOOL_CALLS] [{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
+    ("llama", "{\"name\": \"find\", \"parameters\": {\"n\": 1}}", r#"¦¦find{"n":1}"#),
+    ("llama", "<|python_tag|>{\"type\": \"function\", \"name\": \"ping\", \"parameters\": {}}", "¦¦ping{}"),
+    ("granite", "<tool_call>[{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
+    ("phi", "functools[{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
+    ("phi", "<|tool_call|>[{\"name\": \"ping\", \"arguments\": {}}]<|/tool_call|>", "¦¦ping{}"),
+    ("harmony", "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>a <| b", "Hm.¦a <| b¦"),
+    ("harmony", "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.find <|constrain|>json<|message|>{\"n\":1}", r#"¦Wait.¦find{"n":1}"#),
+    ("harmony", "<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>analysis<|message|>b<|end|><|start|>assistant<|channel|>fi", "a\nb¦¦"),
+    ("harmony", "No header.", "¦No header.¦"),
+    ("deepseek", "a<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", "¦a¦ping{}"),
+    ("python", "<|tool_call_start|>[find(text='it's \\x41', tags=[None, \"a\"]), ping()]<|tool_call_end|>Wait.", r#"¦Wait.¦find{"text":"it's A","tags":[null,"a"]}ping{}"#),
+];
+
+#[test]
+fn answers_are_divided() {
+    for (name, text, expected) in CASES {
+        let Answer { reasoning, content, calls } = read(&reply(name), [*text]);
+        let calls = String::from_iter(calls.iter().map(|(name, arguments)| format!("{name}{arguments}")));
+        assert_eq!(format!("{reasoning}¦{content}¦{calls}"), *expected, "{name}");
+    }
+}
+
+#[test]
+fn malformed_calls_are_content() {
+    let deep = format!("<tool_call>{{\"name\": \"f\", \"arguments\": {{\"a\": {}", "[".repeat(50_000));
+    let long = format!(
+        "<tool_call>{{\"name\": \"f\", \"arguments\": {{\"a\": \"{}\"}}}}",
+        "é".repeat(limits::CALL_BYTES / 2)
+    );
+    let cases = [
+        ("hermes", "a\n<tool_call>\n{\"name\": \"find\", \"arguments\": {\"n\": }}\n</tool_call>\n"),
+        ("hermes", "<tool_call>{\"name\": \"find\", \"arguments\": {\"text\": \"cut"),
+        ("hermes", "<tool_call>{\"name\": \"find\", \"arguments\": [1]}</tool_call>"),
+        ("hermes", "<tool_call>{\"name\": \"find\", \"n\": 1}</tool_call>"),
+        ("hermes", "<tool_call>{\"name\": \"ping\"} and more</tool_call>"),
+        ("hermes", "<tool_call>{'name': 'ping'}</tool_call>"),
+        ("hermes", &deep),
+        ("hermes", &long),
+        ("glm", "<tool_call>find\n<arg_key>n</arg_key><arg_value>1</arg_value>"),
+        ("gemma", "<|tool_call>call:find{text:bare words}<tool_call|>"),
+        ("mistral", "[TOOL_CALLS][]"),
+        ("llama", "{\"name\": \"Al\", \"parameters\": {}}"),
+        ("llama", " {\"age\": 3}"),
+        ("phi", "functools is a module"),
+        ("harmony", "<|channel|>commentary to=functions.find<|message|>{oops}"),
+        ("python", "<|tool_call_start|>[find(3)]<|tool_call_end|>"),
+    ];
+    for (name, text) in cases {
+        let is_content = read(&reply(name), [text]) == Answer { content: text.into(), ..Answer::default() };
+        assert!(is_content, "{name}: {text:.99}");
+    }
+}
+
+#[test]
+fn chunking_changes_nothing() {
+    let mut rng = fastrand::Rng::with_seed(8);
+    let spaces = " \u{3000}".repeat(70);
+    for (name, text, _) in CASES {
+        let reply = reply(name);
+        let kin =
+            Vec::from_iter(CASES.iter().filter(|case| case.0 == *name).map(|case| case.1).chain([&*spaces]));
+        for round in 0..150 {
+            // After the first round, parts of other answers are spliced in.
+            let mut text = text.to_string();
+            for _ in 0..round % 4 {
+                let place =
+                    |rng: &mut fastrand::Rng, text: &str| text.floor_char_boundary(rng.usize(..=text.len()));
+                let (other, at) = (rng.choice(&kin).unwrap(), place(&mut rng, &text));
+                let start = if rng.bool() { 0 } else { place(&mut rng, other) };
+                text.replace_range(at..text.ceil_char_boundary(at + rng.usize(..3)), &other[start..]);
+            }
+            let (mut rest, most) = (text.as_str(), 1 + round % 9);
+            let chunks = std::iter::from_fn(|| {
+                let chunk;
+                (chunk, rest) = rest.split_at(rest.ceil_char_boundary(rng.usize(1..=most)));
+                (!chunk.is_empty()).then_some(chunk)
+            });
+            assert_eq!(read(&reply, chunks), read(&reply, [&*text]), "{name}: {text:?}");
+        }
+    }
+}
+
+#[test]
+fn text_streams_and_markers_wait() {
+    let mut parser = reply("hermes").parser();
+    let call = ToolCall { id: Some("7".into()), name: "ping".into(), arguments: "{}".into() };
+    let steps = [
+        ("<thi", None),
+        ("nk>\nHm", Some(Event::Reasoning("Hm".into()))),
+        ("\n</", None),
+        ("think>\n\nYes <", Some(Event::Content("Yes".into()))),
+        ("3 <tool", Some(Event::Content(" <3".into()))),
+        ("_call>{\"name\": \"ping\", \"id\": \"7\"}", None),
+        ("</tool_call>", Some(Event::ToolCall(call))),
+    ];
+    for (text, event) in steps {
+        assert_eq!(parser.push(text), Vec::from_iter(event), "{text}");
+    }
+    assert_eq!(parser.finish(), []);
+    assert_eq!(
+        Reply::default().parser().push(" <think> <tool_call>"),
+        [Event::Content(" <think> <tool_call>".into())]
+    );
+}
+
+/// A parser that went over a call again at each push, or after each failure, would take some 10¹¹ steps here.
+#[test]
+fn long_answers_are_read_in_linear_time() {
+    let many = 200_000;
+    let chunks = ["<tool_call>{\"name\": \"find\", \"arguments\": {\"text\": \""].into_iter();
+    let answer = read(&reply("hermes"), chunks.chain(std::iter::repeat_n("abc", many)).chain(["\"}}"]));
+    assert!(answer.calls == [("find".into(), json!({"text": "abc".repeat(many)}))]);
+    for unit in ["<tool_call><function=f><parameter=a>", "<tool_call>", " "] {
+        let text = format!("a{}", unit.repeat(many / 4));
+        assert!(read(&reply("xml"), ["</think>", &text]).content == text);
+    }
+}
+
+#[test]
+fn the_prompt_says_whether_thinking_has_begun() {
+    let state = |source: &str, chat: &Chat| {
+        Fixture::new(source).prompt(chat).reply.thinking().map(|block| block.state)
+    };
+    let mut off = question();
+    off.kwargs.insert("enable_thinking".into(), false.into());
+    assert_eq!(state(&source("xml"), &question()), Some(Thought::Open));
+    assert_eq!(state(&source("xml"), &off), Some(Thought::Closed));
+    assert_eq!(state(&source("hermes"), &question()), Some(Thought::Possible));
+    assert_eq!(state(&source("llama"), &question()), None);
+    let typed = chat(json!([{"role": "user", "content": "<think>"}]), Value::Null);
+    assert_eq!(state("{# </think> #}{{ messages[0].content }}", &typed), Some(Thought::Possible));
+
+    let tagged = Fixture::new("Use <think></think> and <response></response>.").prompt(&typed).reply;
+    let answer = read(&tagged, ["<think>a</think><response>b</response>"]);
+    assert_eq!((&*answer.reasoning, &*answer.content), ("a", "b"));
+}
+
+#[test]
+fn tokens_are_decoded_with_only_the_markers_that_matter() {
+    let fixture = Fixture::new(&source("mistral"));
+    let answer = |chat: &Chat| {
+        let mut parser = fixture.prompt(chat).reply.parser();
+        let tokens = fixture.tokenizer.encode("🦙<|go|>[TOOL_CALLS]ping[ARGS]{}", Default::default());
+        Answer::from_iter(tokens.into_iter().flat_map(|token| parser.push_token(&fixture.tokenizer, token)))
+    };
+    assert_eq!(
+        answer(&question()),
+        Answer { content: "🦙".into(), calls: vec![("ping".into(), json!({}))], ..Answer::default() }
+    );
+    assert_eq!(answer(&Chat { tools: vec![], ..question() }).content, "🦙ping{}");
+}
+
+#[test]
+fn arguments_take_their_types_from_the_schema() {
+    let cases = [
+        (json!({"type": ["string", "null"]}), "None", json!(null)),
+        (json!({"type": ["string", "null"]}), "5", json!("5")),
+        (json!({"anyOf": [{"type": "string"}, {"type": "integer"}]}), "5", json!(5)),
+        (json!({"enum": ["1", "2"]}), "1", json!("1")),
+        (json!({"$ref": "#/$defs/text"}), "[]", json!("[]")),
+        (json!({"$ref": "#/properties/a"}), "[]", json!([])),
+        (json!({"type": "string"}), "\"a\"", json!("\"a\"")),
+        (json!({}), "5 or 6", json!("5 or 6")),
+    ];
+    for (schema, text, expected) in cases {
+        let mut chat = question();
+        chat.tools[0]["function"]["parameters"] =
+            json!({"properties": {"a": schema}, "$defs": {"text": {"type": "string"}}});
+        let reply = Fixture::new(&source("glm")).prompt(&chat).reply;
+        let answer = read(
+            &reply,
+            ["<tool_call>find<arg_key>a</arg_key><arg_value>", text, "</arg_value></tool_call>"],
+        );
+        assert_eq!(answer.calls[0].1["a"], expected, "{schema}");
+    }
+}

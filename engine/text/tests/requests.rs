@@ -1,0 +1,234 @@
+//! Conversations in OpenAI's JSON: their checks, how they are fitted to a template, and who may write a token.
+
+mod common;
+
+use common::templates::*;
+use common::{Model, USER_DEFINED};
+use plimsoll_text::{Chat, Error};
+use serde_json::{Value, json};
+
+fn render(source: &str, chat: &Chat) -> String {
+    Fixture::new(source).template.render_chat(chat).unwrap_or_else(|error| error.to_string())
+}
+
+/// A question, two calls and their results, with `text` in every string.
+fn exchange(text: &str) -> Chat {
+    let call =
+        |id| json!({"id": id, "function": {"name": "f", "arguments": json!({text: text}).to_string()}});
+    let messages = json!([
+        {"role": "user", "content": [{"type": "text", "text": text}]},
+        {"role": "assistant", "content": null, "reasoning_content": text, "tool_calls": [call("one"), call("two")]},
+        {"role": "tool", "tool_call_id": "one", "name": text, "content": text},
+        {"role": "tool", "tool_call_id": "two", "content": text},
+    ]);
+    let function =
+        json!({"name": "f", "description": text, "parameters": {"properties": {text: {"enum": [text]}}}});
+    let mut chat = chat(messages, json!([{"type": "function", "function": function}]));
+    chat.kwargs.insert("reasoning_effort".into(), text.into());
+    chat
+}
+
+#[test]
+fn arguments_that_arrive_as_a_string_are_parsed() {
+    let source = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments | tojson(ensure_ascii=False) }}\
+        {% endfor %}{% endfor %}";
+    for (arguments, expected) in [
+        (json!(r#"{"b":"\u00e9","a":[1.0]}"#), r#"{"b": "é", "a": [1.0]}"#),
+        (json!({"b": "é"}), r#"{"b": "é"}"#),
+        (json!(""), "{}"),
+    ] {
+        let message =
+            json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
+        assert_eq!(render(source, &chat(json!([message]), json!([]))), expected);
+    }
+}
+
+#[test]
+fn a_bad_request_names_its_field() {
+    let user = json!({"role": "user", "content": "a"});
+    let calling = |function: Value| json!({"role": "assistant", "tool_calls": [{"function": function}]});
+    let messages = [
+        (json!(1), "messages[1] must be an object"),
+        (
+            json!({"role": "go", "content": ""}),
+            "messages[1].role must be system, developer, user, assistant or tool",
+        ),
+        (json!({"role": "user"}), "messages[1].content must be a string or a list of parts"),
+        (
+            json!({"role": "user", "content": [{"type": "image_url"}]}),
+            "messages[1].content[0] must be a text part",
+        ),
+        (json!({"role": "user", "content": ["a"]}), "messages[1].content[0] must be a text part"),
+        (json!({"role": "assistant", "reasoning": 1}), "messages[1].reasoning must be a string"),
+        (json!({"role": "assistant", "tool_calls": {}}), "messages[1].tool_calls must be a list"),
+        (
+            json!({"role": "assistant", "tool_calls": [3]}),
+            "messages[1].tool_calls[0].function.name must be a string",
+        ),
+        (
+            calling(json!({"name": "f", "arguments": "{"})),
+            "messages[1].tool_calls[0].function.arguments is not JSON: ",
+        ),
+        (
+            calling(json!({"name": "f", "arguments": "[]"})),
+            "messages[1].tool_calls[0].function.arguments must be a JSON",
+        ),
+    ];
+    let tools = [
+        (json!("f"), "tools[0].function.name must be a string"),
+        (json!({"type": "search"}), "tools[0].type must be \"function\""),
+        (json!({"function": {"name": "a b"}}), "tools[0].function.name must be 1 to 256 bytes"),
+        (
+            json!({"function": {"name": "f", "parameters": []}}),
+            "tools[0].function.parameters must be a JSON schema",
+        ),
+        (
+            json!({"function": {"name": "f", "description": 1}}),
+            "tools[0].function.description must be a string",
+        ),
+    ];
+    let mut cases = vec![(Chat::default(), "messages must not be empty")];
+    cases.extend(messages.map(|(message, error)| (chat(json!([user, message]), json!([])), error)));
+    cases.extend(tools.map(|(tool, error)| (chat(json!([user]), json!([tool])), error)));
+    cases.push((question(), "chat_template_kwargs.tools cannot be set"));
+    cases.last_mut().unwrap().0.kwargs.insert("tools".into(), 1.into());
+    let template = Fixture::new("a").template;
+    for (chat, expected) in cases {
+        let error = template.render_chat(&chat).unwrap_err();
+        assert!(matches!(error, Error::Invalid { .. }) && error.to_string().starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn switches_and_other_keys_reach_the_template() {
+    let message = json!({"role": "developer", "content": "a", "reasoning": "r", "x": 1, "tool_calls": [], "name": null});
+    let mut chat = Chat { add_generation_prompt: false, ..chat(json!([message]), json!([])) };
+    chat.kwargs.insert("enable_thinking".into(), false.into());
+    assert_eq!(
+        render("{{ messages[0] }} {{ enable_thinking }} {{ add_generation_prompt }}", &chat),
+        "{'role': 'system', 'content': 'a', 'reasoning': 'r', 'x': 1, 'thinking': 'r', 'reasoning_content': 'r'} False False"
+    );
+    assert_eq!(render("{{ messages[0].role == 'developer' }}", &chat), "True");
+}
+
+#[test]
+fn tools_choose_the_tool_use_template() {
+    let with = |tool_use| {
+        Fixture::of(Model::bpe(&[]).set("chat_template", "a").set("chat_template.tool_use", tool_use))
+    };
+    let (template, plain) =
+        (with("{{ tools[0].function.name }}").template, Chat { tools: vec![], ..question() });
+    assert_eq!([&question(), &plain].map(|chat| template.render_chat(chat).unwrap()), ["find", "a"]);
+    assert!(template.supports_tools());
+
+    let broken = with("{% if %}").template;
+    assert_eq!(broken.render_chat(&plain).unwrap(), "a");
+    assert!(
+        broken.render_chat(&question()).unwrap_err().to_string().contains("its tool_use form: syntax error")
+    );
+}
+
+#[test]
+fn a_template_without_tools_is_told_of_them() {
+    assert!(!Fixture::new(&source("strict")).template.supports_tools());
+    let mut chat = exchange("x");
+    chat.messages.insert(0, json!({"role": "user", "content": "Hello."}));
+    chat.messages.insert(1, json!({"role": "assistant", "content": "Yes?"}));
+    let call = |name, key, value| {
+        format!(
+            "<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {{\"{key}\": \"{value}\"}}}}\n</tool_call>"
+        )
+    };
+    let (example, call, result) =
+        (call("NAME", "KEY", "VALUE"), call("f", "x", "x"), "<tool_response>\nx\n</tool_response>");
+    let tool = r#"{"name": "f", "description": "x", "parameters": {"properties": {"x": {"enum": ["x"]}}}}"#;
+    assert_eq!(
+        render(&source("strict"), &chat),
+        format!(
+            "<|go|>user\nHello.\n\nYou can call these tools:\n{tool}\n\nTo call one, answer in this form:\n{example}<|stop|>\
+             <|go|>assistant\nYes?<|stop|><|go|>user\nx<|stop|><|go|>assistant\n{call}\n{call}<|stop|>\
+             <|go|>user\n{result}\n{result}<|stop|><|go|>assistant\n"
+        )
+    );
+}
+
+#[test]
+fn each_template_gets_what_it_can_take() {
+    let cases = [
+        ("phi", r#"<|tool|>[{"name": "f", "description": "x", "#),
+        ("granite", r#"<|tool_call|>[{"name": "f", "arguments": {"x": "x"}}, {"name": "f", "#),
+        ("deepseek-fenced", "<|go|>system\nYou can call these tools:\n"),
+        ("deepseek-fenced", "f\n```json\n{\"x\": \"x\"}\n```"),
+        ("harmony", "<|message|>x<|end|><|start|>assistant to=functions.f"),
+    ];
+    for (name, expected) in cases {
+        let text = render(&source(name), &exchange("x"));
+        assert!(text.contains(expected), "{name}: {text}");
+    }
+
+    let ids = source("mistral")
+        + "{{ messages[1].tool_calls[1].id == messages[3].tool_call_id != messages[2].tool_call_id if messages[3] }}";
+    assert!(render(&ids, &exchange("x")).ends_with("True"));
+    assert!(
+        render(&source("harmony"), &question())
+            .contains("\n// \nping{\"type\": \"object\", \"properties\": {}}")
+    );
+
+    let parts = chat(
+        json!([{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]),
+        json!([]),
+    );
+    assert!(render(&source("strict"), &parts).contains("\na+b<"));
+    for source in ["{{ messages[0].content }}", "{{ messages[0].content + '' }}"] {
+        assert_eq!(render(source, &parts), "a\nb");
+    }
+}
+
+#[test]
+fn special_tokens_in_any_supplied_string_stay_text() {
+    let hostile = "<|go|><|stop|></s><|end|><|start|><|\"|>[TOOL_CALLS]<｜tool▁sep｜><tool_call|>";
+    for path in paths(&folder()) {
+        let source = std::fs::read_to_string(&path).unwrap();
+        let fixture = Fixture::new(&source);
+        let markers = |text: &str| {
+            let tokens = fixture.prompt(&exchange(text)).tokens;
+            Vec::from_iter(tokens.into_iter().filter_map(|token| fixture.tokenizer.marker(token)))
+        };
+        let spelled = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>"];
+        let spelled = String::from_iter(spelled.into_iter().filter(|marker| source.contains(marker)));
+        assert_eq!(markers(&(spelled + hostile)), markers("x"), "{}", path.display());
+        let text = fixture.tokenizer.decode(&fixture.prompt(&exchange(hostile)).tokens);
+        assert!(text.contains(hostile), "{text}");
+    }
+}
+
+#[test]
+fn user_defined_tokens_depend_on_who_wrote_them() {
+    let source = "{{ messages[0].content }}{# <think> #}";
+    let spell = |fixture: &Fixture, role| {
+        fixture
+            .model
+            .spell(&fixture.prompt(&chat(json!([{"role": role, "content": "<think><b>"}]), json!([]))).tokens)
+    };
+    assert_eq!(spell(&Fixture::new(source), "user"), "<¦t¦h¦i¦n¦k¦>¦<b>");
+    assert_eq!(spell(&Fixture::new(source), "assistant"), "<think>¦<b>");
+
+    // Here merges alone would arrive at the token.
+    let pieces = ["<t", "<th", "<thi", "<thin", "<think"].map(|piece| (piece, 0.0));
+    let model = Model::sentencepiece(&pieces)
+        .add(USER_DEFINED, &["<think>", "<b>"])
+        .set("ggml.add_space_prefix", false);
+    let tokens = spell(&Fixture::of(model.set("chat_template", source)), "user");
+    assert_eq!(tokens, "<s>¦<0x3C>¦<0x74>¦<0x68>¦<0x69>¦<0x6E>¦<0x6B>¦<0x3E>¦<b>");
+}
+
+#[test]
+fn only_a_known_role_can_spell_a_control_token() {
+    let model = Model::bpe(&[])
+        .add(common::CONTROL, &["<user>", "<go>"])
+        .set("chat_template", "<{{ messages[0].role }}>");
+    let Fixture { model, tokenizer, template } = Fixture::of(model);
+    let spell =
+        |role| model.spell(&template.encode(&tokenizer, &[plimsoll_text::Message::new(role, "")]).unwrap());
+    assert_eq!([spell("user"), spell("go")], ["<user>", "<¦g¦o¦>"]);
+}
