@@ -21,6 +21,10 @@ pub mod limits {
     pub const SCHEMA_BYTES: usize = 256 << 10;
     /// Levels of objects and lists in a schema's JSON.
     pub const SCHEMA_DEPTH: usize = 64;
+    /// Properties of one object that are not required.
+    pub const OPTIONAL_KEYS: usize = 400;
+    /// Digits in a `multipleOf`.
+    pub const MULTIPLE_DIGITS: usize = 7;
 }
 
 /// What an answer must be.

@@ -59,11 +59,15 @@ pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
     };
     // Where several schemas describe one object, closing each could leave it no keys at all, or under `oneOf` let
     // through a value that fits two.
-    let mut merges = false;
+    let (mut merges, mut fault) = (false, None);
     visit(&mut schema, &mut |part| {
         let has = |keys: &[&str]| keys.iter().any(|key| part.contains_key(*key));
         merges |= has(&["allOf", "oneOf"]) || (has(&["anyOf", "$ref"]) && has(&["properties", "required"]));
+        fault = fault.take().or_else(|| excess(part));
     });
+    if let Some(cause) = fault {
+        return refuse(&cause);
+    }
     if !merges {
         visit(&mut schema, &mut close);
     }
@@ -71,6 +75,18 @@ pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
     // writing it for ever.
     schema.insert("x-guidance".into(), json!({"whitespace_pattern": "[ ]{1,2}|\\n[ \\t]{0,32}"}));
     Ok(schema.into())
+}
+
+/// What the compiler would accept in one part of a schema, and then fail on in the middle of an answer.
+fn excess(part: &Map<String, Value>) -> Option<String> {
+    let listed = part.get("properties").and_then(Value::as_object).map_or(0, Map::len);
+    let required = part.get("required").and_then(Value::as_array).map_or(0, Vec::len);
+    if listed > required + limits::OPTIONAL_KEYS {
+        return Some(format!("an object has more than {} optional properties", limits::OPTIONAL_KEYS));
+    }
+    let digits = part.get("multipleOf")?.as_f64()?.to_string().replace('.', "").len();
+    (digits > limits::MULTIPLE_DIGITS)
+        .then(|| format!("multipleOf has more than {} digits", limits::MULTIPLE_DIGITS))
 }
 
 /// Forbids unlisted keys in an object that lists its keys and is silent about others. Whatever fits the result fits
@@ -98,7 +114,7 @@ fn visit(schema: &mut Map<String, Value>, action: &mut impl FnMut(&mut Map<Strin
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(parts)) => {
                 parts.values_mut().collect()
             }
-            ("anyOf" | "prefixItems", Value::Array(parts)) => parts.iter_mut().collect(),
+            ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(parts)) => parts.iter_mut().collect(),
             ("items" | "additionalProperties", part) => vec![part],
             _ => Vec::new(),
         };

@@ -185,6 +185,29 @@ fn a_rejected_token_changes_nothing() {
     );
 }
 
+/// An object with so many optional keys.
+fn optional(count: usize) -> Value {
+    let keys = (0..count).map(|at| (at.to_string(), json!({"type": "null"})));
+    json!({"type": "object", "properties": Value::from_iter(keys)})
+}
+
+#[test]
+fn schemas_at_the_limits_can_be_followed() {
+    let (tokenizer, reply) = (Fixture::new("a").tokenizer, Reply::default());
+    let answer = |schema| {
+        let matcher = Grammars::new().matcher(&tokenizer, &Constraint::JsonSchema(schema), &reply).unwrap();
+        generate(&tokenizer, matcher, &reply, 1).content.parse::<Value>().unwrap()
+    };
+    assert!(answer(optional(limits::OPTIONAL_KEYS)).is_object());
+
+    let constraint = Constraint::JsonSchema(json!({"type": "integer", "multipleOf": 9_999_991}));
+    for (digits, fits) in [("89999919", true), ("89999918", false)] {
+        let mut matcher = Grammars::new().matcher(&tokenizer, &constraint, &reply).unwrap();
+        let mut tokens = digits.bytes().map(u32::from).chain(tokenizer.eos());
+        assert_eq!(tokens.all(|token| matcher.accept(token).is_ok()), fits);
+    }
+}
+
 #[test]
 fn bad_schemas_name_their_cause() {
     let fixture = Fixture::new(&source("hermes"));
@@ -208,11 +231,12 @@ fn bad_schemas_name_their_cause() {
         (json!({"$ref": "#/$defs/absent"}), "absent"),
         (json!({"$ref": "other.json"}), "other.json"),
         (json!({"$ref": "#"}), "its $ref leads only to itself"),
-        (json!({"type": "array", "minItems": 1_000_000_000}), "cannot be enforced"),
         (
             json!({"const": "a".repeat(limits::SCHEMA_BYTES)}),
             "the schema has 262156 bytes, and the limit is 262144",
         ),
+        (json!({"type": "integer", "multipleOf": 999_999_937}), "multipleOf has more than 7 digits"),
+        (optional(limits::OPTIONAL_KEYS + 1), "an object has more than 400 optional properties"),
         (deep, "the schema has 65 levels, and the limit is 64"),
     ];
     for (schema, cause) in cases {
