@@ -35,6 +35,8 @@ fn generate(tokenizer: &Tokenizer, mut matcher: Matcher, reply: &Reply, seed: u6
     panic!("the answer did not end: {:?}", Answer::from_iter(events));
 }
 
+type Check = fn(&Value) -> bool;
+
 fn order() -> Value {
     json!({
         "type": "object",
@@ -91,7 +93,7 @@ fn content_always_fits_its_schema() {
         ["strict", "hermes", "xml", "gemma", "harmony", "llama"].map(|name| Fixture::new(&source(name)));
     for fixture in fixtures.into_iter().chain([Fixture::of(pieces)]) {
         let (grammars, reply) = (Grammars::new(), fixture.prompt(&with_tools()).reply);
-        let checks: [(_, fn(&Value) -> bool); 3] = [
+        let checks: [(_, Check); 3] = [
             (Constraint::JsonSchema(order()), is_order),
             (Constraint::JsonObject, Value::is_object),
             (Constraint::JsonSchema(json!({"type": "integer", "minimum": 0, "maximum": 500})), |n| {
@@ -193,18 +195,18 @@ fn optional(count: usize) -> Value {
 
 #[test]
 fn schemas_at_the_limits_can_be_followed() {
-    let (tokenizer, reply) = (Fixture::new("a").tokenizer, Reply::default());
-    let answer = |schema| {
-        let matcher = Grammars::new().matcher(&tokenizer, &Constraint::JsonSchema(schema), &reply).unwrap();
-        generate(&tokenizer, matcher, &reply, 1).content.parse::<Value>().unwrap()
-    };
-    assert!(answer(optional(limits::OPTIONAL_KEYS)).is_object());
-
-    let constraint = Constraint::JsonSchema(json!({"type": "integer", "multipleOf": 9_999_991}));
-    for (digits, fits) in [("89999919", true), ("89999918", false)] {
-        let mut matcher = Grammars::new().matcher(&tokenizer, &constraint, &reply).unwrap();
-        let mut tokens = digits.bytes().map(u32::from).chain(tokenizer.eos());
-        assert_eq!(tokens.all(|token| matcher.accept(token).is_ok()), fits);
+    let tokenizer = Fixture::new("a").tokenizer;
+    let multiple = json!({"type": "integer", "multipleOf": 9_999_991});
+    let cases = [
+        (optional(limits::OPTIONAL_KEYS), r#"{"0":null,"399":null}"#, true),
+        (multiple.clone(), "89999919", true),
+        (multiple, "89999918", false),
+    ];
+    for (schema, text, fits) in cases {
+        let constraint = Constraint::JsonSchema(schema);
+        let mut matcher = Grammars::new().matcher(&tokenizer, &constraint, &Reply::default()).unwrap();
+        let mut tokens = text.bytes().map(u32::from).chain(tokenizer.eos());
+        assert_eq!(tokens.all(|token| matcher.accept(token).is_ok()), fits, "{text}");
     }
 }
 
