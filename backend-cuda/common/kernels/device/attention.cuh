@@ -1,9 +1,10 @@
 // Flash attention over pages, on the matrix instructions, for prompts and for generation.
 //
-// A row is one query head of one token, and a block takes up to 64 rows of one span that share a KV head. With few
-// tokens the pages are divided among blocks too, and the last of them to end merges their results.
+// A row is one query head of one token, and a block takes up to 64 rows of one span that share a KV head.
+// With few tokens the pages are divided among blocks too, and the last of them to end merges their results.
 
-// Brings one head of a page into shared memory as halves, with zeros outside the positions `from` to `to` of it.
+// Brings one head of a page into shared memory as halves, with zeros outside the positions `from` to `to` of
+// it.
 DEVICE void stage_page(const Page &page, u32 from, u32 to, Halves staged, u32 stride, u32 padded) {
     const u32 position = thread() / 8, width = position >= from && position < to ? page.cache.width : 0;
     const Ptr<Chunk> out = cast<Chunk>(staged + position * stride);
@@ -11,7 +12,8 @@ DEVICE void stage_page(const Page &page, u32 from, u32 to, Halves staged, u32 st
         for (u32 at = thread() % 8 * 8; at < padded; at += 128) {
             Chunk two[2] = {};
             UNROLL for (u32 j = 0; j < 2; ++j) {
-                if (at + 64 * j < width) two[j] = cast<Chunk>(page.start)[(position * width + at) / 8 + 8 * j];
+                if (at + 64 * j < width)
+                    two[j] = cast<Chunk>(page.start)[(position * width + at) / 8 + 8 * j];
             }
             UNROLL for (u32 j = 0; j < 2; ++j) {
                 if (at + 64 * j < padded) out[at / 8 + 8 * j] = two[j];
@@ -19,7 +21,8 @@ DEVICE void stage_page(const Page &page, u32 from, u32 to, Halves staged, u32 st
         }
         return;
     }
-    for (u32 at = thread() % 8 * 8; at < padded; at += 64) out[at / 8] = at < width ? page.read(position * width + at) : Chunk{};
+    for (u32 at = thread() % 8 * 8; at < padded; at += 64)
+        out[at / 8] = at < width ? page.read(position * width + at) : Chunk{};
 }
 
 struct Attention {
@@ -36,7 +39,8 @@ struct Attention {
         return low;
     }
 
-    // Merges four columns of one row over the parts. A part's row is its sums, then its maximum and its total.
+    // Merges four columns of one row over the parts. A part's row is its sums, then its maximum and its
+    // total.
     static DEVICE Float4 merge(Floats row, u32 column, u32 padded, u32 parts) {
         f32 peak = LOWEST, total = 0.0f;
         Float4 sum = {};
@@ -44,11 +48,14 @@ struct Attention {
             const Floats own = row + part * 16 * (padded + 4);
             const Float4 values = cast<Float4>(own + column)[0];
             const Vector<f32, 2> facts = cast<Vector<f32, 2>>(own + padded)[0];
-            const f32 top = larger(peak, facts.at[0]), old = power_of_two(peak - top), fresh = power_of_two(facts.at[0] - top);
-            UNROLL for (u32 i = 0; i < 4; ++i) sum.at[i] = sum.at[i] * old + values.at[i] * fresh;
+            const f32 top = larger(peak, facts.at[0]), old = power_of_two(peak - top),
+                      fresh = power_of_two(facts.at[0] - top);
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                sum.at[i] = sum.at[i] * old + values.at[i] * fresh;
             peak = top, total = total * old + facts.at[1] * fresh;
         }
-        UNROLL for (u32 i = 0; i < 4; ++i) sum.at[i] *= reciprocal(total);
+        UNROLL for (u32 i = 0; i < 4; ++i)
+            sum.at[i] *= reciprocal(total);
         return sum;
     }
 
@@ -63,30 +70,40 @@ struct Attention {
         const u32 count = least(a.rows, span.len * a.group - first);
         const auto token_of = [&](u32 row) { return (first + least(row, count - 1)) / a.group; };
         const auto head_of = [&](u32 row) { return kv_head * a.group + (first + row) % a.group; };
-        const auto vector_of = [&](u32 row) { return u64(span.row + token_of(row)) * a.keys.heads * a.group + head_of(row); };
-        const auto earliest = [&](u32 position) { return a.window && position >= a.window ? position + 1 - a.window : 0; };
+        const auto vector_of = [&](u32 row) {
+            return u64(span.row + token_of(row)) * a.keys.heads * a.group + head_of(row);
+        };
+        const auto earliest = [&](u32 position) {
+            return a.window && position >= a.window ? position + 1 - a.window : 0;
+        };
         const u32 begin = earliest(span.position + token_of(0));
         const u32 end = span.position + (a.ahead ? span.len : token_of(count - 1) + 1);
         const u32 pages = (end - 1) / PAGE + 1 - begin / PAGE, each = most(divide_up(pages, a.parts), 2);
         const u32 parts = divide_up(pages, each);
         if (block_z() >= parts) return;
-        const u32 first_page = begin / PAGE + block_z() * each, end_page = least(first_page + each, begin / PAGE + pages);
+        const u32 first_page = begin / PAGE + block_z() * each,
+                  end_page = least(first_page + each, begin / PAGE + pages);
         const Words table = a.pages + (a.pool * span.pool_stride + span.table);
         u32 page = table[first_page];
         prefetch(Page(a.keys, page, kv_head).start, a.keys.head_bytes);
 
-        const u32 key_padded = divide_up(a.key_size, 16) * 16, value_padded = divide_up(a.value_size, 16) * 16;
+        const u32 key_padded = divide_up(a.key_size, 16) * 16,
+                  value_padded = divide_up(a.value_size, 16) * 16;
         const u32 query_stride = key_padded + 8, stride = most(key_padded, value_padded) + 8;
         Shared shared;
-        const Halves queries = shared.take<u16>(a.rows * query_stride), staged = shared.take<u16>(PAGE * stride);
+        const Halves queries = shared.take<u16>(a.rows * query_stride),
+                     staged = shared.take<u16>(PAGE * stride);
         const Floats scores = shared.take<f32>(a.rows * SCORE_STRIDE), factors = shared.take<f32>(a.rows);
         const Halves shares = shared.take<u16>(a.rows * SHARE_STRIDE);
         for (u32 row = thread() / 16; row < a.rows; row += THREADS / 16) {
             const Floats q = a.q + vector_of(row) * a.key_size;
-            const auto value = [&](u32 i) { return row < count && i < a.key_size ? clamped(q[i], 65504.0f) : 0.0f; };
+            const auto value = [&](u32 i) {
+                return row < count && i < a.key_size ? clamped(q[i], 65504.0f) : 0.0f;
+            };
             for (u32 at = thread() % 16 * 8; at < key_padded; at += 128) {
                 Chunk chunk;
-                UNROLL for (u32 i = 0; i < 4; ++i) chunk.at[i] = to_halves(value(at + 2 * i), value(at + 2 * i + 1));
+                UNROLL for (u32 i = 0; i < 4; ++i)
+                    chunk.at[i] = to_halves(value(at + 2 * i), value(at + 2 * i + 1));
                 cast<Chunk>(queries + (row * query_stride + at))[0] = chunk;
             }
         }
@@ -98,7 +115,8 @@ struct Attention {
         const bool sunk = a.sinks && block_z() == 0;
         f32 peak = sunk ? a.sinks[head_of(row)] * LOG2_E : LOWEST, total = sunk ? 1.0f : 0.0f;
         // A warp's tiles of the result are all in the same rows, since the number of those divides the warps.
-        const u32 down = a.rows / 16, top = warp % down * 16, left = warp / down * 16, apart = WARPS / down * 16;
+        const u32 down = a.rows / 16, top = warp % down * 16, left = warp / down * 16,
+                  apart = WARPS / down * 16;
         f32 sums[OWN][M::SUMS] = {};
 
         for (u32 entry = first_page; entry < end_page; ++entry) {
@@ -112,17 +130,21 @@ struct Attention {
                 f32 found[M::SUMS] = {};
                 for (u32 k = 0; k < key_padded; k += 16) {
                     const typename M::Tile own = M::load(queries + (top * query_stride + k), query_stride);
-                    M::multiply(found, own, M::load(staged + (key * stride + k), stride));
+                    M::multiply(found, own, M::load_right(staged + (key * stride + k), stride));
                 }
-                UNROLL for (u32 i = 0; i < M::SUMS; ++i) scores[(top + M::row(i)) * SCORE_STRIDE + key + M::column(i)] = found[i];
+                UNROLL for (u32 i = 0; i < M::SUMS; ++i)
+                    scores[(top + M::row(i)) * SCORE_STRIDE + key + M::column(i)] = found[i];
             }
             barrier();
-            if (a.values.pages) stage_page(Page(a.values, page, kv_head), from, to, staged, stride, value_padded);
+            if (a.values.pages)
+                stage_page(Page(a.values, page, kv_head), from, to, staged, stride, value_padded);
             if (row < a.rows) {
                 const u32 key = thread() % 4 * 8;
                 const Ptr<Float4> found = cast<Float4>(scores + (row * SCORE_STRIDE + key));
                 const Float4 both[2] = {found[0], found[1]};
-                const auto seen = [&](u32 i) { return base + key + i <= latest && base + key + i >= earliest(position); };
+                const auto seen = [&](u32 i) {
+                    return base + key + i <= latest && base + key + i >= earliest(position);
+                };
                 f32 own[8], highest = peak, added = 0.0f;
                 UNROLL for (u32 i = 0; i < 8; ++i) {
                     own[i] = both[i / 4].at[i % 4] * (a.scale * LOG2_E);
@@ -130,8 +152,10 @@ struct Attention {
                 }
                 highest = team_max<4>(highest);
                 Chunk chunk;
-                UNROLL for (u32 i = 0; i < 8; ++i) own[i] = seen(i) ? power_of_two(own[i] - highest) : 0.0f, added += own[i];
-                UNROLL for (u32 i = 0; i < 4; ++i) chunk.at[i] = to_halves(own[2 * i], own[2 * i + 1]);
+                UNROLL for (u32 i = 0; i < 8; ++i)
+                    own[i] = seen(i) ? power_of_two(own[i] - highest) : 0.0f, added += own[i];
+                UNROLL for (u32 i = 0; i < 4; ++i)
+                    chunk.at[i] = to_halves(own[2 * i], own[2 * i + 1]);
                 cast<Chunk>(shares + (row * SHARE_STRIDE + key))[0] = chunk;
                 const f32 factor = power_of_two(peak - highest);
                 peak = highest, total = total * factor + team_sum<4>(added);
@@ -141,11 +165,13 @@ struct Attention {
             const typename M::Tile early = M::load(shares + top * SHARE_STRIDE, SHARE_STRIDE);
             const typename M::Tile late = M::load(shares + (top * SHARE_STRIDE + 16), SHARE_STRIDE);
             f32 kept[M::SUMS];
-            UNROLL for (u32 i = 0; i < M::SUMS; ++i) kept[i] = factors[top + M::row(i)];
+            UNROLL for (u32 i = 0; i < M::SUMS; ++i)
+                kept[i] = factors[top + M::row(i)];
             UNROLL for (u32 j = 0; j < OWN; ++j) {
                 const u32 column = left + j * apart;
                 if (column >= value_padded) continue;
-                UNROLL for (u32 i = 0; i < M::SUMS; ++i) sums[j][i] *= kept[i];
+                UNROLL for (u32 i = 0; i < M::SUMS; ++i)
+                    sums[j][i] *= kept[i];
                 M::multiply(sums[j], early, M::load_transposed(staged + column, stride));
                 M::multiply(sums[j], late, M::load_transposed(staged + (16 * stride + column), stride));
             }
@@ -155,7 +181,9 @@ struct Attention {
 
         const u32 group = tile * blocks_y() + kv_head, part_floats = 16 * (value_padded + 4);
         const Floats partial = a.partial + (parts > 1 ? group * a.parts * part_floats : 0);
-        const auto own_row = [&](u32 of) { return partial + (block_z() * part_floats + of * (value_padded + 4)); };
+        const auto own_row = [&](u32 of) {
+            return partial + (block_z() * part_floats + of * (value_padded + 4));
+        };
         if (row < count && thread() % 4 == 0) {
             factors[row] = parts > 1 ? 1.0f : reciprocal(total);
             if (parts > 1) cast<Vector<f32, 2>>(own_row(row) + value_padded)[0] = {{peak, total}};
@@ -175,7 +203,8 @@ struct Attention {
             const u32 of = at / value_padded, column = at % value_padded;
             const Float4 merged = merge(partial + of * (value_padded + 4), column, value_padded, parts);
             UNROLL for (u32 i = 0; i < 4; ++i) {
-                if (column + i < a.value_size) a.out[vector_of(of) * a.value_size + column + i] = merged.at[i];
+                if (column + i < a.value_size)
+                    a.out[vector_of(of) * a.value_size + column + i] = merged.at[i];
             }
         }
     }

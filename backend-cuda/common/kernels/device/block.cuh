@@ -35,17 +35,20 @@ DEVICE f32 neighbour(f32 value, u32 mask) { return float_of(shuffle_xor(bits_of(
 
 // These combine each `LANES` neighbours. The whole team must call them.
 template <u32 LANES = TEAM> DEVICE f32 team_sum(f32 value) {
-    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value += neighbour(value, mask);
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2)
+        value += neighbour(value, mask);
     return value;
 }
 
 template <u32 LANES = TEAM> DEVICE f32 team_max(f32 value) {
-    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value = larger(value, neighbour(value, mask));
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2)
+        value = larger(value, neighbour(value, mask));
     return value;
 }
 
 template <u32 LANES = TEAM> DEVICE u32 team_or(u32 value) {
-    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2) value |= shuffle_xor(value, mask);
+    UNROLL for (u32 mask = 1; mask < LANES; mask *= 2)
+        value |= shuffle_xor(value, mask);
     return value;
 }
 

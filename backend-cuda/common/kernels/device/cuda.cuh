@@ -30,7 +30,8 @@ DEVICE void fence() { __threadfence(); }
 DEVICE u32 atomic_add(Ptr<u32> counter, u32 amount) { return atomicAdd(counter, amount); }
 DEVICE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(0xffffffffu, value, int(mask)); }
 
-// From sm_90 on a kernel may start while the one before it still runs. Until this returns it may only prefetch.
+// From sm_90 on a kernel may start while the one before it still runs. Until this returns it may only
+// prefetch.
 DEVICE void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -93,7 +94,8 @@ DEVICE u32 to_halves(f32 low, f32 high) {
 }
 
 DEVICE f32 dot_halves(u32 a, u32 b, f32 sum) {
-    return multiply_add(from_half(a >> 16), from_half(b >> 16), multiply_add(from_half(a), from_half(b), sum));
+    return multiply_add(from_half(a >> 16), from_half(b >> 16),
+                        multiply_add(from_half(a), from_half(b), sum));
 }
 
 DEVICE i32 dot_bytes(u32 a, u32 b, i32 sum) {
@@ -115,7 +117,7 @@ DEVICE f32 byte_as_float(u32 word, u32 index) {
 #define HAS_MMA
 
 #define LOAD_MATRICES(name, form)                                                                            \
-    DEVICE void name(u32 (&to)[4], Ptr<u16> row) {                                                           \
+    DEVICE void name(u32(&to)[4], Ptr<u16> row) {                                                            \
         asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"              \
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                    \
                      : "r"(u32(__cvta_generic_to_shared(row)))                                               \
@@ -126,10 +128,11 @@ LOAD_MATRICES(load_matrices_transposed, ".trans")
 
 DEVICE void mma_m16n8k16(f32 *d, const u32 (&a)[4], u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-                 "{%0, %1, %2, %3};"
-                 : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 #else
     asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%8}, "
                  "{%0, %1, %2, %3};\n"

@@ -73,7 +73,8 @@ DEVICE f32 dot_halves(u32 a, u32 b, f32 sum) {
     using Pair = Native<_Float16, 2>;
     return __builtin_amdgcn_fdot2(__builtin_bit_cast(Pair, a), __builtin_bit_cast(Pair, b), sum, false);
 #else
-    return multiply_add(from_half(a >> 16), from_half(b >> 16), multiply_add(from_half(a), from_half(b), sum));
+    return multiply_add(from_half(a >> 16), from_half(b >> 16),
+                        multiply_add(from_half(a), from_half(b), sum));
 #endif
 }
 
@@ -83,7 +84,8 @@ DEVICE i32 dot_bytes(u32 a, u32 b, i32 sum) {
 #elif __has_builtin(__builtin_amdgcn_sdot4)
     return __builtin_amdgcn_sdot4(i32(a), i32(b), sum, false);
 #else
-    UNROLL for (u32 shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
+    UNROLL for (u32 shift = 0; shift < 32; shift += 8)
+        sum += i8(a >> shift) * i8(b >> shift);
     return sum;
 #endif
 }
@@ -94,12 +96,13 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __builtin_amdgcn_
 DEVICE f32 byte_as_float(u32 word, u32 index) { return f32(i8(word >> 8 * index)); }
 
 #define MATRIX_INSTRUCTION(name, sums, words, ...)                                                           \
-    DEVICE void name(f32 (&d)[sums], const u32 (&left)[words], const u32 (&right)[words]) {                  \
+    DEVICE void name(f32(&d)[sums], const u32(&left)[words], const u32(&right)[words]) {                     \
         using Operand = Native<_Float16, 2 * words>;                                                         \
         const Operand a = __builtin_bit_cast(Operand, left), b = __builtin_bit_cast(Operand, right);         \
         const auto c = __builtin_bit_cast(Native<f32, sums>, d);                                             \
         const auto result = __VA_ARGS__;                                                                     \
-        UNROLL for (u32 i = 0; i < sums; ++i) d[i] = result[i];                                              \
+        UNROLL for (u32 i = 0; i < sums; ++i)                                                                \
+            d[i] = result[i];                                                                                \
     }
 
 #if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) ||              \

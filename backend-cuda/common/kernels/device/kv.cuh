@@ -1,7 +1,8 @@
 // The pages of a cache, and the kernel that norms heads, turns them and stores them there.
 //
-// A page holds each head in turn. A head of floats is 32 rows, each padded to eight values. A quantized one is
-// planes: the levels of all rows, their fifth bits, their scales and their minimums, as far as it has them.
+// A page holds each head in turn. A head of floats is 32 rows, each padded to eight values. A quantized one
+// is planes: the levels of all rows, their fifth bits, their scales and their minimums, as far as it has
+// them.
 
 struct Page {
     const Cache &cache;
@@ -20,11 +21,13 @@ struct Page {
         f32 values[8];
         if (cache.bits == 32) {
             const Float4 low = cast<Float4>(start)[at / 4], high = cast<Float4>(start)[at / 4 + 1];
-            UNROLL for (u32 i = 0; i < 4; ++i) values[i] = low.at[i], values[i + 4] = high.at[i];
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                values[i] = low.at[i], values[i + 4] = high.at[i];
         } else if (cache.bits == 16) {
             const Chunk chunk = cast<Chunk>(start)[at / 8];
             if (!cache.variant) return chunk;
-            UNROLL for (u32 i = 0; i < 8; ++i) values[i] = float_of(chunk.at[i / 2] >> i % 2 * 16 << 16);
+            UNROLL for (u32 i = 0; i < 8; ++i)
+                values[i] = float_of(chunk.at[i / 2] >> i % 2 * 16 << 16);
         } else {
             const f32 scale = from_half(scales()[at / 32]);
             Vector<u32, 2> levels;
@@ -32,11 +35,15 @@ struct Page {
             if (cache.bits == 8) {
                 levels = cast<Vector<u32, 2>>(start)[at / 8];
             } else {
-                const u32 word = cast<u32>(start)[at / 8], fifth = cache.bits == 5 ? fifth_bits()[at / 32] >> at % 32 : 0;
-                UNROLL for (u32 h = 0; h < 2; ++h) levels.at[h] = planes(word, 4 * h, 4) | spread(fifth >> 4 * h) << 4;
-                offset = cache.variant ? from_half(minimums()[at / 32]) : -scale * f32(1u << (cache.bits - 1));
+                const u32 word = cast<u32>(start)[at / 8],
+                          fifth = cache.bits == 5 ? fifth_bits()[at / 32] >> at % 32 : 0;
+                UNROLL for (u32 h = 0; h < 2; ++h)
+                    levels.at[h] = planes(word, 4 * h, 4) | spread(fifth >> 4 * h) << 4;
+                offset =
+                    cache.variant ? from_half(minimums()[at / 32]) : -scale * f32(1u << (cache.bits - 1));
             }
-            UNROLL for (u32 i = 0; i < 8; ++i) values[i] = multiply_add(byte_as_float(levels.at[i / 4], i % 4), scale, offset);
+            UNROLL for (u32 i = 0; i < 8; ++i)
+                values[i] = multiply_add(byte_as_float(levels.at[i / 4], i % 4), scale, offset);
         }
         Chunk halves;
         UNROLL for (u32 i = 0; i < 4; ++i) {
@@ -76,16 +83,19 @@ struct Page {
     }
 
     DEVICE void write(u32 at, f32 value) const {
-        const u32 bits = bits_of(value), rounded = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        const u32 bits = bits_of(value),
+                  rounded = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
         if (cache.bits == 32) cast<f32>(start)[at] = value;
-        else if (cache.bits == 16) cast<u16>(start)[at] = u16(cache.variant ? rounded : to_halves(value, 0.0f));
+        else if (cache.bits == 16)
+            cast<u16>(start)[at] = u16(cache.variant ? rounded : to_halves(value, 0.0f));
         else quantize(at, value);
     }
 };
 
 // The part of a turn by which a pair has turned. Doubles keep it exact far into a sequence.
 DEVICE f32 turns_of(const Prepare &p, u32 pair, u32 position) {
-    const double place = p.positions ? double(p.positions[u64(block_x()) * p.pairs + pair]) : double(position);
+    const double place =
+        p.positions ? double(p.positions[u64(block_x()) * p.pairs + pair]) : double(position);
     double turns = place * double(p.frequencies[pair]) * 0.15915494309189534;
     if (p.factors) turns /= double(p.factors[pair]);
     return f32(turns - double(static_cast<long long>(turns + (turns < 0.0 ? -0.5 : 0.5))));
@@ -115,13 +125,15 @@ DEVICE void prepare(const Prepare &p) {
     // Four values are worked out before any is stored, so that their loads overlap.
     for (u32 base = lane; base < padded; base += 4 * TEAM) {
         f32 values[4];
-        UNROLL for (u32 j = 0; j < 4; ++j) values[j] = base + j * TEAM < part.width ? normed(base + j * TEAM) : 0.0f;
+        UNROLL for (u32 j = 0; j < 4; ++j)
+            values[j] = base + j * TEAM < part.width ? normed(base + j * TEAM) : 0.0f;
         UNROLL for (u32 j = 0; j < 4; ++j) {
             const u32 i = base + j * TEAM;
             if (!part.turned || i >= 2 * p.pairs) continue;
             const bool second = p.halves ? i >= p.pairs : i % 2 == 1;
             const u32 pair = !p.halves ? i / 2 : second ? i - p.pairs : i, apart = p.halves ? p.pairs : 1;
-            const f32 turns = turns_of(p, pair, token.position), other = second ? normed(i - apart) : -normed(i + apart);
+            const f32 turns = turns_of(p, pair, token.position),
+                      other = second ? normed(i - apart) : -normed(i + apart);
             values[j] = p.magnitude * (values[j] * cosine_of_turns(turns) + other * sine_of_turns(turns));
         }
         UNROLL for (u32 j = 0; j < 4; ++j) {

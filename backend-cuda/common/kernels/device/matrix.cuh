@@ -1,12 +1,13 @@
 // Products of tiles of 16 by 16 halves, summed in floats, for each kind of matrix instruction.
 //
-// A warp computes `sums[row][column] += left[row][k] * right[column][k]`. `load` takes a tile from shared
-// memory that lies with `k` along its rows, and `load_transposed` a right one with `k` down its columns.
-// Each lane keeps `SUMS` of the results, and `row` and `column` say which.
+// A warp computes `sums[row][column] += left[row][k] * right[column][k]`. `load` and `load_right` take tiles
+// from shared memory that lie with `k` along their rows, and `load_transposed` a right one with `k` down its
+// columns. Each lane keeps `SUMS` of the results, and `row` and `column` say which.
 
 // Gathers `2 * WORDS` halves that are `stride` apart.
 template <u32 WORDS> DEVICE void gather(u32 (&to)[WORDS], Halves from, u32 stride) {
-    UNROLL for (u32 i = 0; i < WORDS; ++i) to[i] = from[2 * i * stride] | u32(from[(2 * i + 1) * stride]) << 16;
+    UNROLL for (u32 i = 0; i < WORDS; ++i)
+        to[i] = from[2 * i * stride] | u32(from[(2 * i + 1) * stride]) << 16;
 }
 
 #ifdef HAS_MMA
@@ -26,16 +27,23 @@ struct Mma {
         return tile;
     }
 
-    static DEVICE Tile load_transposed(Halves from, u32 stride) {
+    // Each instruction's two registers must be neighbours, or the compiler has to move them.
+    static DEVICE Tile load_right(Halves from, u32 stride) {
         const u32 lane = thread() % WARP;
         Tile tile;
-        load_matrices_transposed(tile.words, from + ((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * 8));
+        load_matrices(tile.words, from + ((lane / 16 * 8 + lane % 8) * stride + lane / 8 % 2 * 8));
+        return tile;
+    }
+
+    static DEVICE Tile load_transposed(Halves from, u32 stride) {
+        Tile tile;
+        load_matrices_transposed(tile.words, from + (thread() % 16 * stride + thread() % WARP / 16 * 8));
         return tile;
     }
 
     static DEVICE void multiply(f32 (&sums)[SUMS], const Tile &left, const Tile &right) {
-        mma_m16n8k16(sums, left.words, right.words[0], right.words[2]);
-        mma_m16n8k16(sums + 4, left.words, right.words[1], right.words[3]);
+        mma_m16n8k16(sums, left.words, right.words[0], right.words[1]);
+        mma_m16n8k16(sums + 4, left.words, right.words[2], right.words[3]);
     }
 };
 #endif
@@ -52,6 +60,8 @@ struct Mfma {
     static DEVICE Tile load(Halves from, u32 stride) {
         return cast<Tile>(from + (thread() % 16 * stride + row(0)))[0];
     }
+
+    static DEVICE Tile load_right(Halves from, u32 stride) { return load(from, stride); }
 
     static DEVICE Tile load_transposed(Halves from, u32 stride) {
         Tile tile;
@@ -80,9 +90,12 @@ struct Wmma {
         const Ptr<Chunk> chunks = cast<Chunk>(from + thread() % 16 * stride);
         const Chunk low = chunks[0], high = chunks[1];
         Tile tile;
-        UNROLL for (u32 i = 0; i < 4; ++i) tile.words[i] = low.at[i], tile.words[i + 4] = high.at[i];
+        UNROLL for (u32 i = 0; i < 4; ++i)
+            tile.words[i] = low.at[i], tile.words[i + 4] = high.at[i];
         return tile;
     }
+
+    static DEVICE Tile load_right(Halves from, u32 stride) { return load(from, stride); }
 
     static DEVICE Tile load_transposed(Halves from, u32 stride) {
         Tile tile;
@@ -108,6 +121,7 @@ struct Plain {
     static DEVICE u32 row(u32 i) { return 2 * i + thread() % WARP / 16; }
     static DEVICE u32 column(u32) { return thread() % 16; }
     static DEVICE Tile load(Halves from, u32 stride) { return {from, stride, false}; }
+    static DEVICE Tile load_right(Halves from, u32 stride) { return load(from, stride); }
     static DEVICE Tile load_transposed(Halves from, u32 stride) { return {from, stride, true}; }
 
     static DEVICE void multiply(f32 (&sums)[SUMS], const Tile &left, const Tile &right) {

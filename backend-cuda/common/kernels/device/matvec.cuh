@@ -1,8 +1,8 @@
 // Products for generation, which are bound by reading the weights.
 //
-// A block takes a tile of 16 rows at a time. Each thread has one row and every sixteenth unit of it, so a warp's
-// loads are whole lines and its reads of the input are broadcasts. The block first stages the input in shared
-// memory, times the norm's gains and in eight bits, while its first weights are on their way to L2.
+// A block takes a tile of 16 rows at a time. Each thread has one row and every sixteenth unit of it, so a
+// warp's loads are whole lines and its reads of the input are broadcasts. The block first stages the input in
+// shared memory, times the norm's gains and in eight bits, while its first weights are on their way to L2.
 
 constexpr u32 SLICES = THREADS / TILE_ROWS;
 constexpr u32 PREFETCH_BYTES = 40 << 10;
@@ -17,9 +17,11 @@ template <bool SPLIT, bool OFFSET> DEVICE f32 dot(const Levels<SPLIT, OFFSET> &w
     const Quantized x = cast<Quantized>(staged)[0];
     const f32 *const facts = x.scales_and_sums.at;
     i32 low = 0;
-    UNROLL for (u32 i = 0; i < 4; ++i) low = dot_bytes(w.words[i], x.levels[0].at[i], low);
+    UNROLL for (u32 i = 0; i < 4; ++i)
+        low = dot_bytes(w.words[i], x.levels[0].at[i], low);
     i32 high = SPLIT ? 0 : low;
-    UNROLL for (u32 i = 0; i < 4; ++i) high = dot_bytes(w.words[4 + i], x.levels[1].at[i], high);
+    UNROLL for (u32 i = 0; i < 4; ++i)
+        high = dot_bytes(w.words[4 + i], x.levels[1].at[i], high);
     sum += facts[0] * (SPLIT ? w.scale[0] * f32(low) + w.scale[1] * f32(high) : w.scale[1] * f32(high));
     return OFFSET ? sum - w.offset[0] * facts[1] - w.offset[1] * facts[3] : sum;
 }
@@ -27,18 +29,20 @@ template <bool SPLIT, bool OFFSET> DEVICE f32 dot(const Levels<SPLIT, OFFSET> &w
 DEVICE f32 dot(const Values &w, Bytes staged, f32 sum) {
     UNROLL for (u32 i = 0; i < 8; ++i) {
         const Float4 x = cast<Float4>(staged)[i];
-        UNROLL for (u32 j = 0; j < 4; ++j) sum += w.at[4 * i + j] * x.at[j];
+        UNROLL for (u32 j = 0; j < 4; ++j)
+            sum += w.at[4 * i + j] * x.at[j];
     }
     return sum;
 }
 
-// Stages half of a group, which is zeros if there is no `x`, and returns its sum of squares. Neighbours have the
-// two halves. The whole team must call this.
+// Stages half of a group, which is zeros if there is no `x`, and returns its sum of squares. Neighbours have
+// the two halves. The whole team must call this.
 DEVICE f32 stage_quantized(Floats x, Floats gains, Bytes group) {
     f32 values[16] = {}, squares = 0.0f, peak = 0.0f;
     if (x) {
         UNROLL for (u32 i = 0; i < 4; ++i) {
-            const Float4 own = cast<Float4>(x)[i], gain = gains ? cast<Float4>(gains)[i] : Float4{{1, 1, 1, 1}};
+            const Float4 own = cast<Float4>(x)[i],
+                         gain = gains ? cast<Float4>(gains)[i] : Float4{{1, 1, 1, 1}};
             UNROLL for (u32 j = 0; j < 4; ++j) {
                 squares += own.at[j] * own.at[j];
                 values[4 * i + j] = own.at[j] * gain.at[j];
@@ -55,7 +59,8 @@ DEVICE f32 stage_quantized(Floats x, Floats gains, Bytes group) {
         // Floats near this one are whole numbers, so the sum's low byte is the rounded level.
         levels.at[i / 4] |= (bits_of(multiply_add(values[i], inverse, 12582912.0f)) & 255) << i % 4 * 8;
     }
-    UNROLL for (u32 i = 0; i < 4; ++i) sum = dot_bytes(levels.at[i], ONES, sum);
+    UNROLL for (u32 i = 0; i < 4; ++i)
+        sum = dot_bytes(levels.at[i], ONES, sum);
     if (group) {
         cast<Chunk>(group)[thread() % 2] = levels;
         cast<Vector<f32, 2>>(group + 32)[thread() % 2] = {{scale, scale * f32(sum)}};
@@ -66,7 +71,8 @@ DEVICE f32 stage_quantized(Floats x, Floats gains, Bytes group) {
 // Which target has tile `tile` of all of them.
 DEVICE u32 target_of(const Product &p, u32 tile) {
     u32 index = 0;
-    UNROLL for (u32 i = 1; i < MOST_TARGETS; ++i) index += tile >= p.targets[i].first_tile;
+    UNROLL for (u32 i = 1; i < MOST_TARGETS; ++i)
+        index += tile >= p.targets[i].first_tile;
     return index;
 }
 
@@ -74,10 +80,10 @@ DEVICE f32 bias_of(const Target &target, const Factor &factor, u32 expert, u32 r
     return factor.bias ? factor.bias[u64(expert) * target.rows + row] : 0.0f;
 }
 
-// Stores one result, from the products with the weight and with the gate. They have their biases already.
-DEVICE void finish(const Target &target, u64 at, f32 value, f32 gate) {
-    if (target.factor_count == 2) value = gated(target.activation, gate, value);
-    target.out[at] = target.residual ? target.residual[at] + target.after * value : value;
+// One result, from the products with the weight and with the gate. They have their biases already.
+DEVICE f32 finish(const Target &target, f32 residual, f32 value, f32 gate) {
+    return residual +
+           target.after * (target.factor_count == 2 ? gated(target.activation, gate, value) : value);
 }
 
 // A job is `TOKENS` tokens, or one choice of an expert, or all of a token's choices if they are mixed.
@@ -85,7 +91,9 @@ template <class Format, u32 TOKENS> struct MatVec {
     static constexpr u32 GROUPS = Format::VALUES / 32;
     static constexpr u32 GROUP_BYTES = Format::QUANTIZED ? STAGED_LEVELS : STAGED_FLOATS;
     // How many units a thread loads before it uses any, to keep enough bytes in flight.
-    static constexpr u32 AHEAD = TOKENS > 1 || Format::BYTES > 80 ? 1 : Format::VALUES > 64 || Format::BYTES > 48 ? 2 : 4;
+    static constexpr u32 AHEAD = TOKENS > 1 || Format::BYTES > 80            ? 1
+                                 : Format::VALUES > 64 || Format::BYTES > 48 ? 2
+                                                                             : 4;
 
     const Product &p;
     u32 job;
@@ -102,13 +110,15 @@ template <class Format, u32 TOKENS> struct MatVec {
 
     DEVICE Bytes tile_of(const Target &target, u32 factor, u32 expert, u32 tile) const {
         const Bytes matrix = matrix_of(p, target.factors[factor], expert);
-        return matrix ? matrix + u64(tile - target.first_tile) * p.units * (TILE_ROWS * Format::BYTES) : matrix;
+        return matrix ? matrix + u64(tile - target.first_tile) * p.units * (TILE_ROWS * Format::BYTES)
+                      : matrix;
     }
 
     DEVICE void prefetch_tile(u32 tile) const {
         if (tile >= p.tiles) return;
         const Target &target = p.targets[target_of(p, tile)];
-        const u32 bytes = least(p.units, PREFETCH_BYTES / (TILE_ROWS * Format::BYTES)) * TILE_ROWS * Format::BYTES;
+        const u32 bytes =
+            least(p.units, PREFETCH_BYTES / (TILE_ROWS * Format::BYTES)) * TILE_ROWS * Format::BYTES;
         ROLLED for (u32 factor = 0; factor < target.factor_count; ++factor) {
             const Bytes start = tile_of(target, factor, choice(0).expert, tile);
             if (start) prefetch(start, bytes);
@@ -140,7 +150,8 @@ template <class Format, u32 TOKENS> struct MatVec {
     }
 
     // Adds this thread's part of the products with `count` staged units.
-    DEVICE void accumulate(const Target &target, u32 factor, u32 tile, u32 first, u32 count, f32 (&sums)[TOKENS]) const {
+    DEVICE void accumulate(const Target &target, u32 factor, u32 tile, u32 first, u32 count,
+                           f32 (&sums)[TOKENS]) const {
         for (u32 base = thread() / TILE_ROWS; base < count; base += SLICES * AHEAD) {
             Unit<Format> units[AHEAD];
             f32 weights[AHEAD];
@@ -160,10 +171,13 @@ template <class Format, u32 TOKENS> struct MatVec {
                 UNROLL for (u32 g = 0; g < GROUPS; ++g) {
                     const auto group = unpack(units[i], g);
                     UNROLL for (u32 t = 0; t < TOKENS; ++t) {
-                        own[t] = dot(group, staged + ((t * p.panel + base + i * SLICES) * GROUPS + g) * GROUP_BYTES, own[t]);
+                        own[t] = dot(group,
+                                     staged + ((t * p.panel + base + i * SLICES) * GROUPS + g) * GROUP_BYTES,
+                                     own[t]);
                     }
                 }
-                UNROLL for (u32 t = 0; t < TOKENS; ++t) sums[t] += weights[i] * own[t];
+                UNROLL for (u32 t = 0; t < TOKENS; ++t)
+                    sums[t] += weights[i] * own[t];
             }
         }
     }
@@ -172,7 +186,8 @@ template <class Format, u32 TOKENS> struct MatVec {
         f32 sum = 0.0f;
         ROLLED for (u32 segment = 0; target.factors[factor].bias && segment < segments(); ++segment) {
             const Choice chosen = choice(segment);
-            sum += chosen.weight * bias_of(target, target.factors[factor], least(chosen.expert, p.experts - 1), row);
+            sum += chosen.weight *
+                   bias_of(target, target.factors[factor], least(chosen.expert, p.experts - 1), row);
         }
         return sum;
     }
@@ -180,6 +195,12 @@ template <class Format, u32 TOKENS> struct MatVec {
     DEVICE void multiply_tile(u32 tile, Floats parts, Floats squares) const {
         const Target &target = p.targets[target_of(p, tile)];
         const u32 units = p.units * segments();
+        // The first threads each finish one result. Its residual is on its way while the products are summed.
+        const u32 token = thread() / TILE_ROWS,
+                  row = (tile - target.first_tile) * TILE_ROWS + thread() % TILE_ROWS;
+        const bool finishes = token < TOKENS && row < target.rows && job * TOKENS + token < p.vectors;
+        const u64 at = u64(job * TOKENS + token) * target.rows + row;
+        const f32 residual = finishes && target.residual ? target.residual[at] : 0.0f;
         for (u32 first = 0; first < units; first += p.panel) {
             const u32 count = least(p.panel, units - first);
             // An input that fits is staged once for all of the block's tiles.
@@ -204,37 +225,40 @@ template <class Format, u32 TOKENS> struct MatVec {
         prefetch_tile(tile + blocks_x());
         barrier();
 
-        const u32 t = thread() / TILE_ROWS, row = (tile - target.first_tile) * TILE_ROWS + thread() % TILE_ROWS;
         f32 value = 0.0f, gate = 0.0f, total = 0.0f;
-        if (t < TOKENS) {
-            const Floats own = parts + (t * THREADS + thread() % TILE_ROWS);
+        if (finishes) {
+            const Floats own = parts + (token * THREADS + thread() % TILE_ROWS);
             UNROLL for (u32 slice = 0; slice < SLICES; ++slice) {
                 value += own[slice * TILE_ROWS];
                 if (target.factor_count == 2) gate += own[TOKENS * THREADS + slice * TILE_ROWS];
             }
-            UNROLL for (u32 team = 0; team < TEAMS; ++team) total += squares[t * TEAMS + team];
+            UNROLL for (u32 team = 0; team < TEAMS; ++team)
+                total += squares[token * TEAMS + team];
         }
         barrier();
-        if (t >= TOKENS || row >= target.rows || job * TOKENS + t >= p.vectors) return;
+        if (!finishes) return;
         // The norm is a factor on the whole input, so it can wait until here.
         const f32 norm = p.normed ? inverse_root(total / f32(p.columns * segments()) + p.epsilon) : 1.0f;
-        finish(target, u64(job * TOKENS + t) * target.rows + row, target.scale * norm * value + bias(target, 0, row),
-               norm * gate + bias(target, 1, row));
+        value = target.scale * norm * value + bias(target, 0, row), gate = norm * gate + bias(target, 1, row);
+        target.out[at] = finish(target, residual, value, gate);
     }
 
     static DEVICE void run(const Product &p) {
         Shared shared;
-        const Floats parts = shared.take<f32>(2 * TOKENS * THREADS), squares = shared.take<f32>(TOKENS * TEAMS);
+        const Floats parts = shared.take<f32>(2 * TOKENS * THREADS),
+                     squares = shared.take<f32>(TOKENS * TEAMS);
         MatVec self = {p, block_y(), shared.take<u8>(0)};
         // Which expert is wanted is known only once the last kernel has ended.
         if (p.choices) wait_for_inputs();
         self.prefetch_tile(block_x());
         if (!p.choices) wait_for_inputs();
         for (; self.job * TOKENS < p.vectors; self.job += blocks_y()) {
-            for (u32 tile = block_x(); tile < p.tiles; tile += blocks_x()) self.multiply_tile(tile, parts, squares);
+            for (u32 tile = block_x(); tile < p.tiles; tile += blocks_x())
+                self.multiply_tile(tile, parts, squares);
         }
         if constexpr (Format::BYTES == F32::BYTES && TOKENS == 1) {
-            if (p.route.choices && last_to_arrive(p.counter, blocks_x(), cast<u32>(parts))) route_token(p.route, 0);
+            if (p.route.choices && last_to_arrive(p.counter, blocks_x(), cast<u32>(parts)))
+                route_token(p.route, 0);
         }
     }
 };
@@ -252,7 +276,8 @@ template <class Format> DEVICE void embed(const Embed &e) {
         const Floats out = e.out + (u64(block_x()) * e.columns + first);
         UNROLL for (u32 i = 0; i < 32; i += 4) {
             Float4 four;
-            UNROLL for (u32 j = 0; j < 4; ++j) four.at[j] = group.value(i + j) * e.scale;
+            UNROLL for (u32 j = 0; j < 4; ++j)
+                four.at[j] = group.value(i + j) * e.scale;
             if constexpr (Format::QUANTIZED) {
                 if (first < e.columns) cast<Float4>(out + i)[0] = four;
             } else {

@@ -4,7 +4,8 @@
 DEVICE u32 rank_of(Words keys, u32 count, u32 own) {
     const u32 key = keys[own];
     u32 rank = 0;
-    UNROLL_8 for (u32 other = 0; other < count; ++other) rank += keys[other] > key || (keys[other] == key && other < own);
+    UNROLL_8 for (u32 other = 0; other < count; ++other)
+        rank += keys[other] > key || (keys[other] == key && other < own);
     return rank;
 }
 
@@ -22,7 +23,8 @@ DEVICE void route_token(const Route &r, u32 token) {
     const auto share = [&](u32 e) { return r.sigmoid ? sigmoid(logits[e]) : exponential(logits[e] - peak); };
     const auto score = [&](u32 e) { return share(e) + (r.bias ? r.bias[e] : 0.0f); };
     // Shares rise with their logits, which still differ where the shares have rounded to one value.
-    for (u32 e = thread(); e < r.experts; e += THREADS) keys[e] = ordered(r.bias ? score(e) : logits[e] + 0.0f);
+    for (u32 e = thread(); e < r.experts; e += THREADS)
+        keys[e] = ordered(r.bias ? score(e) : logits[e] + 0.0f);
 
     if (r.groups_used < r.groups) {
         const u32 size = r.experts / r.groups, group = thread();
@@ -68,7 +70,8 @@ DEVICE Bytes matrix_of(const Product &p, const Factor &factor, u32 expert) {
     return {};
 }
 
-// One block sorts the choices by expert, and cuts each expert's into batches. The batches left over are empty.
+// One block sorts the choices by expert, and cuts each expert's into batches. The batches left over are
+// empty.
 DEVICE void sort(const Sort &s) {
     wait_for_inputs();
     Shared shared;
@@ -93,7 +96,8 @@ DEVICE void sort(const Sort &s) {
         used[0] = batch;
     }
     barrier();
-    for (u32 batch = used[0] + thread(); batch < s.batch_count; batch += THREADS) s.batches[batch] = {0, 0, 0};
+    for (u32 batch = used[0] + thread(); batch < s.batch_count; batch += THREADS)
+        s.batches[batch] = {0, 0, 0};
     for (u32 pair = thread(); pair < s.pairs; pair += THREADS) {
         const u32 expert = s.choices[pair].expert;
         if (expert < s.experts) s.order[atomic_add(places + expert, 1)] = pair;

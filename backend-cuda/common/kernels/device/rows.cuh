@@ -16,7 +16,8 @@ DEVICE f32 element(const Rows &r, u64 row, u32 column) {
         if (square < 0.01f) return r.a[at] * (1.0f - square * (1.0f / 3.0f - square * (2.0f / 15.0f)));
         return r.scale * (1.0f - 2.0f * sigmoid(-2.0f * x));
     }
-    case OP_TEMPERATURE: return r.a[at] * (1.0f + r.scale * LN_2 * log_two(f32(r.tokens[row].position / r.group + 1)));
+    case OP_TEMPERATURE:
+        return r.a[at] * (1.0f + r.scale * LN_2 * log_two(f32(r.tokens[row].position / r.group + 1)));
     case OP_SLICE: return r.a[row * r.a_width + column / r.len * r.group + r.start + column % r.len];
     case OP_JOIN: {
         // A group of the result is `len` values of `a`, and then the rest from `b`.
@@ -28,7 +29,8 @@ DEVICE f32 element(const Rows &r, u64 row, u32 column) {
     case OP_EMBED: return r.a[u64(r.tokens[row].id) * r.width + column] * r.scale;
     case OP_MIX: {
         f32 sum = 0.0f;
-        for (u64 pair = row * r.len; pair < (row + 1) * r.len; ++pair) sum += r.choices[pair].weight * r.a[pair * r.width + column];
+        for (u64 pair = row * r.len; pair < (row + 1) * r.len; ++pair)
+            sum += r.choices[pair].weight * r.a[pair * r.width + column];
         return r.b ? r.b[at] + r.scale * sum : sum;
     }
     default: return r.a[at];
@@ -54,10 +56,12 @@ DEVICE void norm(const Norm &n) {
         for (u32 i = thread(); i < n.group; i += THREADS) mean += x[i];
         mean = block_sum(mean, spare) / f32(n.group);
     }
-    UNROLL_8 for (u32 i = thread(); i < n.group; i += THREADS) squares += (x[i] - mean) * (x[i] - mean);
+    UNROLL_8 for (u32 i = thread(); i < n.group; i += THREADS)
+        squares += (x[i] - mean) * (x[i] - mean);
     const f32 factor = inverse_root(block_sum(squares, spare + TEAMS) / f32(n.group) + n.epsilon);
     for (u32 i = thread(); i < n.group; i += THREADS) {
-        const f32 value = (x[i] - mean) * factor * (n.gains ? n.gains[i] : 1.0f) + (n.bias ? n.bias[i] : 0.0f);
+        const f32 value =
+            (x[i] - mean) * factor * (n.gains ? n.gains[i] : 1.0f) + (n.bias ? n.bias[i] : 0.0f);
         n.out[first + i] = n.residual ? n.residual[first + i] + n.after * value : value;
     }
 }

@@ -11,6 +11,15 @@ using f32 = float;
 // `N` values that are loaded and stored by one instruction.
 template <class T, u32 N> struct alignas(sizeof(T) * N) Vector {
     T at[N];
+
+#ifdef __HIP__
+    // clang keeps a vector that is only ever assigned as a whole in memory, and not in registers.
+    Vector() = default;
+    Vector(const Vector &) = default;
+    __attribute__((device, always_inline)) void operator=(const Vector &other) {
+        _Pragma("unroll") for (u32 i = 0; i < N; ++i) at[i] = other.at[i];
+    }
+#endif
 };
 
 using Chunk = Vector<u32, 4>;

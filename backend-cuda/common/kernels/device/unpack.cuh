@@ -1,19 +1,21 @@
 // One routine for each encoding, which every kernel that reads weights shares.
 //
-// A thread holds a unit: 64 or 256 consecutive values of one row. Its blocks lie end to end as the file has them,
-// except that the scales which start a block have moved behind the last one. `unpack` gives group `g` of 32
-// values. Its callers unroll over `g`, so every offset is a constant and the unit stays in registers.
+// A thread holds a unit: 64 or 256 consecutive values of one row. Its blocks lie end to end as the file has
+// them, except that the scales which start a block have moved behind the last one. `unpack` gives group `g`
+// of 32 values. Its callers unroll over `g`, so every offset is a constant and the unit stays in registers.
 
 template <class Format> struct Unit {
     static constexpr u32 CHUNKS = Format::BYTES / 16, TAIL = Format::BYTES % 16;
     u32 words[Format::BYTES / 4 + 1];
 
-    // In a tile, each 16 bytes of a unit lie beside the same 16 of the other rows, and so does what is left over.
+    // In a tile, each 16 bytes of a unit lie beside the same 16 of the other rows, and so does what is left
+    // over.
     DEVICE void load(Bytes tile, u32 unit, u32 row) {
         const Bytes start = tile + unit * (TILE_ROWS * Format::BYTES);
         UNROLL for (u32 c = 0; c < CHUNKS; ++c) {
             const Chunk chunk = cast<Chunk>(start)[c * TILE_ROWS + row];
-            UNROLL for (u32 i = 0; i < 4; ++i) words[4 * c + i] = chunk.at[i];
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                words[4 * c + i] = chunk.at[i];
         }
         const Bytes tail = start + (CHUNKS * TILE_ROWS * 16 + row * TAIL);
         UNROLL for (u32 at = 0; at != (TAIL + 3) / 4 * 4; at += 4) {
@@ -34,7 +36,9 @@ template <class Format> struct Unit {
         return (words[index] >> shift | rest) & ((1u << count) - 1);
     }
 
-    DEVICE u32 word(u32 at) const { return at % 4 == 0 ? words[at / 4] : field(at, 0, 16) | field(at, 16, 16) << 16; }
+    DEVICE u32 word(u32 at) const {
+        return at % 4 == 0 ? words[at / 4] : field(at, 0, 16) | field(at, 16, 16) << 16;
+    }
     DEVICE u32 byte(u32 at) const { return field(at, 0, 8); }
     DEVICE f32 half(u32 at) const { return from_half(field(at, 0, 16)); }
 };
@@ -91,31 +95,36 @@ template <class Format> DEVICE u32 look_up_nibbles(u32 word, u32 from) {
 
 DEVICE Values unpack(const Unit<F32> &u, u32 g) {
     Values r;
-    UNROLL for (u32 i = 0; i < 32; ++i) r.at[i] = float_of(u.word(128 * g + 4 * i));
+    UNROLL for (u32 i = 0; i < 32; ++i)
+        r.at[i] = float_of(u.word(128 * g + 4 * i));
     return r;
 }
 
 DEVICE Values unpack(const Unit<F16> &u, u32 g) {
     Values r;
-    UNROLL for (u32 i = 0; i < 32; ++i) r.at[i] = u.half(64 * g + 2 * i);
+    UNROLL for (u32 i = 0; i < 32; ++i)
+        r.at[i] = u.half(64 * g + 2 * i);
     return r;
 }
 
 DEVICE Values unpack(const Unit<BF16> &u, u32 g) {
     Values r;
-    UNROLL for (u32 i = 0; i < 32; ++i) r.at[i] = float_of(u.field(64 * g + 2 * i, 0, 16) << 16);
+    UNROLL for (u32 i = 0; i < 32; ++i)
+        r.at[i] = float_of(u.field(64 * g + 2 * i, 0, 16) << 16);
     return r;
 }
 
 DEVICE Scaled unpack(const Unit<Q8_0> &u, u32 g) {
     Scaled r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = u.word(32 * g + 4 * i);
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = u.word(32 * g + 4 * i);
     r.set_both(u.half(64 + 2 * g));
     return r;
 }
 
 // 16 bytes whose low halves come first, with a fifth bit for each value.
-template <class Format> DEVICE Shifted small_block(const Unit<Format> &u, u32 g, u32 fifth, f32 scale, f32 offset) {
+template <class Format>
+DEVICE Shifted small_block(const Unit<Format> &u, u32 g, u32 fifth, f32 scale, f32 offset) {
     Shifted r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
         r.words[i] = planes(u.word(16 * g + i % 4 * 4), i / 4 * 4, 4) | spread(fifth >> 4 * i) << 4;
@@ -147,7 +156,8 @@ template <class Format> DEVICE u32 two_bits(const Unit<Format> &u, u32 at, u32 g
 
 DEVICE SplitShifted unpack(const Unit<Q2_K> &u, u32 g) {
     SplitShifted r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = two_bits(u, 16, g, i);
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = two_bits(u, 16, g, i);
     UNROLL for (u32 h = 0; h < 2; ++h) {
         r.set(h, u.half(80) * f32(u.field(2 * g + h, 0, 4)), u.half(82) * f32(u.field(2 * g + h, 4, 4)));
     }
@@ -156,7 +166,8 @@ DEVICE SplitShifted unpack(const Unit<Q2_K> &u, u32 g) {
 
 DEVICE SplitShifted unpack(const Unit<Q3_K> &u, u32 g) {
     SplitShifted r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = two_bits(u, 32, g, i) | planes(u.word(4 * i), g, 1) << 2;
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = two_bits(u, 32, g, i) | planes(u.word(4 * i), g, 1) << 2;
     UNROLL for (u32 h = 0; h < 2; ++h) {
         const u32 s = 2 * g + h;
         const u32 bits = u.field(96 + s % 8, s / 8 * 4, 4) | u.field(104 + s % 4, s / 4 * 2, 2) << 4;
@@ -169,9 +180,12 @@ DEVICE SplitShifted unpack(const Unit<Q3_K> &u, u32 g) {
 // The head that Q4_K and Q5_K share, and their low four bits from byte `at`.
 template <class Format> DEVICE Shifted affine(const Unit<Format> &u, u32 at, u32 g) {
     Shifted r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = planes(u.word(at + g / 2 * 32 + 4 * i), g % 2 * 4, 4);
-    const u32 scales = g < 4 ? planes(u.word(4), 0, 6) : planes(u.word(12), 0, 4) | planes(u.word(4), 6, 2) << 4;
-    const u32 offsets = g < 4 ? planes(u.word(8), 0, 6) : planes(u.word(12), 4, 4) | planes(u.word(8), 6, 2) << 4;
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = planes(u.word(at + g / 2 * 32 + 4 * i), g % 2 * 4, 4);
+    const u32 scales =
+        g < 4 ? planes(u.word(4), 0, 6) : planes(u.word(12), 0, 4) | planes(u.word(4), 6, 2) << 4;
+    const u32 offsets =
+        g < 4 ? planes(u.word(8), 0, 6) : planes(u.word(12), 4, 4) | planes(u.word(8), 6, 2) << 4;
     r.set_both(u.half(0) * byte_as_float(scales, g % 4), u.half(2) * byte_as_float(offsets, g % 4));
     return r;
 }
@@ -180,14 +194,16 @@ DEVICE Shifted unpack(const Unit<Q4_K> &u, u32 g) { return affine(u, 16, g); }
 
 DEVICE Shifted unpack(const Unit<Q5_K> &u, u32 g) {
     Shifted r = affine(u, 48, g);
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] |= planes(u.word(16 + 4 * i), g, 1) << 4;
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] |= planes(u.word(16 + 4 * i), g, 1) << 4;
     return r;
 }
 
 DEVICE SplitShifted unpack(const Unit<Q6_K> &u, u32 g) {
     SplitShifted r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
-        r.words[i] = planes(u.word(g / 4 * 64 + g % 2 * 32 + 4 * i), g % 4 / 2 * 4, 4) | two_bits(u, 128, g, i) << 4;
+        r.words[i] =
+            planes(u.word(g / 4 * 64 + g % 2 * 32 + 4 * i), g % 4 / 2 * 4, 4) | two_bits(u, 128, g, i) << 4;
     }
     UNROLL for (u32 h = 0; h < 2; ++h) {
         const f32 scale = u.half(208) * byte_as_float(u.word(192 + g / 2 * 4), g % 2 * 2 + h);
@@ -198,15 +214,22 @@ DEVICE SplitShifted unpack(const Unit<Q6_K> &u, u32 g) {
 
 DEVICE Shifted unpack(const Unit<TQ2_0> &u, u32 g) {
     Shifted r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = two_bits(u, 0, g, i);
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = two_bits(u, 0, g, i);
     r.set_both(u.half(64), u.half(64));
     return r;
 }
 
 // Digit `place` in base three of each byte, which is a fraction of 256.
 DEVICE u32 ternary_digits(u32 word, u32 place) {
-    const u32 power = place == 0 ? 1 : place == 1 ? 3 : place == 2 ? 9 : place == 3 ? 27 : 81, even = 0x00ff00ffu;
-    return (((word & even) * power & even) * 3 >> 8 & even) | (((word >> 8 & even) * power & even) * 3 & ~even);
+    const u32 power = place == 0   ? 1
+                      : place == 1 ? 3
+                      : place == 2 ? 9
+                      : place == 3 ? 27
+                                   : 81,
+              even = 0x00ff00ffu;
+    return (((word & even) * power & even) * 3 >> 8 & even) |
+           (((word >> 8 & even) * power & even) * 3 & ~even);
 }
 
 DEVICE Shifted unpack(const Unit<TQ1_0> &u, u32 g) {
@@ -224,7 +247,8 @@ DEVICE Shifted unpack(const Unit<TQ1_0> &u, u32 g) {
 // 16 bytes of codes whose low halves come first.
 template <class Format> DEVICE Scaled coded(const Unit<Format> &u, u32 g, f32 scale) {
     Scaled r;
-    UNROLL for (u32 i = 0; i < 8; ++i) r.words[i] = look_up_nibbles<Format>(u.word(16 * g + i % 4 * 4), i / 4 * 4);
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = look_up_nibbles<Format>(u.word(16 * g + i % 4 * 4), i / 4 * 4);
     r.set_both(scale);
     return r;
 }
@@ -282,7 +306,8 @@ DEVICE Scaled unpack(const Unit<IQ3_S> &u, u32 g) {
 DEVICE Scaled unpack(const Unit<IQ3_XXS> &u, u32 g) {
     Scaled r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
-        r.words[i] = four_of<IQ3_XXS>(u.byte(8 * g + i), even_signs(u.field(64 + 4 * g, i / 2 * 7, 7)) >> i % 2 * 4);
+        r.words[i] =
+            four_of<IQ3_XXS>(u.byte(8 * g + i), even_signs(u.field(64 + 4 * g, i / 2 * 7, 7)) >> i % 2 * 4);
     }
     r.set_both(u.half(96) * 0.25f * odd(u.field(64 + 4 * g, 28, 4)));
     return r;
@@ -294,16 +319,19 @@ DEVICE SplitScaled unpack(const Unit<IQ2_S> &u, u32 g) {
         const u32 n = 4 * g + i;
         eight_of<IQ2_S>(r.words + 2 * i, u.byte(n) | u.field(64, 2 * n, 2) << 8, u.byte(32 + n));
     }
-    UNROLL for (u32 h = 0; h < 2; ++h) r.set(h, u.half(80) * 0.125f * odd(u.field(72 + g, 4 * h, 4)));
+    UNROLL for (u32 h = 0; h < 2; ++h)
+        r.set(h, u.half(80) * 0.125f * odd(u.field(72 + g, 4 * h, 4)));
     return r;
 }
 
 DEVICE SplitScaled unpack(const Unit<IQ2_XS> &u, u32 g) {
     SplitScaled r;
     UNROLL for (u32 i = 0; i < 4; ++i) {
-        eight_of<IQ2_XS>(r.words + 2 * i, u.field(8 * g + 2 * i, 0, 9), even_signs(u.field(8 * g + 2 * i, 9, 7)));
+        eight_of<IQ2_XS>(r.words + 2 * i, u.field(8 * g + 2 * i, 0, 9),
+                         even_signs(u.field(8 * g + 2 * i, 9, 7)));
     }
-    UNROLL for (u32 h = 0; h < 2; ++h) r.set(h, u.half(72) * 0.125f * odd(u.field(64 + g, 4 * h, 4)));
+    UNROLL for (u32 h = 0; h < 2; ++h)
+        r.set(h, u.half(72) * 0.125f * odd(u.field(64 + g, 4 * h, 4)));
     return r;
 }
 
@@ -331,7 +359,8 @@ DEVICE SplitScaled unpack(const Unit<IQ1_M> &u, u32 g) {
     u32 unit = 0;
     UNROLL for (u32 i = 0; i < 4; ++i) {
         const u32 n = 4 * g + i;
-        eight_of<IQ1_M>(r.words + 2 * i, u.byte(n) | u.field(32, 4 * n, 3) << 8, u.field(32, 4 * n + 3, 1) * 255);
+        eight_of<IQ1_M>(r.words + 2 * i, u.byte(n) | u.field(32, 4 * n, 3) << 8,
+                        u.field(32, 4 * n + 3, 1) * 255);
         unit |= u.field(48 + 2 * i, 12, 4) << 4 * i;
     }
     UNROLL for (u32 h = 0; h < 2; ++h) {

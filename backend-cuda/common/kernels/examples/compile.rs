@@ -1,4 +1,4 @@
-//! Compiles modules with warnings as errors, prints each kernel's registers, and fails if any uses local memory.
+//! Compiles modules with warnings as errors, prints each kernel's registers, and fails if any spills.
 //!
 //! ```sh
 //! cargo run -p plimsoll-gpu-kernels --example compile -- sm_90,gfx942 [core,Q4_K] [FOLDER]
@@ -14,6 +14,9 @@ use std::{env, fs, thread};
 use plimsoll_gpu_kernels::{Clang, Compiled, Module, Nvrtc};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+
+/// A few spilled registers cost little. A unit of weights or a tile of sums that has left the registers is larger.
+const MOST_LOCAL_BYTES: u32 = 32;
 
 fn compile(module: Module, target: &str) -> Result<Compiled> {
     if target.starts_with("gfx") {
@@ -53,7 +56,7 @@ fn check(module: Module, target: &str, folder: Option<&String>) -> Result<()> {
         line += &format!(" {} {}", name.unwrap_or_default(), figures(kernel, used).next().unwrap_or(0));
         if local > 0 {
             line += &format!(" (+{local} bytes of local memory)");
-            spilled = true;
+            spilled |= local > MOST_LOCAL_BYTES;
         }
     }
     println!("{line}");

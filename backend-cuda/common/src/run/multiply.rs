@@ -175,7 +175,7 @@ impl Frame<'_> {
                 record.tiles +=
                     to.rows.div_ceil(if prompt { BLOCK_ROWS / to.factor_count } else { TILE_ROWS });
                 if prompt && product.mixed {
-                    (to.out, to.residual) = (unmixed, 0);
+                    (to.out, to.residual, to.after) = (unmixed, 0, 1.0);
                 }
             }
             if prompt {
