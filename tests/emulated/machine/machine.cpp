@@ -1,7 +1,7 @@
 // Runs a grid one block at a time, with a fiber for each thread.
 //
-// A thread runs until it must meet others, and a warp until its block's next barrier, so a barrier that is missing
-// shows as a wrong result. The host reverses the order from one launch to the next.
+// A thread runs until it must meet others, and a warp until its block's next barrier, so a barrier that is
+// missing shows as a wrong result. The host reverses the order from one launch to the next.
 
 #include "machine.h"
 
@@ -23,8 +23,8 @@ constexpr uint32_t STACK_BYTES = 48 << 10, MOST_SHARED = 227 << 10, MOST_ARGUMEN
 #if defined(__x86_64__) && defined(__ELF__)
 using Context = void *;
 
-// Saves the registers that a call preserves, and goes on where `to` was saved. The C library's own also asks the
-// system for the signal mask, which takes many times as long.
+// Saves the registers that a call preserves, and goes on where `to` was saved. The C library's own also asks
+// the system for the signal mask, which takes many times as long.
 extern "C" void plimsoll_switch(Context *from, Context to);
 asm(".pushsection .text\n.hidden plimsoll_switch\n.globl plimsoll_switch\nplimsoll_switch:\n"
     "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
@@ -134,7 +134,8 @@ void shuffle(uint32_t first) {
     }
 }
 
-// ldmatrix.m8n8.x4: lanes 8m to 8m + 7 name the rows of matrix m. Each four lanes get a row, or else a column.
+// ldmatrix.m8n8.x4: lanes 8m to 8m + 7 name the rows of matrix m. Each four lanes get a row, or else a
+// column.
 template <bool TRANSPOSED> void load_four(uint32_t first) {
     uint16_t rows[32][8];
     for (uint32_t lane = 0; lane < 32; ++lane) {
@@ -159,10 +160,13 @@ template <uint32_t N> struct Product {
     explicit Product(uint32_t its_first) : first(its_first) {}
 
     float operand(uint32_t lane, uint32_t which, uint32_t i) const {
-        return halves[static_cast<const uint16_t *>(fibers[first + lane].in[which])[i ^ (which & job.wrong_matrices)]];
+        return halves[static_cast<const uint16_t *>(
+            fibers[first + lane].in[which])[i ^ (which & job.wrong_matrices)]];
     }
 
-    float &result(uint32_t lane, uint32_t i) const { return static_cast<float *>(fibers[first + lane].out)[i]; }
+    float &result(uint32_t lane, uint32_t i) const {
+        return static_cast<float *>(fibers[first + lane].out)[i];
+    }
 
     void multiply() {
         for (uint32_t row = 0; row < 16; ++row) {
@@ -175,7 +179,8 @@ template <uint32_t N> struct Product {
     }
 };
 
-// The fragments of mma.m16n8k16 for halves, as the PTX manual gives them by a lane's group and its place in that.
+// The fragments of mma.m16n8k16 for halves, as the PTX manual gives them by a lane's group and its place in
+// that.
 void multiply_mma(uint32_t first) {
     Product<8> p(first);
     for (uint32_t lane = 0; lane < 32; ++lane) {
@@ -184,11 +189,13 @@ void multiply_mma(uint32_t first) {
             const bool upper = i < 2 || (i >= 4 && i < 6);
             p.a[upper ? group : group + 8][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] = p.operand(lane, 0, i);
         }
-        for (uint32_t i = 0; i < 4; ++i) p.b[place * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = p.operand(lane, 1, i);
+        for (uint32_t i = 0; i < 4; ++i)
+            p.b[place * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = p.operand(lane, 1, i);
     }
     p.multiply();
     for (uint32_t lane = 0; lane < 32; ++lane) {
-        for (uint32_t i = 0; i < 4; ++i) p.result(lane, i) += p.d[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
+        for (uint32_t i = 0; i < 4; ++i)
+            p.result(lane, i) += p.d[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
     }
 }
 
@@ -203,23 +210,28 @@ void multiply_mfma(uint32_t first) {
     }
     p.multiply();
     for (uint32_t row = 0; row < 16; ++row) {
-        for (uint32_t column = 0; column < 16; ++column) p.result(16 * (row / 4) + column, row % 4) += p.d[row][column];
+        for (uint32_t column = 0; column < 16; ++column)
+            p.result(16 * (row / 4) + column, row % 4) += p.d[row][column];
     }
 }
 
-// v_wmma_f32_16x16x16_f16 in a wave of 32: the upper lanes repeat the lower ones' operands, and get the odd rows.
+// v_wmma_f32_16x16x16_f16 in a wave of 32: the upper lanes repeat the lower ones' operands, and get the odd
+// rows.
 void multiply_wmma(uint32_t first) {
     Product<16> p(first);
     for (uint32_t line = 0; line < 16; ++line) {
         for (uint32_t which = 0; which < 2; ++which) {
-            const bool same = memcmp(fibers[first + line].in[which], fibers[first + line + 16].in[which], 32) == 0;
+            const bool same =
+                memcmp(fibers[first + line].in[which], fibers[first + line + 16].in[which], 32) == 0;
             if (!same) fail("the halves of a wave gave WMMA different operands");
         }
-        for (uint32_t k = 0; k < 16; ++k) p.a[line][k] = p.operand(line, 0, k), p.b[k][line] = p.operand(line, 1, k);
+        for (uint32_t k = 0; k < 16; ++k)
+            p.a[line][k] = p.operand(line, 0, k), p.b[k][line] = p.operand(line, 1, k);
     }
     p.multiply();
     for (uint32_t row = 0; row < 16; ++row) {
-        for (uint32_t column = 0; column < 16; ++column) p.result(16 * (row % 2) + column, row / 2) += p.d[row][column];
+        for (uint32_t column = 0; column < 16; ++column)
+            p.result(16 * (row % 2) + column, row / 2) += p.d[row][column];
     }
 }
 
@@ -231,6 +243,12 @@ void fill_halves() {
                                           : __builtin_ldexpf(float(fraction), -24);
         halves[bits] = bits >> 15 ? -size : size;
     }
+}
+
+const Entry *named(const char *name) {
+    const Entry *entry = entries;
+    while (entry && strcmp(entry->name, name) != 0) entry = entry->next;
+    return entry;
 }
 
 // Whether the block ran without a fault.
@@ -256,8 +274,8 @@ Entry::Entry(const char *its_name, uint64_t bytes, void (*code)(const void *))
 }
 
 void fail(const char *what) {
-    snprintf(message, sizeof(message), "%s, block (%u, %u, %u), thread %u: %s", job.name, block[0], block[1], block[2],
-             thread, what);
+    snprintf(message, sizeof(message), "%s, block (%u, %u, %u), thread %u: %s", job.name, block[0], block[1],
+             block[2], thread, what);
     switch_to(fibers[thread].context, host);
     __builtin_unreachable();
 }
@@ -267,9 +285,11 @@ void bad_access(uint64_t address, uint64_t bytes, uint64_t alignment) {
     if (index >= job.region_count) fail("an address is in no allocation");
     if (index >= reachable) fail("memory was touched before waiting for the kernel before");
     char text[160];
-    snprintf(text, sizeof(text), "%llu bytes at %llu are %s %s of %llu", static_cast<unsigned long long>(bytes),
-             static_cast<unsigned long long>(offset), offset % alignment ? "misaligned in" : "outside",
-             index == SHARED_REGION ? "shared memory" : "an allocation", static_cast<unsigned long long>(job.regions[index].len));
+    snprintf(text, sizeof(text), "%llu bytes at %llu are %s %s of %llu",
+             static_cast<unsigned long long>(bytes), static_cast<unsigned long long>(offset),
+             offset % alignment ? "misaligned in" : "outside",
+             index == SHARED_REGION ? "shared memory" : "an allocation",
+             static_cast<unsigned long long>(job.regions[index].len));
     fail(text);
 }
 
@@ -317,11 +337,17 @@ uint32_t to_half(float x) {
     return sign | (bits - 0x3f000000);
 }
 
+// The size of a kernel's argument, or 0 if there is no such kernel.
+extern "C" uint64_t plimsoll_argument_bytes(const char *name) {
+    const Entry *const entry = named(name);
+    return entry ? entry->argument_bytes : 0;
+}
+
 // Runs a launch, and returns what went wrong, or null. Only one may run at a time.
 extern "C" const char *plimsoll_emulate(const Job *given) {
     if (halves[1] == 0.0f) fill_halves();
     job = *given, message[0] = 0;
-    for (running = entries; running && strcmp(running->name, job.name) != 0;) running = running->next;
+    running = named(job.name);
     if (!running) return "there is no such kernel";
     if (job.argument_bytes != running->argument_bytes || job.argument_bytes > MOST_ARGUMENTS) {
         return "the arguments have the wrong size";
@@ -332,7 +358,8 @@ extern "C" const char *plimsoll_emulate(const Job *given) {
     const uint64_t blocks = uint64_t(job.grid[0]) * job.grid[1] * job.grid[2];
     for (uint64_t turn = 0; turn < blocks; ++turn) {
         uint64_t index = job.backwards ? blocks - 1 - turn : turn;
-        for (uint32_t side = 0; side < 3; ++side) block[side] = uint32_t(index % job.grid[side]), index /= job.grid[side];
+        for (uint32_t side = 0; side < 3; ++side)
+            block[side] = uint32_t(index % job.grid[side]), index /= job.grid[side];
         if (!run_block()) return message;
     }
     return nullptr;

@@ -14,9 +14,11 @@ static_assert(THREADS == machine::BLOCK_THREADS);
 #define HAS_WMMA
 
 #define ENTRY(name, Arguments, resident, call)                                                               \
-    static machine::Entry name(#name, sizeof(Arguments),                                                     \
-                               [](const void *arguments) { call(*static_cast<const Arguments *>(arguments)); });
-#define MATRIX_ENTRY(name, Arguments, resident, Kernel) ENTRY(name, Arguments, resident, with_matrices<Kernel>)
+    static machine::Entry name(#name, sizeof(Arguments), [](const void *arguments) {                         \
+        call(*static_cast<const Arguments *>(arguments));                                                    \
+    });
+#define MATRIX_ENTRY(name, Arguments, resident, Kernel)                                                      \
+    ENTRY(name, Arguments, resident, with_matrices<Kernel>)
 
 struct Mma;
 struct Mfma;
@@ -88,7 +90,8 @@ inline f32 dot_halves(u32 a, u32 b, f32 sum) {
 
 inline i32 dot_bytes(u32 a, u32 b, i32 sum) {
     if (machine::job.wrong_dots) a >>= 8;
-    return sum + i8(a) * i8(b) + i8(a >> 8) * i8(b >> 8) + i8(a >> 16) * i8(b >> 16) + i8(a >> 24) * i8(b >> 24);
+    return sum + i8(a) * i8(b) + i8(a >> 8) * i8(b >> 8) + i8(a >> 16) * i8(b >> 16) +
+           i8(a >> 24) * i8(b >> 24);
 }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 indices) {
@@ -99,7 +102,9 @@ inline u32 pick_bytes(u32 low, u32 high, u32 indices) {
 }
 
 inline void load_matrices(u32 (&to)[4], Ptr<u16> row) { machine::load_matrices(to, row.address, false); }
-inline void load_matrices_transposed(u32 (&to)[4], Ptr<u16> row) { machine::load_matrices(to, row.address, true); }
+inline void load_matrices_transposed(u32 (&to)[4], Ptr<u16> row) {
+    machine::load_matrices(to, row.address, true);
+}
 inline void mfma_16x16x16(f32 (&d)[4], const u32 (&a)[2], const u32 (&b)[2]) { machine::mfma(d, a, b); }
 inline void wmma_16x16x16(f32 (&d)[8], const u32 (&a)[8], const u32 (&b)[8]) { machine::wmma(d, a, b); }
 

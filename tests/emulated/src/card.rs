@@ -11,11 +11,9 @@ const KINDS: [&str; 4] = ["mma", "mfma", "wmma", "plain"];
 
 /// One emulated card.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Card {
-    /// Its bytes of memory.
-    pub memory: u64,
-    /// Its multiprocessors.
-    pub multiprocessors: u32,
+pub(crate) struct Card {
+    pub(crate) memory: u64,
+    pub(crate) multiprocessors: u32,
     pub(crate) matrices: u32,
     pub(crate) wrong_dots: bool,
     pub(crate) wrong_matrices: bool,
@@ -23,11 +21,16 @@ pub struct Card {
     pub(crate) no_peers: bool,
     pub(crate) no_graphs: bool,
     pub(crate) driver: u32,
+    // The rest are seen only through the stand-ins for the vendors' libraries.
+    pub(crate) architecture: u32,
+    pub(crate) integrated: bool,
+    pub(crate) mig: bool,
+    pub(crate) busy: bool,
 }
 
 impl Card {
     /// The cards of this process.
-    pub fn all() -> Result<Vec<Self>> {
+    pub(crate) fn all() -> Result<Vec<Self>> {
         if !crate::BUILT {
             return Err(Error::new(ErrorKind::UNAVAILABLE, "the emulator was built without a C++ compiler"));
         }
@@ -44,11 +47,16 @@ impl Card {
         let kind = words.next()?;
         let matrices = KINDS.iter().position(|known| *known == kind)? as u32;
         let mut card = Self { memory: 4 << 30, multiprocessors: 4, matrices, ..Self::default() };
+        (card.driver, card.architecture) = (13_000, 90);
         for word in words {
             match word.split_once('=').unwrap_or((word, "")) {
                 ("mib", count) => card.memory = u64::from(count.parse::<u32>().ok()?) << 20,
                 ("multiprocessors", count) => card.multiprocessors = count.parse::<u16>().ok()?.max(1).into(),
                 ("driver", version) => card.driver = version.parse().ok()?,
+                ("sm", number) => card.architecture = number.parse().ok()?,
+                ("integrated", "") => card.integrated = true,
+                ("mig", "") => card.mig = true,
+                ("busy", "") => card.busy = true,
                 ("wrong-dots", "") => card.wrong_dots = true,
                 ("wrong-matrices", "") => card.wrong_matrices = true,
                 ("lossy-peers", "") => card.lossy_peers = true,

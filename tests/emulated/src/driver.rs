@@ -105,7 +105,7 @@ fn copy(to: End, from: End, bytes: u64) -> Result<(), String> {
 }
 
 /// One stream on an emulated card.
-pub struct Emulated {
+pub(crate) struct Emulated {
     stream: usize,
     ordinal: u32,
     card: Card,
@@ -114,7 +114,7 @@ pub struct Emulated {
 
 impl Emulated {
     /// Opens the card with this number.
-    pub fn new(ordinal: u32, card: Card) -> Self {
+    pub(crate) fn new(ordinal: u32, card: Card) -> Self {
         let streams = &mut world().streams;
         streams.push(Stream { ordinal, card, ..Stream::default() });
         let traits = Traits {
@@ -128,7 +128,7 @@ impl Emulated {
         Self { stream: streams.len() - 1, ordinal, card, traits }
     }
 
-    fn log(&self, line: fmt::Arguments<'_>) {
+    pub(crate) fn log(&self, line: fmt::Arguments<'_>) {
         let open = |path| OpenOptions::new().create(true).append(true).open(path).ok();
         if let Some(mut file) = env::var_os("PLIMSOLL_EMULATED_LOG").and_then(open) {
             let _ = file.write_all(format!("Emulated{} {line}\n", self.ordinal).as_bytes());
@@ -146,6 +146,28 @@ impl Emulated {
 
     fn push(&self, command: Command) -> Result<()> {
         self.enter()?.streams[self.stream].waiting.push_back(command);
+        Ok(())
+    }
+
+    pub(crate) fn start(&self, launch: &Launch, overlap: bool) -> Result<()> {
+        let Launch { kernel, grid, shared_bytes, .. } = *launch;
+        // The tighter of the two vendors' limits.
+        let sides =
+            grid.iter().zip([u32::MAX / 256, 65_535, 65_535]).all(|(side, most)| (1..=most).contains(side));
+        if !sides || shared_bytes > self.traits.shared_bytes || (overlap && !self.traits.overlaps) {
+            return Err(Error::invalid(format!(
+                "{:?} is past the card's limits: {grid:?}, {shared_bytes} bytes",
+                launch.kernel
+            )));
+        }
+        let stream = &mut world().streams[self.stream];
+        self.log(format_args!("launch {kernel:?}"));
+        let name = CString::new(kernel.name()).expect("a name has no zero");
+        let call = Call { name, grid, shared_bytes, arguments: launch.arguments.clone() };
+        match &mut stream.capture {
+            Some(calls) => calls.push(call),
+            None => stream.waiting.push_back(Command::Run([call].into())),
+        }
         Ok(())
     }
 
@@ -252,26 +274,8 @@ impl Driver for Emulated {
     }
 
     fn launch(&self, function: Handle, launch: &Launch, overlap: bool) -> Result<()> {
-        let Launch { grid, shared_bytes, .. } = *launch;
-        // The tighter of the two vendors' limits.
-        let sides =
-            grid.iter().zip([u32::MAX / 256, 65_535, 65_535]).all(|(side, most)| (1..=most).contains(side));
-        if !sides || shared_bytes > self.traits.shared_bytes || (overlap && !self.traits.overlaps) {
-            return Err(Error::invalid(format!(
-                "{:?} is past the card's limits: {grid:?}, {shared_bytes} bytes",
-                launch.kernel
-            )));
-        }
-        let stream = &mut world().streams[self.stream];
-        let kernel = stream.functions[function.0];
-        self.log(format_args!("launch {kernel:?}"));
-        let name = CString::new(kernel.name()).expect("a name has no zero");
-        let call = Call { name, grid, shared_bytes, arguments: launch.arguments.clone() };
-        match &mut stream.capture {
-            Some(calls) => calls.push(call),
-            None => stream.waiting.push_back(Command::Run([call].into())),
-        }
-        Ok(())
+        let kernel = world().streams[self.stream].functions[function.0];
+        self.start(&Launch { kernel, ..launch.clone() }, overlap)
     }
 
     fn begin_capture(&self) -> Result<()> {

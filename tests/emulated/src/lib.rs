@@ -3,14 +3,15 @@
 mod card;
 mod driver;
 mod machine;
+mod stand_in;
 
 use std::sync::Arc;
 
 use plimsoll_backend_api::{DeviceInfo, DeviceKind, Error, ErrorKind, Result, Table};
 use plimsoll_gpu_common::{Driver, Platform};
 
-pub use card::Card;
-pub use driver::Emulated;
+use card::Card;
+use driver::Emulated;
 
 /// Whether there was a C++ compiler to build the emulator with. If not, there are no devices.
 pub const BUILT: bool = cfg!(emulator);
@@ -32,7 +33,8 @@ impl Platform for Emulator {
 
     fn cards() -> Result<Vec<DeviceInfo>> {
         let describe = |(ordinal, card): (u32, Card)| {
-            let mut info = DeviceInfo::new("", &card.name(), DeviceKind::DISCRETE, "");
+            // So it is used only when it is named, even if its file is left beside the program.
+            let mut info = DeviceInfo::new("", &card.name(), DeviceKind::SOFTWARE, "");
             (info.total, info.free) = (card.memory, card.memory - machine::used(ordinal));
             info.reserve = plimsoll_gpu_common::RESERVE;
             info

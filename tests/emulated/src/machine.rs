@@ -39,6 +39,12 @@ struct Job {
 #[cfg(emulator)]
 unsafe extern "C" {
     fn plimsoll_emulate(job: *const Job) -> *const c_char;
+    pub(crate) fn plimsoll_argument_bytes(name: *const c_char) -> u64;
+}
+
+#[cfg(not(emulator))]
+pub(crate) unsafe fn plimsoll_argument_bytes(_: *const c_char) -> u64 {
+    0
 }
 
 #[cfg(not(emulator))]

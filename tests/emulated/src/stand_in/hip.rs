@@ -1,0 +1,102 @@
+//! The calls of `libamdhip64`, for `LD_PRELOAD`. Most are CUDA's under another name, with a card in place of a context.
+
+use std::cell::Cell;
+use std::ffi::c_char;
+
+use super::cuda::*;
+use super::state::{CONTEXTS, state};
+use super::*;
+
+/// The numbers of `hipDeviceAttributeIntegrated` and `hipDeviceAttributeMultiprocessorCount`, and CUDA's for them.
+const ATTRIBUTES: [(u32, u32); 2] = [(16, 18), (63, 16)];
+
+thread_local! {
+    static DEVICE: Cell<u32> = const { Cell::new(0) };
+}
+
+/// The runtime starts itself, and keeps its contexts for good.
+fn context(device: u32) -> Reply<usize> {
+    let mut state = state();
+    state.start(&["HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"])?;
+    state.retain(device as usize)
+}
+
+fn current(call: impl FnOnce() -> Code) -> Reply {
+    CONTEXTS.set(vec![context(DEVICE.get())?]);
+    let code = call();
+    ensure(code == 0, code)
+}
+
+macro_rules! renamed {
+    ($($name:ident = $cuda:ident($($argument:ident: $type:ty),*);)*) => {
+        exports! { $(fn $name($($argument: $type),*) { current(|| $cuda($($argument),*)) })* }
+    };
+}
+
+renamed! {
+    hipGetDeviceCount = cuDeviceGetCount(count: &mut u32);
+    hipDeviceGetName = cuDeviceGetName(name: *mut c_char, len: i32, device: u32);
+    hipDeviceGetPCIBusId = cuDeviceGetPCIBusId(address: *mut c_char, len: i32, device: u32);
+    hipMemGetInfo = cuMemGetInfo_v2(free: &mut u64, total: &mut u64);
+    hipMalloc = cuMemAlloc_v2(address: &mut u64, bytes: u64);
+    hipFree = cuMemFree_v2(address: usize);
+    hipHostMalloc = cuMemHostAlloc(start: &mut *mut u8, bytes: usize, flags: u32);
+    hipHostFree = cuMemFreeHost(address: usize);
+    hipHostGetDevicePointer = cuMemHostGetDevicePointer_v2(address: &mut u64, start: usize, flags: u32);
+    hipMemcpyHtoDAsync = cuMemcpyHtoDAsync_v2(to: u64, from: *mut u8, bytes: usize, stream: usize);
+    hipMemcpyDtoHAsync = cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, stream: usize);
+    hipMemcpyDtoDAsync = cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: u64, stream: usize);
+    hipStreamCreateWithFlags = cuStreamCreate(stream: &mut usize, flags: u32);
+    hipStreamDestroy = cuStreamDestroy_v2(stream: usize);
+    hipStreamSynchronize = cuStreamSynchronize(stream: usize);
+    hipStreamWaitEvent = cuStreamWaitEvent(stream: usize, event: usize, flags: u32);
+    hipEventCreateWithFlags = cuEventCreate(event: &mut usize, flags: u32);
+    hipEventDestroy = cuEventDestroy_v2(event: usize);
+    hipEventRecord = cuEventRecord(event: usize, stream: usize);
+    hipEventSynchronize = cuEventSynchronize(event: usize);
+    hipModuleLoadData = cuModuleLoadData(module: &mut usize, image: *const u8);
+    hipModuleUnload = cuModuleUnload(module: usize);
+    hipStreamBeginCapture = cuStreamBeginCapture_v2(stream: usize, mode: u32);
+    hipStreamEndCapture = cuStreamEndCapture(stream: usize, graph: &mut usize);
+    hipGraphDestroy = cuGraphDestroy(graph: usize);
+    hipGraphLaunch = cuGraphLaunch(ready: usize, stream: usize);
+    hipGraphExecDestroy = cuGraphExecDestroy(ready: usize);
+}
+
+exports! {
+    fn hipRuntimeGetVersion(version: &mut u32) { give(version, 60_200_000) }
+    fn hipGetDevice(device: &mut u32) { give(device, DEVICE.get()) }
+    fn hipSetDevice(device: u32) { context(device).map(|_| DEVICE.set(device)) }
+    fn hipDeviceGetUuid(uuid: &mut [u8; 16], device: u32) { give(uuid, [b'a' + state().card(device as usize)?.ordinal as u8; 16]) }
+    fn hipDeviceGetAttribute(value: &mut u32, attribute: u32, device: u32) {
+        let known = ATTRIBUTES.into_iter().find(|known| known.0 == attribute).ok_or(INVALID_VALUE)?;
+        current(|| cuDeviceGetAttribute(value, known.1, device))
+    }
+    fn hipGetDeviceProperties(properties: *mut c_char, device: u32) {
+        let name = ["gfx942", "gfx942:sramecc+:xnack-", "gfx1100", "gfx1030"][state().card(device as usize)?.card.matrices as usize];
+        give_text(properties.add(396), 256, name)
+    }
+    fn hipDeviceCanAccessPeer(allowed: &mut u32, device: u32, peer: u32) {
+        give(allowed, (device != peer && !state().card(device as usize)?.card.no_peers).into())
+    }
+    fn hipDeviceEnablePeerAccess(peer: u32, flags: u32) { context(peer).and_then(|peer| current(|| cuCtxEnablePeerAccess(peer, flags))) }
+    fn hipMemcpyPeerAsync(to: u64, own: u32, from: u64, peer: u32, bytes: u64, stream: usize) {
+        let (own, peer) = (context(own)?, context(peer)?);
+        current(|| cuMemcpyPeerAsync(to, own, from, peer, bytes, stream))
+    }
+    fn hipModuleGetFunction(function: &mut usize, module: usize, name: *const c_char) {
+        current(|| cuModuleGetFunction(function, module, name))?;
+        current(|| cuFuncSetAttribute(*function, 8, 64 << 10))
+    }
+    fn hipModuleLaunchKernel(
+        function: usize, x: u32, y: u32, z: u32, width: u32, height: u32, depth: u32, shared_bytes: u32, stream: usize,
+        arguments: &[*const u8; 1], extra: usize
+    ) {
+        let (grid, block, attributes) = ([x, y, z], [width, height, depth], std::ptr::null());
+        let config = Config { grid, block, shared_bytes, stream, attributes, attribute_count: 0 };
+        current(|| cuLaunchKernelEx(&config, function, arguments, extra))
+    }
+    fn hipGraphInstantiate(ready: &mut usize, graph: usize, _node: usize, _log: usize, _len: usize) {
+        current(|| cuGraphInstantiateWithFlags(ready, graph, 0))
+    }
+}

@@ -1,0 +1,84 @@
+//! The conformance suite, and every architecture against the CPU.
+
+use plimsoll_conformance::Options;
+use plimsoll_gguf::Encoding;
+use plimsoll_tests::{Agreement, Mode};
+
+use crate::sandbox::Sandbox;
+use crate::{inside, load, small};
+
+/// The cases that use matrix instructions differently from one another.
+const MATRICES: &[&str] = &["Attention/", "MatMul/Q4_K", "MatMul/F16", "chain/"];
+
+fn on(cards: &str) -> bool {
+    inside(|| Sandbox::emulated(&small(), cards))
+}
+
+pub fn assert_conforms(backend: &str, only: &[&str]) {
+    let mut options = Options::default();
+    (options.complete, options.only) = (true, only.iter().map(ToString::to_string).collect());
+    let report = plimsoll_conformance::run(&load(backend), &options).unwrap();
+    assert!(if only.is_empty() { report.conforms() } else { report.is_clean() }, "{report}");
+}
+
+fn agreement() -> Agreement {
+    let mut check = Agreement::new(&load("emulated"), &["Emulated0", "Emulated1"]);
+    check.singly = 3;
+    check
+}
+
+#[test]
+fn warps_of_32_with_mma_conform() {
+    if on("mma; mma") {
+        assert_conforms("emulated", &[]);
+    }
+}
+
+#[test]
+fn waves_of_64_with_mfma_conform() {
+    if on("mfma; mfma") {
+        assert_conforms("emulated", &[]);
+    }
+}
+
+#[test]
+fn wmma_multiplies_and_attends() {
+    if on("wmma") {
+        assert_conforms("emulated", MATRICES);
+    }
+}
+
+#[test]
+fn plain_arithmetic_multiplies_and_attends() {
+    if on("plain") {
+        assert_conforms("emulated", MATRICES);
+    }
+}
+
+#[test]
+fn every_architecture_gives_the_cpus_logits() {
+    if on("mma; mfma") {
+        let mut check = agreement();
+        check.modes = vec![Mode::Full];
+        check.assert();
+    }
+}
+
+#[test]
+fn a_model_in_halves_agrees_in_every_placement() {
+    if on("mma; mfma") {
+        let mut check = agreement();
+        (check.only, check.encoding) = (vec!["qwen3moe-moe-extras".into()], Encoding::F16);
+        check.assert();
+    }
+}
+
+#[test]
+#[ignore = "takes minutes; `.ci/gpu full` runs it"]
+fn every_architecture_agrees_in_every_placement() {
+    if on("mma,multiprocessors=132; mfma") {
+        let mut check = agreement();
+        check.encoding = Encoding::F16;
+        check.assert();
+    }
+}
