@@ -23,8 +23,8 @@ pub mod limits {
     pub const SCHEMA_DEPTH: usize = 64;
     /// Properties of one object that are not required.
     pub const OPTIONAL_KEYS: usize = 400;
-    /// Digits in a `multipleOf`.
-    pub const MULTIPLE_DIGITS: usize = 7;
+    /// Digits in a `multipleOf`, which costs time in proportion to its value.
+    pub const MULTIPLE_DIGITS: usize = 4;
 }
 
 /// What an answer must be.

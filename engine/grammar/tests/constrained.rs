@@ -196,11 +196,11 @@ fn optional(count: usize) -> Value {
 #[test]
 fn schemas_at_the_limits_can_be_followed() {
     let tokenizer = Fixture::new("a").tokenizer;
-    let multiple = json!({"type": "integer", "multipleOf": 9_999_991});
+    let multiple = json!({"type": "integer", "multipleOf": 9973});
     let cases = [
         (optional(limits::OPTIONAL_KEYS), r#"{"0":null,"399":null}"#, true),
-        (multiple.clone(), "89999919", true),
-        (multiple, "89999918", false),
+        (multiple.clone(), "89757", true),
+        (multiple, "89756", false),
     ];
     for (schema, text, fits) in cases {
         let constraint = Constraint::JsonSchema(schema);
@@ -237,7 +237,7 @@ fn bad_schemas_name_their_cause() {
             json!({"const": "a".repeat(limits::SCHEMA_BYTES)}),
             "the schema has 262156 bytes, and the limit is 262144",
         ),
-        (json!({"type": "integer", "multipleOf": 999_999_937}), "multipleOf has more than 7 digits"),
+        (json!({"type": "integer", "multipleOf": 999_999_937}), "multipleOf has more than 4 digits"),
         (optional(limits::OPTIONAL_KEYS + 1), "an object has more than 400 optional properties"),
         (deep, "the schema has 65 levels, and the limit is 64"),
     ];
