@@ -22,11 +22,11 @@ pub(crate) struct Drafter {
     states: Vec<Vec<f32>>,
 }
 
-/// A full pool is no fault of a drafter's.
-fn unless_full(outcome: Result<()>) -> Result<bool> {
+/// `None` for a fault that concerns the drafter alone: a full pool, a read that failed, or damaged weights.
+fn tolerate<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
-        Err(Error::ContextFull { .. }) => Ok(false),
-        other => other.map(|()| true),
+        Err(Error::ContextFull { .. } | Error::Io { .. } | Error::NotFinite) => Ok(None),
+        other => other.map(Some),
     }
 }
 
@@ -67,7 +67,7 @@ impl Drafter {
         if own.is_empty() {
             return Ok(());
         }
-        unless_full(self.program.step(runner, &own, Extras::default())).map(drop)
+        tolerate(self.program.step(runner, &own, Extras::default())).map(drop)
     }
 
     /// Does to its own sequences what was asked of the model's.
@@ -124,13 +124,14 @@ impl Drafter {
                 (false, _) => {}
             }
             let feed = Feed { sequence, tokens: &[next], logits: Logits::Last };
-            if !unless_full(self.program.step(runner, &[feed], Extras::default()))? {
+            if tolerate(self.program.step(runner, &[feed], Extras::default()))?.is_none() {
                 break;
             }
             if proposed.is_empty() && !self.is_mtp() {
                 self.program.checkpoint(&mut runner.devices, sequence, true)?;
             }
-            next = self.program.greedy(&mut runner.devices, 0)?;
+            let Some(token) = tolerate(self.program.greedy(&mut runner.devices, 0))? else { break };
+            next = token;
             proposed.push(next);
         }
         if self.is_mtp() {
@@ -150,6 +151,6 @@ impl Drafter {
         if tokens.iter().any(|&token| token >= self.program.vocabulary) {
             return Ok(false);
         }
-        unless_full(self.program.advance(runner, Feed { sequence, tokens, logits: Logits::None }))
+        Ok(tolerate(self.program.advance(runner, Feed { sequence, tokens, logits: Logits::None }))?.is_some())
     }
 }

@@ -107,6 +107,7 @@ impl Engine {
     pub(crate) fn empty(&mut self) -> Loaded {
         (self.model.outputs, self.model.limits.sequences, self.drafter) = (0, 0, None);
         self.model.pages.clear();
+        self.plan.devices.clear();
         std::mem::take(&mut self.loaded)
     }
 

@@ -7,13 +7,14 @@ use plimsoll_backend_api::BufferId;
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_guard::Admitted;
 use plimsoll_holds::Lease;
-use plimsoll_model::Stage;
+use plimsoll_model::{Source, Stage};
 use plimsoll_placement::{Bytes, HOST, HostMemory, Placement, Request};
 
-use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Script, Sharing, Spot, Task};
+use crate::blueprint::{Blueprint, Buffer, Choices, Contents, Script, Sharing, Spot, Stream, Task};
 use crate::cut::Target;
 use crate::devices::{Devices, Location, Opened};
 use crate::engine::Loaded;
+use crate::files::File;
 use crate::host::{Admission, hold_name};
 use crate::layout::{Layout, Placed};
 use crate::member::Member;
@@ -51,7 +52,8 @@ pub(crate) fn load(
     drop(opened);
 
     // Everything is allocated before anything is read, so that a device which falls short does so at once.
-    let mut loader = Loader { devices: Devices { all: devices }, buffers: Vec::new() };
+    let mut loader =
+        Loader { files, shards: HashMap::new(), devices: Devices { all: devices }, buffers: Vec::new() };
     for (buffer, kept) in blueprint.buffers.iter().zip(&kept) {
         let id = kept.map_or_else(|| obtain(buffer, &mut loader.devices, &uploader), Ok)?;
         loader.buffers.push((buffer.clone(), id));
@@ -68,7 +70,7 @@ pub(crate) fn load(
         loader.lock()?;
     }
 
-    let streamer = loader.streamer(&blueprint, files)?;
+    let streamer = loader.streamer(&blueprint)?;
     let stock = Stock { provenance, buffers: loader.buffers };
     if let Some(lease) = &mut lease {
         release_used(lease, request, placement, stock.unfilled());
@@ -121,13 +123,16 @@ fn pace(request: &Request, stages: &[(&Stage, &Placed)]) -> (f64, f64) {
     (seconds, further / seconds.max(f64::MIN_POSITIVE))
 }
 
-struct Loader {
+struct Loader<'a> {
+    files: Files<'a>,
+    /// By file and number, the shards that are read from again after the load.
+    shards: HashMap<(usize, usize), Arc<Shard>>,
     devices: Devices,
     /// The blueprint's.
     buffers: Vec<(Buffer, BufferId)>,
 }
 
-impl Loader {
+impl Loader<'_> {
     fn locate(&self, (index, offset): Spot) -> Location {
         let (buffer, id) = &self.buffers[index];
         (buffer.device, id.at(offset))
@@ -170,6 +175,7 @@ impl Loader {
                     file,
                     source: source.clone(),
                     to: self.locate(to),
+                    shard: self.shard(file, source),
                 },
                 Task::Either { from, shape, ref long, ref short } => {
                     Action::Either { from, shape, long: self.bind(long)?, short: self.bind(short)? }
@@ -271,27 +277,26 @@ impl Loader {
         weights.try_for_each(|&(_, id)| self.devices.all[HOST].call(|host| host.lock(id)))
     }
 
-    fn streamer(&self, blueprint: &Blueprint<'_>, files: Files<'_>) -> Result<Streamer> {
-        let classes = blueprint
-            .classes
-            .iter()
-            .map(|class| class.map(|(buffer, count)| (self.locate((buffer, 0)), count)));
-        let (mut shards, mut tensors) = (HashMap::new(), Vec::new());
-        for stream in &blueprint.streams {
-            let key = (stream.file as usize, stream.source.tensor.shard());
-            let shard = shards.entry(key).or_insert_with(|| {
-                let shard = &files.all()[key.0].expect("it has been loaded from").shards()[key.1];
-                Arc::new(Shard::new(shard.name(), shard.mapping().expect("it has been loaded from")))
-            });
-            let table = self.locate(stream.table);
+    fn shard(&mut self, file: File, source: &Source) -> Arc<Shard> {
+        let key = (file as usize, source.tensor.shard());
+        let shard = &self.files.all()[key.0].expect("a member has its file").shards()[key.1];
+        let open =
+            || Arc::new(Shard::new(shard.name(), shard.mapping().expect("the uploader has mapped it")));
+        Arc::clone(self.shards.entry(key).or_insert_with(open))
+    }
+
+    fn streamer(&mut self, blueprint: &Blueprint<'_>) -> Result<Streamer> {
+        let mut tensors = Vec::new();
+        for &Stream { weight, file, source, class, table } in &blueprint.streams {
             tensors.push(Streamed::new(
-                stream.weight,
-                stream.source.clone(),
-                Arc::clone(shard),
-                stream.class,
-                table,
+                weight,
+                source.clone(),
+                self.shard(file, source),
+                class,
+                self.locate(table),
             ));
         }
-        Streamer::new(classes, tensors)
+        let slots = |(buffer, count): (usize, u32)| (self.locate((buffer, 0)), count);
+        Streamer::new(blueprint.classes.iter().map(|class| class.map(slots)), tensors)
     }
 }

@@ -1,18 +1,19 @@
 //! What one step does, in order: programs to run, and values and weights to move between devices.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use plimsoll_backend_api::graph::{MAX_EXPERTS, Shape, Weight};
 use plimsoll_backend_api::{ProgramId, Step};
 use plimsoll_model::Source;
 use plimsoll_placement::Paces;
 
-use crate::Result;
 use crate::blueprint::{Choices, Sharing};
 use crate::devices::{Devices, Location, after};
 use crate::files::File;
-use crate::stream::{Chosen, Streamer};
+use crate::stream::{Chosen, Shard, Streamer};
 use crate::upload::Uploader;
+use crate::{Error, Result};
 
 pub(crate) enum Action {
     Run {
@@ -51,6 +52,7 @@ pub(crate) enum Action {
         weight: Weight,
         file: File,
         source: Source,
+        shard: Arc<Shard>,
         to: Location,
     },
     /// `long` if a value of this shape has at least `from` rows, and otherwise `short`.
@@ -120,13 +122,14 @@ impl Runner {
                     self.streamer.fetch(&mut self.devices, streams.clone(), &chosen)?;
                 }
                 Action::Share { places, on_gpu, on_host } => self.share(places, [on_gpu, on_host], step)?,
-                Action::Upload { choices, weight, file, source, to: (device, address) } => {
+                Action::Upload { choices, weight, file, source, shard, to: (device, address) } => {
                     for (expert, _) in
                         if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] }
                     {
                         let device = &mut self.devices.all[*device];
                         self.uploader.upload(device, (weight, *file, source), expert, (*address, expert))?;
                     }
+                    shard.check().map_err(|error| Error::Io { file: shard.name.clone(), error })?;
                 }
                 Action::Either { from, shape, long, short } => {
                     self.run(

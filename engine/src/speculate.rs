@@ -106,7 +106,7 @@ impl Speculator {
         sequence: u32,
         history: &mut Vec<u32>,
         most: usize,
-        choose: &mut dyn FnMut(&mut Engine, usize, &[u32]) -> Result<Option<u32>>,
+        choose: &mut impl FnMut(&mut Engine, usize, &[u32]) -> Result<Option<u32>>,
     ) -> Result<()> {
         let pending = history.get(engine.len(sequence)? as usize..).unwrap_or_default();
         let Some((source, proposed)) = self.propose(engine, sequence, history, pending.len(), most)? else {

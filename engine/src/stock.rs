@@ -15,11 +15,17 @@ use crate::files::{File, Files};
 use crate::upload::Uploader;
 use crate::{Error, Result};
 
+/// A file's device, inode, size and time of change.
+type Identity = (u64, u64, u64, i64, i64);
+
+/// Devices by their ids.
+type Open = HashMap<String, host::Device>;
+
 /// All that must be the same for buffers to be of use to another plan.
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Provenance {
-    /// For each file's shards: the device, the inode, the size and the time of change.
-    files: [Vec<(u64, u64, u64, i64, i64)>; 3],
+    /// For each file, one for each shard.
+    files: [Vec<Identity>; 3],
     /// The host's device is opened for a number of threads, and its buffers may be locked.
     host: Option<(u32, HostMemory)>,
 }
@@ -52,7 +58,7 @@ impl Stock {
         targets: &[Target],
         provenance: &Provenance,
         wanted: &[Buffer],
-    ) -> Result<(HashMap<String, host::Device>, Vec<Option<BufferId>>)> {
+    ) -> Result<(Open, Vec<Option<BufferId>>)> {
         let successor = |(index, opened): (usize, &Opened)| {
             let same = |target: &Target| (&target.id, &target.profile) == (&opened.id, &opened.profile);
             let new = targets.iter().position(same)?;
@@ -97,7 +103,11 @@ impl Stock {
     }
 
     /// The bytes on the host that are the file's pages or empty slots, and so look free to other processes.
+    /// Locking them fills them.
     pub(crate) fn unfilled(&self) -> Bytes {
+        if matches!(self.provenance.host, Some((_, HostMemory::Pinned))) {
+            return Bytes::ZERO;
+        }
         let unfilled = |buffer: &&Buffer| {
             buffer.device == HOST && matches!(buffer.contents, Contents::Mapped(..) | Contents::Slots)
         };

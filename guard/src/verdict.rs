@@ -82,6 +82,13 @@ pub fn review<T: Priced, E: From<SettingsError>>(
     let mut request = settings.resolve(machine)?;
     let mut priced = tabulate(&request)?;
     let mut placement = judge.trial(&request, priced.table()).placement;
+    if let Some(unaided) = without_borrowing(&request, priced.table(), &placement) {
+        let repriced = tabulate(&unaided)?;
+        let other = judge.trial(&unaided, repriced.table()).placement;
+        if standing(&other) > standing(&placement) {
+            (request, priced, placement) = (unaided, repriced, other);
+        }
+    }
     if placement.over.is_some() && request.streaming == Streaming::Auto && priced.table().moe_layers() > 0 {
         let mut streamed = request.clone();
         streamed.streaming = Streaming::On;
@@ -102,6 +109,28 @@ pub fn review<T: Priced, E: From<SettingsError>>(
     };
     refusal.remedies = Advisor { judge: &judge, settings, refused: &trial }.remedies();
     Ok(Verdict::Refused(Box::new(plan)))
+}
+
+/// Whether a placement fits, its context, and its layers on GPUs.
+fn standing(placement: &Placement) -> (bool, u32, usize) {
+    (
+        placement.over.is_none(),
+        placement.context.min(placement.floor),
+        placement.choices.iter().filter(|&&choice| choice > 0).count(),
+    )
+}
+
+/// The same request with no GPU borrowed, if the room for that was not asked for and may have cost the plan.
+fn without_borrowing(request: &Request, table: &Table, placement: &Placement) -> Option<Request> {
+    let mut choices = table.stages().iter().flat_map(|stage| &stage.choices);
+    let wanting = standing(placement) < (true, placement.floor, table.stages().len() - 1);
+    (request.borrow_gpu.is_none() && wanting && choices.any(|choice| choice.borrows_from.is_some())).then(
+        || {
+            let mut unaided = request.clone();
+            unaided.borrow_gpu = Some(0);
+            unaided
+        },
+    )
 }
 
 /// A machine as it stands, and a model that can be priced for it.

@@ -1,7 +1,7 @@
 //! Gives what is left of the host's memory to streamed experts.
 
 use crate::ledger::{Ledger, TICKS};
-use crate::{Bytes, HOST, Usage};
+use crate::{Bytes, HOST, HostMemory, Usage};
 
 /// The bytes per second at which a missing expert is taken to be read from the file.
 pub(crate) const FILE_BANDWIDTH: u64 = 2_000_000_000;
@@ -24,7 +24,10 @@ impl Ledger<'_> {
         let wanted: Bytes =
             classes.iter().zip(&lacking).map(|(class, &count)| class.slot * count.into()).sum();
         let budget = self.budgets[HOST];
-        let short = wanted - (budget.ease.min(budget.limit.unwrap_or(budget.ease)) - self.need(usage, HOST));
+        let room = budget.ease.min(budget.limit.unwrap_or(budget.ease)) - self.need(usage, HOST);
+        let lock_limit =
+            self.request.devices[HOST].lock_limit.filter(|_| self.request.host_memory == HostMemory::Pinned);
+        let short = wanted - lock_limit.map_or(room, |limit| room.min(limit - usage[HOST].weights));
 
         let mut misses = Bytes::ZERO;
         for ((class, lacking), slots) in classes.iter().zip(lacking).zip(&mut slots) {

@@ -212,6 +212,8 @@ impl<'a> Writer<'a, '_> {
         let streamed = |residence: &&Residence| matches!(residence, Residence::Streamed { .. });
         let last_stream =
             self.blueprint.streams.len() + placed.buffers.weights.iter().flatten().filter(streamed).count();
+        // Where a GPU takes a share, what the host will need is not known ahead.
+        let shared = placed.buffers.lent.iter().any(|lent| !lent.is_empty() && self.has_slots(lent));
         let mut wave = Wave::default();
         for (number, piece) in cut.pieces.iter().enumerate() {
             let Piece { device, segment, .. } = piece;
@@ -258,7 +260,7 @@ impl<'a> Writer<'a, '_> {
                 }
                 _ => {
                     let choices = routing(piece, &bindings).filter(|_| !streams.is_empty());
-                    let later = streams.start..last_stream;
+                    let later = streams.start..if shared { streams.end } else { last_stream };
                     tasks.extend(
                         choices
                             .filter(|_| later != streams)

@@ -19,9 +19,9 @@ pub(super) const READ_BYTES: usize = 1 << 20;
 /// Direct reads start and end on multiples of this, in the file and in memory.
 const SECTOR: usize = 4096;
 
-/// One shard, opened for streaming.
+/// One shard, opened for reading after the load.
 pub(crate) struct Shard {
-    pub(super) name: String,
+    pub(crate) name: String,
     mapping: Mapping,
     /// The same file for direct reads, where the system offers them.
     direct: Option<File>,
@@ -63,10 +63,15 @@ impl Shard {
                 },
             ),
         };
-        if stamp(self.mapping.file()) != self.stamp {
-            return Err(io::Error::other("the file has changed since it was loaded; load it again"));
+        self.check().and(outcome).map(|()| wanted)
+    }
+
+    /// Fails if what has been read of it may not be what was loaded.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        if stamp(self.mapping.file()) == self.stamp {
+            return Ok(());
         }
-        outcome.map(|()| wanted)
+        Err(io::Error::other("the file has changed since it was loaded; load it again"))
     }
 }
 

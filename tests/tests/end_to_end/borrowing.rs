@@ -101,3 +101,14 @@ fn caches_that_layers_share_are_held_once_on_each_device_that_has_any_of_them() 
         assert!(relative_error(&logits, &expected) < 1e-3);
     }
 }
+
+#[test]
+fn borrowing_that_was_not_asked_for_costs_no_layer() {
+    let mut sandbox = Sandbox::new(&Spec { experts: 32, encoding: Encoding::Q4_0, ..Spec::mixtral() });
+    let line = "plan m.gguf -cmoe -c 512 -t 1 -ub 128";
+    let least = bytes(&sandbox.gpus("64M").json(&format!("{line} --no-op-offload")), 1, "total");
+    for flags in ["", "-ngl 99"] {
+        let plan = sandbox.json(&format!("{line} {flags} --budget Sim0={least}"));
+        assert_eq!((&plan["gpu_layers"], &plan["borrow_gpu"]), (&json!(5), &Value::Null));
+    }
+}

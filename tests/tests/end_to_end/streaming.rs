@@ -122,3 +122,31 @@ fn a_file_that_changes_fails_the_request_and_one_that_is_replaced_does_not() {
         file.set_len(size / 2).unwrap();
     }
 }
+
+/// The host would otherwise start reads for experts that the GPU then runs, and never take them.
+#[test]
+fn a_router_on_the_host_leaves_no_slot_waiting() {
+    let mut sandbox = Sandbox::new(&Spec { experts: 12, ..Spec::mixtral() });
+    let (expected, flags) =
+        (sandbox.logits(60, "-c 64 -ub 1").0, "-c 64 -ub 1 --stream-experts on -ot gate_inp|exps=CPU");
+    slow_host(&sandbox);
+    let refused = sandbox
+        .gpus("7M,bandwidth=9000G")
+        .run(&format!("plan m.gguf {flags} -ngl 99 --budget CPU=1 --json"))
+        .json();
+    let budget = refused["refusal"]["need"].as_u64().unwrap();
+    let (logits, plan) = sandbox.logits(60, &format!("{flags} -ngl 99 --budget CPU={budget}"));
+    assert!(
+        relative_error(&logits, &expected) < 1e-3 && plan["expert_slots"].to_string().contains("Sim0"),
+        "{plan}"
+    );
+}
+
+#[test]
+fn locked_slots_stay_within_the_limit_on_locking() {
+    let sandbox = Sandbox::new(&Spec { experts: 12, ..Spec::mixtral() });
+    let host = r#"{"devices": [{"id": "CPU", "backend": "cpu", "total": 9000000000, "free": 9000000000, "lock_limit": 4000000}]}"#;
+    std::fs::write(sandbox.path("host.json"), host).unwrap();
+    let plan = sandbox.json("plan m.gguf -c 64 -ub 1 --stream-experts on --mlock --hardware host.json");
+    assert!((3_800_000..=4_000_000).contains(&bytes(&plan, 0, "weights")), "{plan}");
+}
