@@ -145,17 +145,24 @@ test("a refusal's remedies are buttons, and each makes the load fit", async (t) 
   const remedies = ui.group("Remedies").getByRole("button");
   const titles = await remedies.locator("strong").allInnerTexts();
   assert.match(titles.join("\n"), /^Context: .*GPU layers: /s);
-  for (const [index, title] of titles.entries()) {
+  for (const index of titles.keys()) {
     await refuse();
     await remedies.nth(index).click();
     assert.equal(await ui.focused(), "apply");
     await sees(ui.verdict, /^Fits/);
-    if (!title.startsWith("Tokens in a step")) continue;
-    await ui.button(`Remove ${title}`).click();
-    await sees(ui.verdict, /Does not fit/);
   }
   await ui.apply();
   assert.equal((await server.loaded())[0].effective.context, 4096);
+});
+
+test("a setting that has no control is listed, and can be taken back", async (t) => {
+  const server = await Server.start(t);
+  await server.call("/api/load", { model: "dense.gguf", ubatch: 32 });
+  const ui = await open(t, server);
+  await sees(ui.row("Tokens in a step"), ["32", "32"]);
+  await ui.button("Remove Tokens in a step: 32").click();
+  await ui.apply();
+  assert.equal((await server.loaded())[0].effective.ubatch, 512);
 });
 
 test("a late verdict never replaces a newer one", async (t) => {
@@ -231,6 +238,24 @@ test("companions are planned, placed and loaded", async (t) => {
     plan.companions.map(({ device }) => device),
     ["CPU", "Sim1"],
   );
+});
+
+test("multi-token prediction follows the header, and the server's objection is shown", async (t) => {
+  const ui = await open(t, await Server.start(t), { failures: /status of 400/ });
+  await ui.page.route("**/api/inspect", async (route) => {
+    const header = await (await route.fetch()).json();
+    await route.fulfill({ json: { ...header, has_mtp: header.moe_layers > 0 } });
+  });
+  const box = ui.checkbox("Multi-token prediction");
+  await ui.choose("dense.gguf");
+  await ui.page.getByText("Companions").click();
+  assert(await box.isDisabled());
+  await sees(ui.page.locator("#mtp-hint"), /no MTP block/);
+  await ui.choose("moe.gguf");
+  await box.check();
+  await sees(ui.verdict, /mtp/i);
+  await box.uncheck();
+  await sees(ui.verdict, /^Fits/);
 });
 
 test("a split's parts keep their total, and a card that two backends see is offered once", () => {
