@@ -7,6 +7,7 @@ workers together must stay within the plan plus the host's reserve.
 import argparse
 import itertools
 import json
+import math
 import os
 import random
 import signal
@@ -24,24 +25,40 @@ from harness import MODEL, Json, Server, events, serve
 MIB = 1 << 20
 # The pools are small, so that answers run out of room and are put back.
 SETTINGS: list[Json] = [
-    {"context": 512, "parallel": 8},
     {"context": 256, "parallel": 4},
     {"context": 1024, "parallel": 8, "cache_type_k": "q8_0"},
+    {"context": 512, "parallel": 8},
+    {"context": 384, "prompt_lookup": True},
 ]
 WORDS = ["red", "green", "blue", "black", "white", "brown", "pink", "grey"]
+SURE = math.log(0.65)
 
 
-def exercise(rng: random.Random) -> tuple[str, str, int]:
-    """A prompt that repeats some words, the only sensible way to go on, and the tokens in that."""
-    words = rng.sample(WORDS, 4)
-    tokens = rng.choice([4, 8, 40])
-    opening = rng.choice(["", "Here is a list that repeats the same four words, in the same order, forever.\n" * 2])
-    return opening + " ".join(words * 5), "".join(f" {word}" for word in words) * (tokens // 4), tokens
+def exercises(server: Server) -> list[tuple[str, list[str]]]:
+    """Prompts that repeat four words, each with the tokens that must follow.
+
+    Those are the same words again, for as long as the model, asked alone, is too sure of them for rounding to matter.
+    """
+    rng, found = random.Random(0), []
+    for opening in ["", "Here is a list that repeats the same four words, in the same order, forever.\n" * 2] * 6:
+        words = [f" {word}" for word in rng.sample(WORDS, 4)]
+        prompt = opening + "".join(words * 5)
+        request = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "logprobs": 0, "cache_prompt": False}
+        scored = server.call("/v1/completions", request)[1]["choices"][0]["logprobs"]
+        answer = zip(scored["tokens"], scored["token_logprobs"], itertools.cycle(words))
+        sure = [word for word, _, _ in itertools.takewhile(lambda one: one[0] == one[2] and one[1] > SURE, answer)]
+        if len(sure) >= 4:
+            found.append((prompt, sure))
+    if len(found) < 6:
+        raise AssertionError(f"the model went on with only {len(found)} of the lists")
+    return found
 
 
 class Soak:
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.exercises = exercises(server)
+        self.settings = itertools.cycle(SETTINGS)
         self.over = threading.Event()
         self.counts: Counter[str] = Counter()
         self.lock = threading.Lock()
@@ -59,7 +76,9 @@ class Soak:
         self.over.wait(0.2)
 
     def ask(self, rng: random.Random) -> None:
-        prompt, expected, tokens = exercise(rng)
+        prompt, words = rng.choice(self.exercises)
+        tokens = min(len(words), rng.choice([4, 8, 40]))
+        expected = "".join(words[:tokens])
         mode = rng.choice(["whole", "whole", "stream", "stream", "disconnect"])
         request = {"model": MODEL, "prompt": prompt, "max_tokens": tokens, "temperature": 0, "stream": mode != "whole"}
         text, is_whole = "", mode == "whole"
@@ -93,7 +112,7 @@ class Soak:
             return
         if step == "unload" and (answer := self.server.call("/api/unload", {"model": MODEL}))[0] != 200:
             raise AssertionError(f"an unload failed: {answer}")
-        status, body = self.server.call("/api/load", {"model": MODEL, **rng.choice(SETTINGS)})
+        status, body = self.server.call("/api/load", {"model": MODEL, **next(self.settings)})
         if status != 200:
             raise AssertionError(f"a load failed: {body}")
         self.count(f"loads that were {body['action']}")
