@@ -55,7 +55,14 @@ fn main() -> Result<()> {
                 .map(|worker| worker.join().map_err(|_| "a worker panicked")?)
                 .collect::<Result<Vec<_>>>()
         });
-        rows = done?.concat();
+        match done {
+            Ok(done) => rows = done.concat(),
+            Err(error) if env::var_os("PLIMSOLL_CUDA_TARGETS").is_some() => return Err(error),
+            // A broken compiler that was merely found is no reason to fail the whole build.
+            Err(error) => {
+                println!("cargo::warning=no kernels are embedded: {}", error.to_string().replace('\n', " "))
+            }
+        }
         rows.sort();
     }
     Ok(fs::write(out.join("embedded.rs"), format!("({version:?}, &[\n{}])", rows.concat()))?)

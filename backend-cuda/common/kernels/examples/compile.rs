@@ -28,7 +28,10 @@ fn compile(module: Module, target: &str) -> Result<Compiled> {
     let nvrtc = Nvrtc::find().find(|nvrtc| nvrtc.architectures.contains(&architecture));
     let compiled =
         nvrtc.ok_or("there is no NVRTC for that")?.compile(module, target, &["--ptxas-options=-v"])?;
-    if compiled.log.contains("warning") { Err(compiled.log.into()) } else { Ok(compiled) }
+    // NVRTC 12.9 also warns that sm_70 is old.
+    let warned =
+        compiled.log.lines().any(|line| line.contains("warning") && !line.contains("Architectures prior to"));
+    if warned { Err(compiled.log.into()) } else { Ok(compiled) }
 }
 
 /// For each kernel in a log, the number that follows `label`.

@@ -6,7 +6,7 @@ use super::*;
 
 const ARCHITECTURES: [u32; 5] = [70, 75, 80, 86, 90];
 
-unsafe fn give_image(program: &String, to: *mut c_char) -> Reply {
+unsafe fn give_image(program: &str, to: *mut c_char) -> Reply {
     // SAFETY: the caller has asked for the size.
     unsafe { give_text(to, i32::MAX, program) }
 }

@@ -1,0 +1,155 @@
+//! The checks. Each runs in a process of its own, and its last line is its result.
+
+use std::path::Path;
+use std::time::Instant;
+
+use plimsoll_backend_api::DeviceInfo;
+use plimsoll_backend_api::host::{Plugin, Plugins};
+use plimsoll_conformance::Options;
+use plimsoll_engine::{Engine, Gguf, Host, Settings};
+use plimsoll_gguf::Encoding;
+use plimsoll_tests::{Agreement, Mode, relative_error};
+
+use crate::Fallible;
+
+/// The tokens of a prompt whose logits are compared, and those that then follow one at a time.
+const PROMPT: u32 = 160;
+const SINGLY: u32 = 4;
+
+/// The most that the middle row of a large model's logits may differ from the CPU's. Both sides round activations in
+/// each of dozens of layers, and a wrong kernel is off by about 140%.
+const LARGE_TOLERANCE: f64 = 0.15;
+
+fn plugins() -> Plugins {
+    Plugins::discover(&[plimsoll_cpu::table()])
+}
+
+/// A backend and its first device.
+pub fn first_device(backend: &str) -> Fallible<(Plugin, DeviceInfo)> {
+    let plugins = plugins();
+    let skipped = Vec::from_iter(plugins.skipped.iter().map(|skipped| skipped.reason.to_string()));
+    let plugin = plugins.get(backend).ok_or_else(|| format!("there is no such plugin {skipped:?}"))?;
+    let devices = plugin.devices()?.into_iter();
+    let device = devices.min_by_key(|device| device.kind == plimsoll_backend_api::DeviceKind::SOFTWARE);
+    Ok((plugin.clone(), device.ok_or("it has no device")?))
+}
+
+pub fn run(arguments: &[&str]) -> Fallible<String> {
+    match *arguments {
+        ["open", backend] => open(backend),
+        ["conformance", backend, ref only @ ..] => conformance(backend, only),
+        ["agreement", backend, ref only @ ..] => agreement(backend, only),
+        ["logits", backend, model] => logits(backend, Path::new(model)),
+        ["memory", backend, model] => memory(backend, Path::new(model)),
+        _ => Err(format!("{arguments:?} is not a job").into()),
+    }
+}
+
+fn open(backend: &str) -> Fallible<String> {
+    let (plugin, DeviceInfo { id, name, profile, free, total, bandwidth, .. }) = first_device(backend)?;
+    let time = || -> Fallible<f64> {
+        let start = Instant::now();
+        plugin.open(&id, &profile, 1)?;
+        Ok(start.elapsed().as_secs_f64())
+    };
+    let (first, again, gigabytes) = (time()?, time()?, bandwidth / 1_000_000_000);
+    Ok(format!(
+        "{id}, {name}, {} of {} MiB free, {gigabytes} GB/s; opens in {first:.2} s, then in {again:.2} s",
+        free >> 20,
+        total >> 20
+    ))
+}
+
+fn conformance(backend: &str, only: &[&str]) -> Fallible<String> {
+    let ((plugin, device), mut options) = (first_device(backend)?, Options::default());
+    (options.device, options.complete, options.alone) = (Some(device.id), true, true);
+    options.only = only.iter().map(ToString::to_string).collect();
+    let report = plimsoll_conformance::run_with(&plugin, &options, &mut |name, outcome| match outcome {
+        None => println!("{name}"),
+        Some(outcome) => println!("    {outcome}"),
+    })?;
+    let failed = Vec::from_iter(report.failures().map(|(name, _)| name));
+    if report.is_clean() {
+        return Ok(format!("{} cases, and none failed", report.outcomes.len()));
+    }
+    Err(format!(
+        "{} of {} cases failed: {}",
+        failed.len(),
+        report.outcomes.len(),
+        failed[..failed.len().min(8)].join(", ")
+    )
+    .into())
+}
+
+fn agreement(backend: &str, only: &[&str]) -> Fallible<String> {
+    let (plugin, device) = first_device(backend)?;
+    let mut check = Agreement::new(&plugin, &[&device.id]);
+    (check.encoding, check.modes, check.singly) = (Encoding::F16, vec![Mode::Full], 8);
+    check.only = only.iter().map(ToString::to_string).collect();
+    // Making a context takes longer than a small model runs, so one is kept.
+    let _kept = plugin.open(&device.id, &device.profile, 1)?;
+    let findings = Vec::from_iter(check.findings().inspect(|finding| println!("{finding}")));
+    let worst = findings.iter().try_fold(0f64, |worst, finding| match &finding.outcome {
+        Ok(agreed) => Ok(worst.max(agreed.error)),
+        Err(_) => Err(finding.to_string()),
+    });
+    Ok(format!("{} models give the CPU's logits, the worst within {:.2}%", findings.len(), 100.0 * worst?))
+}
+
+fn load(model: &Path, flags: &[(&str, &str)], outputs: u32) -> Fallible<Engine> {
+    let mut settings = Settings::default();
+    flags.iter().try_for_each(|(flag, value)| settings.set(flag, value))?;
+    settings.workload.outputs = Some(outputs);
+    Ok(Host::new(plugins(), None).admit(&Gguf::open(model)?, &settings)?.load(&mut |_, _| ())?)
+}
+
+/// One row for each token: first those of a prompt, and then those of single tokens.
+fn rows(engine: &mut Engine) -> Fallible<Vec<Vec<f32>>> {
+    let (tokens, mut rows) = (Vec::from_iter((0..PROMPT + SINGLY).map(|i| i * 37 % 297 + 3)), Vec::new());
+    let (prompt, rest) = tokens.split_at(PROMPT as usize);
+    for tokens in [prompt].into_iter().chain(rest.chunks(1)) {
+        engine.score(0, tokens, |row| -> Fallible<()> {
+            rows.push(row.to_vec());
+            Ok(())
+        })?;
+    }
+    Ok(rows)
+}
+
+fn logits(backend: &str, model: &Path) -> Fallible<String> {
+    let id = first_device(backend)?.1.id;
+    let found = rows(&mut load(model, &[("-dev", &id), ("-ngl", "all"), ("-c", "512")], PROMPT)?)?;
+    let expected = rows(&mut load(model, &[("--backend", "cpu"), ("-c", "512")], PROMPT)?)?;
+    let mut errors =
+        Vec::from_iter(found.iter().zip(&expected).map(|(found, expected)| relative_error(found, expected)));
+    println!("by position: {errors:.3?}");
+    let finite = errors.iter().all(|error| error.is_finite());
+    let (prompt, singly) = errors.split_at_mut(PROMPT as usize);
+    let [prompt, singly] =
+        [prompt, singly].map(|errors| *errors.select_nth_unstable_by(errors.len() / 2, f64::total_cmp).1);
+    let line = format!(
+        "off the CPU's by {:.2}% in a prompt and {:.2}% a token at a time",
+        100.0 * prompt,
+        100.0 * singly
+    );
+    if finite && prompt.max(singly) <= LARGE_TOLERANCE { Ok(line) } else { Err(line.into()) }
+}
+
+fn memory(backend: &str, model: &Path) -> Fallible<String> {
+    let DeviceInfo { id, free: before, reserve, .. } = first_device(backend)?.1;
+    let start = Instant::now();
+    let mut engine = load(model, &[("-dev", &id), ("-ngl", "all"), ("-c", "8192")], PROMPT)?;
+    let (seconds, loaded) = (start.elapsed().as_secs_f64(), first_device(backend)?.1.free);
+    rows(&mut engine)?;
+    let (after, planned) = (first_device(backend)?.1.free, engine.plan().devices[1].total.0);
+    let (allocated, beside) = (engine.allocated()?[1].total.0, before as i64 - after as i64 - planned as i64);
+    let mib = |bytes: i64| bytes as f64 / f64::from(1 << 20);
+    let line = format!(
+        "planned {planned} bytes and allocated {allocated}; the driver counts {:+.1} MiB beside them ({:.1} since the \
+         load), and {} MiB are reserved; loads in {seconds:.1} s",
+        mib(beside),
+        mib(loaded as i64 - after as i64),
+        reserve >> 20
+    );
+    if allocated == planned && beside <= reserve as i64 { Ok(line) } else { Err(line.into()) }
+}
