@@ -1,0 +1,116 @@
+//! How a projector sizes an image, and the order of its patches.
+
+/// How the size of an image is chosen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Fit {
+    /// Stretched to a square with this many tokens along a side, by a linear filter.
+    Square(u32),
+    /// As near its own size and shape as these numbers of tokens allow, by a cubic filter.
+    Area {
+        /// A smaller image is enlarged to about this many.
+        least: u32,
+        /// No image has more.
+        most: u32,
+    },
+}
+
+/// What a projector takes. None of its counts may be 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Geometry {
+    /// The pixels along a side of a patch.
+    pub patch: u32,
+    /// The patches along a side of a token.
+    pub merge: u32,
+    /// How the size is chosen.
+    pub fit: Fit,
+    /// Is taken from each channel, on a scale from 0 to 1.
+    pub mean: [f32; 3],
+    /// Then divides it.
+    pub deviation: [f32; 3],
+}
+
+/// An image's size in tokens. They are in reading order, and so are the patches within each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The tokens across.
+    pub columns: u32,
+    /// The tokens down.
+    pub rows: u32,
+    /// The patches along a side of a token.
+    pub merge: u32,
+}
+
+impl Geometry {
+    /// The tokens of the largest image.
+    pub fn most_tokens(&self) -> u32 {
+        match self.fit {
+            Fit::Square(side) => side * side,
+            Fit::Area { most, .. } => most,
+        }
+    }
+
+    /// The size that an image of this width and height is given.
+    pub fn grid(&self, size: (u32, u32)) -> Grid {
+        let [columns, rows] = match self.fit {
+            Fit::Square(side) => [side; 2],
+            Fit::Area { least, most } => fit_area([size.0, size.1], self.patch * self.merge, least, most),
+        };
+        Grid { columns, rows, merge: self.merge }
+    }
+}
+
+fn fit_area(pixels: [u32; 2], unit: u32, least: u32, most: u32) -> [u32; 2] {
+    let (pixels, unit) = (pixels.map(f64::from), f64::from(unit));
+    let (area, token) = (pixels[0] * pixels[1], unit * unit);
+    let nearest = pixels.map(|side| (side / unit).round_ties_even().max(1.0));
+    let sides = if nearest[0] * nearest[1] > most.into() {
+        pixels.map(|side| (side / (area / (f64::from(most) * token)).sqrt() / unit).floor())
+    } else if nearest[0] * nearest[1] < least.into() {
+        pixels.map(|side| (side * (f64::from(least) * token / area).sqrt() / unit).ceil())
+    } else {
+        nearest
+    };
+    // Rounding up, or a side that is less than one token, can pass the limit. The longer side gives way.
+    let [columns, rows] = sides.map(|side| (side as u32).max(1));
+    let shorter = columns.min(rows).min(most.isqrt());
+    let longer = columns.max(rows).min(most / shorter);
+    if columns >= rows { [longer, shorter] } else { [shorter, longer] }
+}
+
+impl Grid {
+    /// The tokens that stand for the image.
+    pub fn tokens(&self) -> u32 {
+        self.columns * self.rows
+    }
+
+    /// The patches that the tower reads.
+    pub fn patches(&self) -> u32 {
+        self.tokens() * self.merge * self.merge
+    }
+
+    /// The row and the column of a patch, among patches.
+    pub fn place(&self, patch: u32) -> [u32; 2] {
+        let Self { columns, merge, .. } = *self;
+        let (token, within) = (patch / (merge * merge), patch % (merge * merge));
+        [token / columns * merge + within / merge, token % columns * merge + within % merge]
+    }
+
+    /// The entries of a square table around a patch, with their weights, when the table is stretched so that its
+    /// corners lie on the image's. `side` is the entries along a side.
+    pub fn corners(&self, patch: u32, side: u32) -> [(u32, f32); 4] {
+        let [row, column] = self.place(patch);
+        let neighbours = |index: u32, tokens: u32| {
+            let steps = (tokens * self.merge - 1).max(1);
+            let (before, past) = (index * (side - 1) / steps, index * (side - 1) % steps);
+            let past = past as f32 / steps as f32;
+            [(before, 1.0 - past), ((before + 1).min(side - 1), past)]
+        };
+        let (down, across) = (neighbours(row, self.rows), neighbours(column, self.columns));
+        std::array::from_fn(|corner| {
+            let ((row, one), (column, other)) = (down[corner / 2], across[corner % 2]);
+            (row * side + column, one * other)
+        })
+    }
+}

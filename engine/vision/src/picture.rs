@@ -1,0 +1,117 @@
+//! An image at a projector's size, and the token id that stands for it.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+
+use crate::resize::{Filter, resize};
+use crate::{Fit, Geometry, Grid, Image};
+
+/// Far past any vocabulary.
+const FIRST_TOKEN: u32 = 1 << 31;
+/// How many pictures keep their ids after they are dropped, for when the same pixels come again.
+const REMEMBERED: usize = 4096;
+
+/// Whether an id stands for a [`Picture`], and not for text.
+pub fn is_image_token(token: u32) -> bool {
+    token >= FIRST_TOKEN
+}
+
+/// An image at a projector's size. In a prompt, its id is repeated once for each of its tokens.
+#[derive(Debug)]
+pub struct Picture {
+    token: u32,
+    geometry: Geometry,
+    grid: Grid,
+    pixels: Vec<u8>,
+}
+
+struct Entry {
+    digest: [u64; 2],
+    geometry: Geometry,
+    token: u32,
+    picture: Weak<Picture>,
+}
+
+/// The pictures of this process, the least recently made first.
+#[derive(Default)]
+struct Album {
+    entries: VecDeque<Entry>,
+    made: u32,
+}
+
+fn album() -> MutexGuard<'static, Album> {
+    static ALBUM: LazyLock<Mutex<Album>> = LazyLock::new(Mutex::default);
+    ALBUM.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The keys are secret, so nobody can make an image that is taken for another's.
+fn digest(grid: Grid, pixels: &[u8]) -> [u64; 2] {
+    static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+    KEYS.each_ref().map(|key| key.hash_one((grid, pixels)))
+}
+
+impl Picture {
+    /// Resizes `image`. The same pixels get the same id as before, unless thousands of others have come between.
+    pub fn new(image: &Image, geometry: &Geometry) -> Arc<Self> {
+        let (grid, unit) = (geometry.grid(image.size()), (geometry.patch * geometry.merge) as usize);
+        let filter = if matches!(geometry.fit, Fit::Square(_)) { Filter::Linear } else { Filter::Cubic };
+        let pixels = resize(image, (grid.columns as usize * unit, grid.rows as usize * unit), filter);
+        let (digest, geometry) = (digest(grid, &pixels), *geometry);
+
+        let mut album = album();
+        let known = album.entries.iter().position(|entry| (entry.digest, entry.geometry) == (digest, geometry));
+        let known = known.and_then(|index| album.entries.remove(index));
+        album.made = album.made.wrapping_add(known.is_none().into());
+        let token = known.as_ref().map_or(FIRST_TOKEN | album.made, |entry| entry.token);
+        let picture = known.and_then(|entry| entry.picture.upgrade());
+        let picture = picture.unwrap_or_else(|| Arc::new(Self { token, geometry, grid, pixels }));
+        if album.entries.len() >= REMEMBERED
+            && let Some(oldest) = album.entries.iter().position(|entry| entry.picture.strong_count() == 0)
+        {
+            album.entries.remove(oldest);
+        }
+        album.entries.push_back(Entry { digest, geometry, token, picture: Arc::downgrade(&picture) });
+        picture
+    }
+
+    /// The picture that an id stands for, while anything still holds it.
+    pub fn find(token: u32) -> Option<Arc<Self>> {
+        album().entries.iter().rfind(|entry| entry.token == token)?.picture.upgrade()
+    }
+
+    /// Its id.
+    pub fn token(&self) -> u32 {
+        self.token
+    }
+
+    /// What it was made for.
+    pub fn geometry(&self) -> &Geometry {
+        &self.geometry
+    }
+
+    /// Its size.
+    pub fn grid(&self) -> Grid {
+        self.grid
+    }
+
+    /// Its rows, from the top, in RGB.
+    pub fn pixels(&self) -> &[u8] {
+        &self.pixels
+    }
+
+    /// The normalized values of one patch: channel after channel, and in each, row after row.
+    ///
+    /// # Panics
+    /// If there is no such patch.
+    pub fn patch(&self, index: u32) -> impl Iterator<Item = f32> {
+        let Geometry { patch, merge, mean, deviation, .. } = self.geometry;
+        let [top, left] = self.grid.place(index).map(|place| (place * patch) as usize);
+        let (side, width) = (patch as usize, (self.grid.columns * merge * patch) as usize);
+        (0..3 * side * side).map(move |value| {
+            let (channel, y, x) = (value / (side * side), value / side % side, value % side);
+            let byte = self.pixels[((top + y) * width + left + x) * 3 + channel];
+            (f32::from(byte) / 255.0 - mean[channel]) / deviation[channel]
+        })
+    }
+}
