@@ -1,10 +1,17 @@
 // Prints llama.cpp's logits for a model: one row of little-endian floats for each token.
 //
-// Usage: logits MODEL TOKEN...
+// Usage: logits MODEL [--mmproj PROJECTOR] ITEM...
+//
+// An item is a token, or an image if it does not start with a digit. An image has no rows. A diffusion model
+// reads all its tokens at once.
 
+#include <ctype.h>
 #include <llama.h>
+#include <mtmd-helper.h>
+#include <mtmd.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { CONTEXT = 512, STEP = 16, DECIMAL = 10 };
 
@@ -14,14 +21,14 @@ static void report(enum ggml_log_level level, const char *message, void *stream)
     }
 }
 
-// Runs `count` tokens from position `first` on, and prints their rows.
-static bool step(struct llama_context *context, char *const *tokens, int first, int count) {
+// Runs `count` tokens from `position` on, and prints their rows.
+static bool step(struct llama_context *context, char *const *tokens, int count, llama_pos *position) {
     const size_t width = (size_t)llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
     struct llama_batch batch = llama_batch_init(count, 0, 1);
     batch.n_tokens = count;
     for (int row = 0; row < count; row++) {
-        batch.token[row] = (llama_token)strtol(tokens[first + row], NULL, DECIMAL);
-        batch.pos[row] = first + row;
+        batch.token[row] = (llama_token)strtol(tokens[row], NULL, DECIMAL);
+        batch.pos[row] = (*position)++;
         batch.n_seq_id[row] = 1;
         *batch.seq_id[row] = 0;
         batch.logits[row] = 1;
@@ -34,13 +41,40 @@ static bool step(struct llama_context *context, char *const *tokens, int first, 
     return sound;
 }
 
+// Runs an image from `position` on, without the markers that llama.cpp would put around it.
+static bool show(struct llama_context *context, mtmd_context *projector, const char *file, llama_pos *position) {
+    mtmd_bitmap *bitmap = projector ? mtmd_helper_bitmap_init_from_file(projector, file) : NULL;
+    const mtmd_bitmap *bitmaps[] = {bitmap};
+    const mtmd_input_text text = {.text = mtmd_default_marker()};
+    mtmd_input_chunks *chunks = mtmd_input_chunks_init();
+    bool sound = bitmap && mtmd_tokenize(projector, chunks, &text, bitmaps, 1) == 0;
+    for (size_t index = 0; sound && index < mtmd_input_chunks_size(chunks); index++) {
+        const mtmd_input_chunk *chunk = mtmd_input_chunks_get(chunks, index);
+        if (mtmd_input_chunk_get_type(chunk) == MTMD_INPUT_CHUNK_TYPE_IMAGE) {
+            sound = mtmd_helper_eval_chunk_single(projector, context, chunk, *position, 0, CONTEXT, false,
+                                                  position) == 0;
+        }
+    }
+    mtmd_input_chunks_free(chunks);
+    mtmd_bitmap_free(bitmap);
+    return sound;
+}
+
+static mtmd_context *open_projector(const char *file, const struct llama_model *model) {
+    struct mtmd_context_params plain = mtmd_context_params_default();
+    plain.use_gpu = plain.warmup = plain.print_timings = false;
+    plain.n_threads = 1;
+    plain.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    return mtmd_init_from_file(file, model, plain);
+}
+
 int main(int argc, char **argv) {
-    const int count = argc - 2;
-    if (count < 1 || count > CONTEXT) {
-        (void)fputs("usage: logits MODEL TOKEN...\n", stderr);
+    if (argc < 3 || argc - 2 > CONTEXT) {
+        (void)fputs("usage: logits MODEL [--mmproj PROJECTOR] ITEM...\n", stderr);
         return EXIT_FAILURE;
     }
     llama_log_set(report, stderr);
+    mtmd_helper_log_set(report, stderr);
     llama_backend_init();
 
     ggml_backend_dev_t none = NULL;
@@ -54,9 +88,23 @@ int main(int argc, char **argv) {
 
     struct llama_model *model = llama_model_load_from_file(argv[1], on_host);
     struct llama_context *context = model ? llama_init_from_model(model, plain) : NULL;
-    bool sound = context != NULL;
-    for (int first = 0; sound && first < count; first += STEP) {
-        sound = step(context, argv + 2, first, count - first < STEP ? count - first : STEP);
+    if (!context) {
+        return EXIT_FAILURE;
+    }
+    const bool diffuses = llama_model_is_diffusion(model);
+    llama_set_causal_attn(context, !diffuses);
+    const bool sees = argc > 4 && strcmp(argv[2], "--mmproj") == 0;
+    mtmd_context *projector = sees ? open_projector(argv[3], model) : NULL;
+
+    bool sound = true;
+    llama_pos position = 0;
+    for (int first = sees ? 4 : 2; sound && first < argc;) {
+        int count = 0;
+        while (first + count < argc && isdigit((unsigned char)*argv[first + count]) && (diffuses || count < STEP)) {
+            count++;
+        }
+        sound = count ? step(context, argv + first, count, &position) : show(context, projector, argv[first], &position);
+        first += count ? count : 1;
     }
     return sound && fflush(stdout) == 0 ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -33,7 +33,14 @@ pub(crate) fn header(spec: &Spec) -> (Metadata, Vec<TensorSpec>) {
 
 impl Header<'_> {
     fn is(&self, names: &str) -> bool {
-        names.split(' ').any(|name| name == self.spec.architecture)
+        let like = match self.spec.architecture {
+            "dream" => "qwen2",
+            "qwen3vl" => "qwen3",
+            "qwen3vlmoe" | "llada-moe" | "rnd1" => "qwen3moe",
+            "diffusion-gemma" => "gemma4",
+            other => other,
+        };
+        names.split(' ').any(|name| name == self.spec.architecture || name == like)
     }
 
     fn has_extras(&self, names: &str) -> bool {
@@ -138,9 +145,27 @@ impl Header<'_> {
             self.key("leading_dense_block_count", 1u32).key("expert_shared_count", 1u32);
             self.key("expert_weights_norm", spec.extras).key("expert_weights_scale", 1.5f32);
         }
+        if self.is("qwen3vl qwen3vlmoe") {
+            self.key("rope.dimension_sections", vec![6, 5, 5, 0]).key("n_deepstack_layers", 2u32);
+        }
+        if self.is("dream llada llada-moe rnd1 diffusion-gemma") {
+            self.diffusion_keys();
+        }
         if self.is("lfm2") {
             let counts: Vec<u32> = (0..spec.blocks).map(|block| spec.kv_heads * (block % 2)).collect();
             self.key("attention.head_count_kv", counts).key("shortconv.l_cache", 3u32);
+        }
+    }
+
+    fn diffusion_keys(&mut self) {
+        self.key("attention.causal", false);
+        self.metadata.set("tokenizer.ggml.mask_token_id", 0u32);
+        if self.is("llada llada-moe diffusion-gemma") {
+            self.metadata.set("diffusion.shift_logits", false);
+        }
+        if self.is("diffusion-gemma") {
+            self.key("attention.sliding_window", 24u32);
+            self.metadata.set("diffusion.canvas_length", 8u32).set("diffusion.eb_max_steps", 6u32);
         }
     }
 
@@ -224,6 +249,9 @@ impl Header<'_> {
         }
         ["attn_q_norm", "attn_k_norm"].into_iter().for_each(|stem| self.weight(stem, &[head], false));
         self.weight("layer_output_scale", &[1], false);
+        if self.is("diffusion-gemma") {
+            self.weight("enc_layer_output_scale", &[1], false);
+        }
         if let own @ 1.. = self.layer_input() {
             self.weight("inp_gate", &[width, own], false);
             self.weight("proj", &[own, width], false);
@@ -262,6 +290,13 @@ impl Header<'_> {
             self.weight("per_layer_token_embd", &[own * self.spec.blocks, vocabulary], false);
             self.weight("per_layer_model_proj", &[width, own * self.spec.blocks], false);
             self.weight("per_layer_proj_norm", &[own], false);
+        }
+        if self.is("diffusion-gemma") {
+            let hidden = self.spec.hidden;
+            self.weight("self_cond_pre_norm", &[width], false);
+            self.weight("self_cond_gate", &[width, hidden], false);
+            self.weight("self_cond_up", &[width, hidden], false);
+            self.weight("self_cond_down", &[hidden, width], false);
         }
         if self.has_extras("phi3") {
             ["rope_factors_long", "rope_factors_short"]

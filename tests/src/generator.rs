@@ -53,7 +53,7 @@ pub struct Contents {
     pub metadata: Metadata,
     /// The tensors.
     pub tensors: Vec<TensorSpec>,
-    seed: u64,
+    pub(crate) seed: u64,
 }
 
 impl Spec {
@@ -117,6 +117,26 @@ impl Spec {
         bases.flat_map(both).chain(rare.map(|(name, spec)| (name.into(), spec))).collect()
     }
 
+    /// One model for each way of reading images, by name.
+    pub fn sighted() -> Vec<(String, Self)> {
+        let of = |architecture, extras, base| Self { architecture, extras, tied: extras, ..base };
+        let models = [
+            ("gemma3", of("gemma3", false, Self::llama())),
+            ("gemma3-extras", of("gemma3", true, Self::llama())),
+            ("qwen35-extras", of("qwen35", true, Self::llama())),
+            ("qwen3vl", of("qwen3vl", false, Self::llama())),
+            ("qwen3vlmoe", of("qwen3vlmoe", false, Self::mixtral())),
+        ];
+        models.map(|(name, spec)| (name.into(), spec)).into()
+    }
+
+    /// A diffusion model. DiffusionGemma has a canvas of 8 tokens, and a window of 24.
+    pub fn diffusion(architecture: &'static str) -> Self {
+        let base = if ["llada", "dream"].contains(&architecture) { Self::llama() } else { Self::mixtral() };
+        let is_gemma = architecture == "diffusion-gemma";
+        Self { architecture, extras: is_gemma, tied: is_gemma, ..base }
+    }
+
     /// The header.
     ///
     /// # Panics
@@ -147,6 +167,8 @@ impl Contents {
             // Gemma 4 does not scale its scores, so its gains do.
             [_] if tensor.name().contains("attn_q_norm") => (0.1, 0.3),
             [_] => (0.5, 1.0),
+            _ if tensor.name() == "v.position_embd.weight" => (1.0, 0.0),
+            [rows, columns, channels, _] => ((3.0 / (rows * columns * channels) as f32).sqrt(), 0.0),
             shape => ((3.0 / shape[0] as f32).sqrt(), 0.0),
         };
         noise(&mut fastrand::Rng::with_seed(seed), tensor.values() as usize, size)

@@ -4,12 +4,14 @@
 mod agreement;
 mod architectures;
 mod generator;
+mod projectors;
 mod rig;
 
 use plimsoll_gguf::Encoding;
 
 pub use agreement::{Agreed, Agreement, Finding, Mode};
 pub use generator::{Contents, Spec, VOCABULARY};
+pub use projectors::{ProjectorSpec, png};
 pub use rig::Rig;
 
 /// `count` values spread evenly over `-size..size`.

@@ -106,8 +106,10 @@ impl Header<'_> {
         self.key("vision.image_size", spec.pixels()).key("vision.patch_size", spec.patch);
         self.key("vision.block_count", spec.blocks).key("vision.embedding_length", spec.width);
         self.key("vision.feed_forward_length", spec.hidden).key("vision.projection_dim", spec.output);
-        self.key("vision.attention.head_count", spec.heads).key("vision.attention.layer_norm_epsilon", 1e-6f32);
-        self.key("vision.image_mean", vec![0.48f32, 0.5, 0.4]).key("vision.image_std", vec![0.5f32, 0.3, 0.4]);
+        self.key("vision.attention.head_count", spec.heads)
+            .key("vision.attention.layer_norm_epsilon", 1e-6f32);
+        self.key("vision.image_mean", vec![0.48f32, 0.5, 0.4])
+            .key("vision.image_std", vec![0.5f32, 0.3, 0.4]);
         if spec.is_qwen() {
             let tapped = Vec::from_iter((0..spec.blocks).map(|block| spec.taps.contains(&block)));
             self.key("vision.spatial_merge_size", spec.merge).key("vision.is_deepstack_layers", tapped);

@@ -62,7 +62,8 @@ impl Image {
         if digits.clone().count() as u64 > limits::BYTES.div_ceil(3) * 4 {
             return Err(Error::Bytes);
         }
-        let bytes = BASE64.decode(Vec::from_iter(digits)).map_err(|error| Error::Base64(error.to_string()))?;
+        let bytes =
+            BASE64.decode(Vec::from_iter(digits)).map_err(|error| Error::Base64(error.to_string()))?;
         Self::decode(&bytes)
     }
 

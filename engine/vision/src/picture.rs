@@ -60,7 +60,8 @@ impl Picture {
         let (digest, geometry) = (digest(grid, &pixels), *geometry);
 
         let mut album = album();
-        let known = album.entries.iter().position(|entry| (entry.digest, entry.geometry) == (digest, geometry));
+        let known =
+            album.entries.iter().position(|entry| (entry.digest, entry.geometry) == (digest, geometry));
         let known = known.and_then(|index| album.entries.remove(index));
         album.made = album.made.wrapping_add(known.is_none().into());
         let token = known.as_ref().map_or(FIRST_TOKEN | album.made, |entry| entry.token);

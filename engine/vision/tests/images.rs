@@ -5,7 +5,9 @@ use std::io::Cursor;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use image::codecs::png::PngEncoder;
-use image::{DynamicImage, ExtendedColorType, ImageBuffer, ImageEncoder, ImageFormat, Luma, RgbImage, RgbaImage};
+use image::{
+    DynamicImage, ExtendedColorType, ImageBuffer, ImageEncoder, ImageFormat, Luma, RgbImage, RgbaImage,
+};
 use plimsoll_vision::{Error, Fit, Geometry, Image, Picture, is_image_token, limits};
 
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
@@ -113,7 +115,15 @@ fn damage_never_panics() {
 #[test]
 fn an_image_keeps_its_shape_within_the_tokens_allowed() {
     let usual = geometry(16, 2, Fit::Area { least: 8, most: 1024 });
-    let sizes = [((640, 480), (20, 15)), ((4032, 3024), (36, 27)), ((80, 176), (2, 6)), ((1, 1), (3, 3)), ((50, 20), (5, 2)), ((1080, 1920), (24, 42)), ((3000, 17), (94, 1))];
+    let sizes = [
+        ((640, 480), (20, 15)),
+        ((4032, 3024), (36, 27)),
+        ((80, 176), (2, 6)),
+        ((1, 1), (3, 3)),
+        ((50, 20), (5, 2)),
+        ((1080, 1920), (24, 42)),
+        ((3000, 17), (94, 1)),
+    ];
     for (size, expected) in sizes {
         let grid = usual.grid(size);
         assert_eq!((grid.columns, grid.rows), expected, "{size:?}");
@@ -131,7 +141,24 @@ fn an_image_keeps_its_shape_within_the_tokens_allowed() {
 /// The expected pixels are from Pillow.
 #[test]
 fn resizing_agrees_with_pillow() {
-    let pillow: [[u8; 27]; 4] = [[66, 104, 175, 78, 145, 120, 92, 99, 78, 124, 134, 148, 120, 144, 132, 127, 137, 116, 124, 133, 128, 134, 146, 121, 142, 137, 129], [0, 7, 28, 32, 60, 102, 63, 112, 175, 1, 50, 113, 33, 103, 124, 64, 155, 135, 1, 92, 197, 33, 145, 146, 65, 198, 94], [54, 102, 176, 66, 151, 118, 79, 94, 70, 126, 129, 161, 127, 137, 134, 138, 132, 110, 134, 150, 108, 121, 160, 111, 114, 150, 125], [0, 0, 6, 32, 54, 99, 67, 113, 191, 0, 43, 111, 33, 103, 124, 68, 162, 136, 0, 91, 216, 33, 151, 149, 69, 211, 81]];
+    let pillow: [[u8; 27]; 4] = [
+        [
+            66, 104, 175, 78, 145, 120, 92, 99, 78, 124, 134, 148, 120, 144, 132, 127, 137, 116, 124, 133,
+            128, 134, 146, 121, 142, 137, 129,
+        ],
+        [
+            0, 7, 28, 32, 60, 102, 63, 112, 175, 1, 50, 113, 33, 103, 124, 64, 155, 135, 1, 92, 197, 33, 145,
+            146, 65, 198, 94,
+        ],
+        [
+            54, 102, 176, 66, 151, 118, 79, 94, 70, 126, 129, 161, 127, 137, 134, 138, 132, 110, 134, 150,
+            108, 121, 160, 111, 114, 150, 125,
+        ],
+        [
+            0, 0, 6, 32, 54, 99, 67, 113, 191, 0, 43, 111, 33, 103, 124, 68, 162, 136, 0, 91, 216, 33, 151,
+            149, 69, 211, 81,
+        ],
+    ];
     let (linear, cubic) = (Fit::Square(1), Fit::Area { least: 1, most: 1 });
     for ((size, fit), expected) in
         [((7, 9), linear), ((2, 2), linear), ((7, 8), cubic), ((2, 2), cubic)].into_iter().zip(pillow)
@@ -155,7 +182,8 @@ fn the_patches_of_a_token_are_next_to_each_other() {
     ];
     assert_eq!(Vec::from_iter(picture.patch(6)), expected.as_flattened());
     // Row 1 of 2 and column 2 of 4, on a table of 3 by 3.
-    let weight = |entry| picture.grid().corners(6, 3).iter().filter(|c| c.0 == entry).map(|c| c.1).sum::<f32>();
+    let weight =
+        |entry| picture.grid().corners(6, 3).iter().filter(|c| c.0 == entry).map(|c| c.1).sum::<f32>();
     assert!((weight(7) - 2.0 / 3.0).abs() < 1e-6 && (weight(8) - 1.0 / 3.0).abs() < 1e-6);
 }
 
