@@ -69,6 +69,23 @@ impl Devices {
         Ok(())
     }
 
+    /// Writes so many rows of so many floats, a few at a time. `fill` gets each row's number, and its zeros.
+    pub(crate) fn write_rows(
+        &mut self,
+        start: Location,
+        [rows, width]: [usize; 2],
+        mut fill: impl FnMut(usize, &mut [f32]) -> Result<()>,
+    ) -> Result<()> {
+        const VALUES: usize = 1 << 18;
+        let step = VALUES.div_ceil(width);
+        for first in (0..rows).step_by(step) {
+            let mut values = vec![0.0; step.min(rows - first) * width];
+            (first..).zip(values.chunks_mut(width)).try_for_each(|(row, values)| fill(row, values))?;
+            self.write(after(start, (4 * first * width) as u64), bytemuck::cast_slice(&values))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn copy(
         &mut self,
         (source, from): Location,

@@ -2,8 +2,9 @@
 
 use plimsoll_guard::{Admitted, Hold, Plan};
 use plimsoll_holds::Lease;
-use plimsoll_model::Pooling;
+use plimsoll_model::{Diffusion, Pooling};
 use plimsoll_placement::{Bytes, Companion};
+use plimsoll_vision::is_image_token;
 use serde::Serialize;
 
 use crate::draft::Drafter;
@@ -11,7 +12,8 @@ use crate::layout::Layout;
 use crate::program::{Extras, Program};
 use crate::schedule::Runner;
 use crate::stock::Stock;
-use crate::{Error, Result, StreamCounts};
+use crate::vision::{Vision, as_text};
+use crate::{Error, Images, Pass, Result, StreamCounts};
 
 /// Which of a feed's tokens get a row of logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,16 @@ pub struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
+    /// The rows of logits that it asks for.
+    pub(crate) fn rows(&self) -> usize {
+        match self.logits {
+            Logits::None => 0,
+            Logits::Last => 1,
+            Logits::Tail(count) => self.tokens.len().min(count as usize),
+            Logits::All => self.tokens.len(),
+        }
+    }
+
     /// The same in steps of at most `tokens`, of which only the last gives logits.
     pub(crate) fn in_steps(self, tokens: u32) -> impl Iterator<Item = Feed<'a>> {
         let steps = self.tokens.chunks(tokens as usize);
@@ -74,6 +86,8 @@ pub struct Engine {
     pub(crate) loaded: Loaded,
     pub(crate) model: Program,
     drafter: Option<Drafter>,
+    vision: Option<Vision>,
+    pub(crate) diffusion: Option<Diffusion>,
     looks_up: bool,
     pooling: Pooling,
     /// One row of logits, as it was last read.
@@ -92,10 +106,15 @@ impl Engine {
         let model = programs.remove(0);
         let drafts =
             |program: &mut Program| matches!(program.kind, Some(Companion::DraftModel | Companion::Mtp));
+        let (drafter, main) = (programs.extract_if(.., drafts).next(), &admitted.priced().members[0]);
+        // What is left is a projector's two halves, or nothing.
+        let projector = main.sight.clone().zip(programs.try_into().ok());
         Self {
-            drafter: programs.extract_if(.., drafts).next().map(Drafter::new),
+            drafter: drafter.map(Drafter::new),
+            vision: projector.map(|(sight, halves)| Vision::new(sight, halves, model.limits.sequences)),
+            diffusion: main.model.diffusion.clone(),
             looks_up: admitted.request().companions.lookup,
-            pooling: admitted.priced().members[0].model.pooling,
+            pooling: main.model.pooling,
             row: vec![0.0; model.vocabulary as usize],
             loaded,
             model,
@@ -169,6 +188,7 @@ impl Engine {
     pub fn fork(&mut self, from: u32, to: u32, len: u32) -> Result<u32> {
         let devices = &mut self.loaded.runner.devices;
         let kept = self.model.fork(devices, from, to, len)?;
+        self.vision.iter_mut().for_each(|vision| vision.fork(from, to));
         self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.fork(devices, &self.model, from, to, len))?;
         Ok(kept)
     }
@@ -188,13 +208,39 @@ impl Engine {
     ///
     /// A step that fails leaves each sequence as [`truncate`](Self::truncate) to its old length would.
     pub fn step(&mut self, feeds: &[Feed<'_>]) -> Result<()> {
-        self.step_with(feeds, Extras::default())
+        if self.is_diffusion() {
+            return Err(Error::Input(
+                "a diffusion model reads a whole text at once, and cannot do this".into(),
+            ));
+        }
+        let (runner, texts, plain): (_, Vec<_>, Vec<_>);
+        runner = &mut self.loaded.runner;
+        let feeds = match &mut self.vision {
+            Some(vision) => {
+                texts = feeds.iter().map(|feed| as_text(feed.tokens)).collect();
+                plain = feeds.iter().zip(&texts).map(|(feed, tokens)| Feed { tokens, ..*feed }).collect();
+                vision.step(runner, &mut self.model, [feeds, &plain]).map(|()| &plain[..])?
+            }
+            None => self.model.step(runner, feeds, Extras::default()).map(|()| feeds)?,
+        };
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.follow(runner, &self.model, feeds))
     }
 
-    pub(crate) fn step_with(&mut self, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
-        let runner = &mut self.loaded.runner;
-        self.model.step(runner, feeds, extras)?;
-        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.follow(runner, &self.model, feeds))
+    /// How it takes images, if its plan has a projector.
+    pub fn images(&self) -> Option<Images> {
+        self.vision.as_ref().map(|vision| vision.sight().images)
+    }
+
+    /// How many of `tokens` a step should take in place of `count`. That is `count`, unless it would part an
+    /// image whose tokens see one another. The step then ends before the image, or after it if it comes first.
+    pub fn cut(&self, tokens: &[u32], count: usize) -> usize {
+        let whole = self.vision.as_ref().is_some_and(|vision| vision.sight().reading.looks_ahead);
+        let Some(&next) = tokens.get(count).filter(|&&next| whole && count > 0 && is_image_token(next))
+        else {
+            return count.min(tokens.len());
+        };
+        let before = tokens[..count].iter().rposition(|&token| token != next);
+        before.map_or_else(|| tokens.iter().take_while(|&&token| token == next).count(), |last| last + 1)
     }
 
     /// Up to `count` tokens that the plan's draft model or MTP block expects to follow `history`, which is the
@@ -244,11 +290,19 @@ impl Engine {
     /// As [`feed`](Self::feed), but the logits stay on their device as row 0.
     pub fn advance(&mut self, sequence: u32, tokens: &[u32]) -> Result<()> {
         self.check_room(sequence, tokens)?;
-        let mut steps = Feed { sequence, tokens, logits: Logits::Last }.in_steps(self.model.limits.tokens);
-        steps.try_for_each(|feed| self.step(&[feed]))
+        let mut rest = tokens;
+        while !rest.is_empty() {
+            let tokens;
+            (tokens, rest) = rest.split_at(self.cut(rest, self.model.limits.tokens as usize));
+            let logits = if rest.is_empty() { Logits::Last } else { Logits::None };
+            self.step(&[Feed { sequence, tokens, logits }])?;
+        }
+        Ok(())
     }
 
     /// Feeds any number of tokens to one sequence, and shows `visit` each one's logits.
+    ///
+    /// A diffusion model reads them as its whole text, which for DiffusionGemma ends with a canvas.
     pub fn score<E: From<Error>>(
         &mut self,
         sequence: u32,
@@ -256,6 +310,10 @@ impl Engine {
         mut visit: impl FnMut(&[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         self.check_room(sequence, tokens)?;
+        if self.is_diffusion() {
+            let (rows, canvas) = (Vec::from_iter(0..tokens.len() as u32), self.last_canvas(tokens.len()));
+            return self.predict(Pass { tokens, canvas, expected: &[], rows: &rows }, visit);
+        }
         for tokens in tokens.chunks(self.model.limits.outputs as usize) {
             self.step(&[Feed { sequence, tokens, logits: Logits::All }])?;
             (0..tokens.len()).try_for_each(|row| visit(self.logits(row)?))?;
@@ -298,10 +356,12 @@ impl Engine {
     }
 
     /// Fails before the first step what would fail in a later one.
-    fn check_room(&self, sequence: u32, tokens: &[u32]) -> Result<()> {
+    pub(crate) fn check_room(&self, sequence: u32, tokens: &[u32]) -> Result<()> {
         let (needed, context) = (self.len(sequence)? as usize + tokens.len(), self.plan.context);
         if needed > context as usize {
             Err(Error::ContextFull { needed, context })
+        } else if self.vision.is_some() {
+            self.model.check_tokens(&as_text(tokens))
         } else {
             self.model.check_tokens(tokens)
         }

@@ -1,7 +1,7 @@
 //! Prices a load that the engine cannot run, from its headers alone.
 
-use plimsoll_estimate::tabulate;
-use plimsoll_placement::{Bytes, Charge, Companion, Request, Table};
+use plimsoll_estimate::{projector, tabulate};
+use plimsoll_placement::{Charge, Companion, Request, Table};
 
 use crate::files::Files;
 use crate::member::{check_vocabularies, given};
@@ -20,8 +20,7 @@ pub(crate) fn estimate(files: Files<'_>, request: &Request) -> Result<Table> {
         table.accompany(Companion::DraftModel, drafter.device, &charge);
     }
     if let Some(device) = request.companions.projector {
-        let mut charge = Charge::default();
-        charge.weights = Bytes(given(files.projector, "a projector")?.tensor_bytes());
+        let charge = projector(given(files.projector, "a projector")?, request);
         table.accompany(Companion::Projector, device, &charge);
     }
     Ok(table)

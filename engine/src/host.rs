@@ -16,7 +16,7 @@ use crate::estimate::estimate;
 use crate::files::Files;
 use crate::layout::Layout;
 use crate::probe::{self, Probed, Survey};
-use crate::{Engine, Error, Home, Result, load};
+use crate::{Engine, Error, Home, Result, diffusion, load, vision};
 
 /// This machine: its plugins, and the folder where it keeps holds and measurements.
 #[derive(Debug)]
@@ -222,7 +222,7 @@ impl Host {
         machine: &[Device],
         holds: &[Hold],
     ) -> Result<Verdict<Layout>> {
-        judge(settings, machine, holds, |request| Layout::new(files, &self.plugins, request))
+        judge(files, settings, machine, holds, |request| Layout::new(files, &self.plugins, request))
     }
 
     fn judge_or_estimate(
@@ -235,7 +235,7 @@ impl Host {
         match self.judge(files, settings, machine, holds) {
             Err(error) if error.leaves_an_estimate() => {
                 let estimate = |request: &Request| estimate(files, request);
-                let mut plan = judge(settings, machine, holds, estimate)?.plan().clone();
+                let mut plan = judge(files, settings, machine, holds, estimate)?.plan().clone();
                 let why = match error {
                     Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),
                     other => other.to_string(),
@@ -263,6 +263,7 @@ fn unless_unwritable<T>(
 }
 
 fn judge<T: Priced>(
+    files: Files<'_>,
     settings: &Settings,
     machine: &[Device],
     holds: &[Hold],
@@ -270,6 +271,11 @@ fn judge<T: Priced>(
 ) -> Result<Verdict<T>> {
     let mut settings = settings.clone();
     settings.threads = Some(threads(&settings));
+    let projector = files.projector.filter(|_| settings.mmproj.as_ref().is_some_and(|name| !name.is_empty()));
+    settings.workload.least_step = projector.and_then(vision::least_step);
+    if plimsoll_estimate::is_diffusion(files.model) {
+        diffusion::plan_for(files.model, &mut settings.workload);
+    }
     review(&settings, machine, holds, tabulate)
 }
 

@@ -7,6 +7,7 @@ use plimsoll_placement::{CacheType, Companion, Drafter, HOST, Home, Placing, Req
 
 use crate::files::{File, Files};
 use crate::handover::Handover;
+use crate::vision::Sight;
 use crate::{Error, Result};
 
 /// Models of one family pad their vocabularies differently, by up to this many tokens.
@@ -32,6 +33,8 @@ pub(crate) struct Member {
     pub(crate) model: Model,
     /// The same model in shards, under tensor parallelism.
     pub(crate) sharded: Option<Model>,
+    /// How the main model takes images.
+    pub(crate) sight: Option<Sight>,
     pub(crate) limits: Limits,
     pub(crate) handover: Handover,
     /// For each pool, its number of pages.
@@ -55,7 +58,7 @@ impl Member {
             false => request.pages(PAGE_TOKENS, pool.window),
         };
         let (handover, pools) = (Handover::new(&model, &limits), model.pools.iter().map(pages).collect());
-        Self { kind, file, seat, model, sharded: None, limits, handover, pools }
+        Self { kind, file, seat, model, sharded: None, sight: None, limits, handover, pools }
     }
 
     /// The stage of the main model whose choices a companion is priced with.
@@ -94,8 +97,16 @@ pub(crate) fn members(files: Files<'_>, request: &Request) -> Result<Vec<Member>
 
     let mut options = plain.clone();
     options.all_states = request.companions.mtp;
+    let projector =
+        request.companions.projector.map(|_| given(files.projector, "a projector")).transpose()?;
+    let sight = projector.map(|file| Sight::new(files.model, file, request)).transpose()?;
+    options.images = sight.as_ref().map(|sight| sight.reading.clone()).unwrap_or_default();
     let mut main =
         Member::new((None, File::Model, Seat::Chosen), describe(files.model, &options)?, limits, request);
+    if request.workload.diffusion && main.model.diffusion.is_none() {
+        let kind = format!("a diffusion model of the architecture {:?}", main.model.architecture);
+        return Err(plimsoll_model::Error::Feature(kind).into());
+    }
     options.lanes = request.tensor_parallel.then(|| request.split());
     main.sharded = request.tensor_parallel.then(|| describe(files.model, &options)).transpose()?;
 
@@ -107,6 +118,9 @@ pub(crate) fn members(files: Files<'_>, request: &Request) -> Result<Vec<Member>
     if let Some(Drafter { device, layers, .. }) = request.companions.drafter {
         let file = given(files.draft_model, "a draft model")?;
         let model = describe(file, &plain).map_err(|error| Error::of("the draft model", error))?;
+        if model.diffusion.is_some() {
+            return Err(Error::Input("a diffusion model cannot be a draft model".into()));
+        }
         check_vocabularies(files.model, file)?;
         let seat = Seat::Fixed { device, layers: (layers as usize).min(model.stages.len() - 1) };
         members.push(Member::new(
@@ -116,10 +130,10 @@ pub(crate) fn members(files: Files<'_>, request: &Request) -> Result<Vec<Member>
             request,
         ));
     }
-    if request.companions.projector.is_some() {
-        given(files.projector, "a projector")?;
-        return Err(Error::of("the projector", plimsoll_model::Error::Feature("a vision projector".into())));
+    if let Some((sight, device)) = sight.as_ref().zip(request.companions.projector) {
+        members.extend(sight.members(device, request)?);
     }
+    members[0].sight = sight;
     Ok(members)
 }
 

@@ -205,6 +205,7 @@ fn matrices_read(piece: &Piece, weight: usize) -> u32 {
 /// the pages around it.
 fn can_map(source: &Source, bytes: Bytes) -> bool {
     source.rows.len() > 1
+        && !source.transposed
         && source.tensor.bytes() == bytes.0
         && source.tensor.range().start.is_multiple_of(32)
 }

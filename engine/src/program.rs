@@ -7,7 +7,7 @@ use plimsoll_placement::Companion;
 use crate::devices::{Devices, Location, after};
 use crate::pages::{Move, Pages};
 use crate::schedule::{Action, Runner};
-use crate::{Error, Feed, Logits, Result};
+use crate::{Error, Feed, Result};
 
 /// What a step is given beside its tokens.
 #[derive(Clone, Copy, Default)]
@@ -16,6 +16,8 @@ pub(crate) struct Extras<'a> {
     pub(crate) sides: &'a [(Side, &'a [f32])],
     /// Rows that take the place of the input stage's result, each run with the index of its first token.
     pub(crate) embeddings: &'a [(usize, &'a [f32])],
+    /// Tokens that get logits, in a step whose feeds ask for none.
+    pub(crate) rows: &'a [u32],
 }
 
 /// One buffer of pages or of recurrent state.
@@ -61,28 +63,34 @@ impl Program {
         }
     }
 
-    pub(crate) fn step(&mut self, runner: &mut Runner, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
-        let (mut tokens, mut spans, mut outputs) = (Vec::new(), Vec::<Span>::new(), Vec::new());
-        for &Feed { sequence, tokens: own, logits } in feeds {
-            if own.is_empty() || spans.iter().any(|span| span.sequence == sequence) {
+    /// Checks that the feeds are one step of this plan, apart from its room in the pools.
+    pub(crate) fn check_step(&self, feeds: &[Feed<'_>]) -> Result<()> {
+        let (mut tokens, mut outputs) = (0, 0);
+        for (index, feed) in feeds.iter().enumerate() {
+            let sequence = feed.sequence;
+            if feed.tokens.is_empty() || feeds[..index].iter().any(|other| other.sequence == sequence) {
                 return Err(Error::Input(format!("sequence {sequence} is fed nothing, or is fed twice")));
             }
-            spans.push(Span { sequence, position: self.len(sequence)?, len: own.len() as u32 });
-            tokens.extend_from_slice(own);
-            let wanted = match logits {
-                Logits::None => 0,
-                Logits::Last => 1,
-                Logits::Tail(count) => own.len().min(count as usize),
-                Logits::All => own.len(),
-            };
-            outputs.extend((tokens.len() - wanted..tokens.len()).map(|row| row as u32));
+            self.len(sequence).and(self.check_tokens(feed.tokens))?;
+            (tokens, outputs) = (tokens + feed.tokens.len(), outputs + feed.rows());
         }
-        self.check_tokens(&tokens)?;
         let Limits { tokens: most, outputs: rows, .. } = self.limits;
-        if tokens.len() > most as usize || outputs.len() > rows as usize {
+        if tokens > most as usize || outputs > rows as usize {
             return Err(Error::Input(format!(
                 "a step of this plan takes at most {most} tokens and gives {rows} rows"
             )));
+        }
+        if feeds.is_empty() { self.check_tokens(&[]) } else { Ok(()) }
+    }
+
+    pub(crate) fn step(&mut self, runner: &mut Runner, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
+        self.check_step(feeds)?;
+        let (mut tokens, mut spans, mut outputs) = (Vec::new(), Vec::new(), extras.rows.to_vec());
+        for feed in feeds {
+            let (sequence, len) = (feed.sequence, feed.tokens.len() as u32);
+            spans.push(Span { sequence, position: self.len(sequence)?, len });
+            tokens.extend_from_slice(feed.tokens);
+            outputs.extend((tokens.len() - feed.rows()..tokens.len()).map(|row| row as u32));
         }
 
         (self.outputs, self.spans) = (0, Vec::new());
@@ -106,6 +114,10 @@ impl Program {
     /// Steps through any number of tokens. `logits` applies to the last step, and the others give none.
     pub(crate) fn advance(&mut self, runner: &mut Runner, feed: Feed<'_>) -> Result<()> {
         feed.in_steps(self.limits.tokens).try_for_each(|feed| self.step(runner, &[feed], Extras::default()))
+    }
+
+    pub(crate) fn is_fed(&self, side: Side) -> bool {
+        self.fed.iter().any(|(fed, _)| *fed == side)
     }
 
     /// Where a side is written for the next step.

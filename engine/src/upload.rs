@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
-use plimsoll_gguf::{Gguf, Mapping, Shard};
+use plimsoll_gguf::{Gguf, Mapping, Shard, Tensor};
 use plimsoll_model::Source;
 
 use crate::devices::Opened;
@@ -15,6 +15,10 @@ use crate::{Error, Result};
 /// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
 /// host's reserve.
 const CHUNK_BYTES: usize = 4 << 20;
+
+fn rows_at_once(stride: usize) -> usize {
+    (CHUNK_BYTES / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize
+}
 
 #[derive(Default)]
 pub(crate) struct Uploader {
@@ -42,6 +46,51 @@ impl Uploader {
         &self.shards[file as usize][source.tensor.shard()].1
     }
 
+    fn read(&self, file: File, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let (name, mapping) = &self.shards[file as usize][tensor.shard()];
+        let read = mapping.file().read_exact_at(bytes, tensor.range().start + offset as u64);
+        read.map_err(|error| Error::Io { file: name.clone(), error })
+    }
+
+    /// Adds some rows of a table to `sum`, each by its weight. The table is as wide as `sum`.
+    pub(crate) fn mix(&self, file: File, table: &Tensor, rows: &[(u32, f32)], sum: &mut [f32]) -> Result<()> {
+        let (encoding, height) = (table.encoding(), table.values() / sum.len() as u64);
+        let (mut bytes, mut values) = (vec![0; (table.bytes() / height) as usize], vec![0.0; sum.len()]);
+        for &(row, weight) in rows.iter().filter(|(_, weight)| *weight != 0.0) {
+            let decoder = encoding.decoder().filter(|_| u64::from(row) < height);
+            let decoder =
+                decoder.ok_or_else(|| Error::Input(format!("{} has no row {row}", table.name())))?;
+            self.read(file, table, row as usize * bytes.len(), &mut bytes)?;
+            decoder.decode(&bytes, &mut values);
+            sum.iter_mut().zip(&values).for_each(|(sum, value)| *sum += weight * value);
+        }
+        Ok(())
+    }
+
+    /// Gathers a run of each of the tensor's rows, for each lot of the weight's.
+    fn upload_transposed(
+        &self,
+        device: &mut Opened,
+        (weight, file, tensor): (&Weight, File, &Tensor),
+        address: Address,
+    ) -> Result<()> {
+        let (stride, size) = (weight.row_bytes(), tensor.encoding().block_bytes());
+        let step = rows_at_once(stride);
+        for first in (0..weight.rows).step_by(step) {
+            let count = (weight.rows - first).min(step as u32);
+            let (mut run, mut bytes) = (vec![0; count as usize * size], vec![0; count as usize * stride]);
+            for column in 0..weight.columns as usize {
+                self.read(file, tensor, (column * weight.rows as usize + first as usize) * size, &mut run)?;
+                for (row, value) in bytes.chunks_mut(stride).zip(run.chunks(size)) {
+                    row[column * size..][..size].copy_from_slice(value);
+                }
+            }
+            let rows = Rows { slot: 0, first, count, stride, bytes: &bytes };
+            device.call(|device| device.load_weight(weight, address, &rows))?;
+        }
+        Ok(())
+    }
+
     /// Puts one matrix of `source` into a slot of the weight at `address`.
     pub(crate) fn upload(
         &mut self,
@@ -50,6 +99,9 @@ impl Uploader {
         expert: u32,
         (address, slot): (Address, u32),
     ) -> Result<()> {
+        if source.transposed {
+            return self.upload_transposed(device, (weight, file, &source.tensor), address);
+        }
         let (tensor, (name, mapping)) = (&source.tensor, &self.shards[file as usize][source.tensor.shard()]);
         let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
         let (stride, height) =
@@ -59,7 +111,7 @@ impl Uploader {
         }
         let first_row = expert as usize * height + source.rows.start as usize;
         let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
-        let step = (CHUNK_BYTES / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize;
+        let step = rows_at_once(stride);
         for first in (0..weight.rows).step_by(step) {
             let count = (weight.rows - first).min(step as u32);
             let start = origin + first as usize * stride;

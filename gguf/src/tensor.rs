@@ -77,6 +77,12 @@ impl Tensor {
     pub fn range(&self) -> Range<u64> {
         self.offset..self.offset + self.spec.bytes
     }
+
+    /// The same data in another shape, if that has as many values and its rows are whole blocks.
+    pub fn reshaped(&self, shape: &[u64]) -> Option<Self> {
+        let spec = TensorSpec::new(self.name(), shape, self.encoding()).ok()?;
+        (spec.bytes == self.spec.bytes).then_some(Self { spec, ..*self })
+    }
 }
 
 impl std::ops::Deref for Tensor {

@@ -8,6 +8,10 @@ use crate::{Device, HOST, Settings, SettingsError};
 
 /// The most tokens that are drafted at once, unless another number is stated.
 const DRAFT_TOKENS: u32 = 12;
+/// The fewest and the most tokens of an image, unless other numbers are stated.
+const IMAGE_TOKENS: [u32; 2] = [8, 1024];
+/// The most that can be stated.
+const MOST_IMAGE_TOKENS: u32 = 16_384;
 
 /// What a further model is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -46,6 +50,8 @@ pub struct Companions {
     pub draft_tokens: u32,
     /// The projector's device.
     pub projector: Option<usize>,
+    /// With a projector, the fewest and the most tokens of an image, if it allows a choice.
+    pub image_tokens: [u32; 2],
 }
 
 fn is_named(file: &Option<String>) -> bool {
@@ -64,6 +70,14 @@ impl Settings {
             || (is_named(&self.mmproj) && self.mmproj_offload != Some(false))
     }
 
+    /// The fewest and the most tokens of an image. A default gives way to a stated number.
+    pub fn image_tokens(&self) -> Result<[u32; 2], SettingsError> {
+        let ([least, most], allowed) = (IMAGE_TOKENS, 1..=MOST_IMAGE_TOKENS);
+        let most = most.max(within("--image-min-tokens", self.image_min_tokens, least, allowed.clone())?);
+        let most = within("--image-max-tokens", self.image_max_tokens, most, allowed)?;
+        Ok([within("--image-min-tokens", self.image_min_tokens, least.min(most), 1..=most)?, most])
+    }
+
     /// `devices` are the picked ones, and `main` is where a companion goes unless something says otherwise.
     pub(crate) fn companions(&self, devices: &[Device], main: usize) -> Result<Companions, SettingsError> {
         let (mtp, lookup) = (self.mtp == Some(true), self.prompt_lookup == Some(true));
@@ -71,12 +85,23 @@ impl Settings {
         if mtp && drafter.is_some() {
             return Err(SettingsError::value("--mtp", "on", "off, since there is a draft model"));
         }
+        if self.workload.diffusion && (mtp || lookup || drafter.is_some()) {
+            let flag = if mtp {
+                "--mtp"
+            } else if lookup {
+                "--prompt-lookup"
+            } else {
+                "--model-draft"
+            };
+            return Err(SettingsError::value(flag, "set", "none, since a diffusion model takes no drafts"));
+        }
         let most = within("--draft-max", self.draft_max, DRAFT_TOKENS, 1..=64)?;
         Ok(Companions {
             drafter,
             mtp,
             lookup,
             draft_tokens: if mtp || lookup || drafter.is_some() { most } else { 0 },
+            image_tokens: if is_named(&self.mmproj) { self.image_tokens()? } else { [0; 2] },
             projector: is_named(&self.mmproj).then_some(if self.mmproj_offload == Some(false) {
                 HOST
             } else {

@@ -105,6 +105,10 @@ flags! {
         |s, text| put(&mut s.mmproj, Ok(text.into()));
     ["no-mmproj-offload"] "" "" "NO_MMPROJ_OFFLOAD" "Keep the projector on the host"
         |s, text| put(&mut s.mmproj_offload, switch(text).map(|on| !on));
+    ["image-min-tokens"] "" "N" "IMAGE_MIN_TOKENS" "Enlarge an image to this many tokens [default: 8]"
+        |s, text| put(&mut s.image_min_tokens, count(text));
+    ["image-max-tokens"] "" "N" "IMAGE_MAX_TOKENS" "Shrink an image to this many tokens [default: 1024]"
+        |s, text| put(&mut s.image_max_tokens, count(text));
     ["budget"] "" "DEVICE=SIZE" "" "Exactly what the plan may use there; 0 is not checked (repeats)"
         budgets;
     ["backend"] "" "auto|cpu|cuda|hip|vulkan" "" "The one GPU backend to use, or cpu for none"

@@ -11,6 +11,8 @@ use crate::{Settings, SettingsError, Streaming, Units, Workload};
 type Result<T> = std::result::Result<T, SettingsError>;
 
 pub(crate) const MOST_CONTEXT: u32 = 1 << 26;
+/// The most tokens in a step.
+const MOST_STEP: u32 = 1 << 16;
 const MOST_GPUS: usize = 64;
 
 /// Tensors whose names match go to one device.
@@ -140,7 +142,14 @@ impl Settings {
         let (mut shares, mut main) = (None, 0);
         // With nothing to offload the GPUs may not have been looked for, so only a named one can be missed.
         if self.offloads() {
-            let pick = self.pick(machine, split.filter(|_| manual))?;
+            let mut pick = self.pick(machine, split.filter(|_| manual))?;
+            if self.workload.diffusion && pick.gpus.len() > 1 {
+                notes.push(format!(
+                    "a diffusion model runs on one GPU, the first picked: {}",
+                    pick.gpus[0].id
+                ));
+                (pick.gpus, pick.shares, pick.main) = (pick.gpus[..1].to_vec(), None, 0);
+            }
             within("the number of GPUs", Some(pick.gpus.len() as u32), 0, 0..=MOST_GPUS as u32)?;
             main = pick.main;
             shares = pick.shares.filter(|shares| shares.len() > 1).map(|shares| normalized(&shares));
@@ -159,12 +168,17 @@ impl Settings {
             notes.push("tensor parallelism is off: it needs two GPUs and some layers on them".into());
         }
 
+        let most_context = if self.workload.diffusion { MOST_STEP } else { MOST_CONTEXT };
         let context =
-            Some(within("--ctx-size", self.context, 0, 0..=MOST_CONTEXT)?).filter(|&context| context > 0);
+            Some(within("--ctx-size", self.context, 0, 0..=most_context)?).filter(|&context| context > 0);
         let parallel = within("--parallel", self.parallel, 1, 1..=1024)?;
         let batch = within("--batch-size", self.batch, 2048, 1..=u32::MAX)?;
-        let ubatch = within("--ubatch-size", self.ubatch, 512, 1..=1 << 16)?;
-        let ubatch = ubatch.min(batch).min(context.or(self.workload.most_context).unwrap_or(ubatch)).max(1);
+        let ubatch = within("--ubatch-size", self.ubatch, 512, 1..=MOST_STEP)?;
+        // Each other sequence may add a token to the step that has an image.
+        let least_step = self.workload.least_step.map_or(0, |tokens| tokens.saturating_add(parallel - 1));
+        let ubatch = if self.workload.diffusion { MOST_STEP } else { ubatch.min(batch).max(least_step) };
+        let ubatch =
+            ubatch.min(MOST_STEP).min(context.or(self.workload.most_context).unwrap_or(ubatch)).max(1);
         let streaming = match self.stream_experts.unwrap_or(Streaming::Auto) {
             Streaming::Auto if layers.is_some() || cpu_moe.is_some() => Streaming::Off,
             stated => stated,

@@ -93,6 +93,10 @@ pub struct Workload {
     pub most_context: Option<u32>,
     /// The rows of logits that one step must give, where that is more than one for each sequence.
     pub outputs: Option<u32>,
+    /// The tokens of one sequence that a step must be able to take together, as those of some images are.
+    pub least_step: Option<u32>,
+    /// Whether each step reads the whole context, as a diffusion model's does. It then runs on one GPU.
+    pub diffusion: bool,
 }
 
 /// Placement settings. `None` and empty lists mean "not stated". The fields' names are those of the JSON form.
@@ -165,6 +169,10 @@ pub struct Settings {
     pub mmproj: Option<String>,
     /// Whether the projector goes to a GPU, if there is one.
     pub mmproj_offload: Option<bool>,
+    /// The fewest tokens of an image, where the projector allows a choice. A smaller one is enlarged.
+    pub image_min_tokens: Option<u32>,
+    /// The most, for which the plan has scratch. A larger image is made smaller.
+    pub image_max_tokens: Option<u32>,
     /// Exactly what a plan may use on a device; 0 means unknown, and is not checked.
     #[serde(deserialize_with = "null_as_empty")]
     pub budgets: BTreeMap<String, Bytes>,
@@ -222,7 +230,9 @@ impl Settings {
             mtp,
             prompt_lookup,
             mmproj,
-            mmproj_offload
+            mmproj_offload,
+            image_min_tokens,
+            image_max_tokens
         );
         // These two are one setting, the split mode.
         if self.tensor_parallel.or(self.single_gpu).is_none() {

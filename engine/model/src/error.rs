@@ -12,6 +12,15 @@ pub enum Error {
     /// The architecture is not in the table.
     #[error("the architecture {0:?} cannot be run; these can: {known}", known = crate::architectures().collect::<Vec<_>>().join(", "))]
     Architecture(String),
+    /// A projector was asked for, and the file is something else.
+    #[error("this file is not a projector: its architecture is not \"clip\"")]
+    NotAProjector,
+    /// The projector is of another type.
+    #[error("the projector type {0:?} cannot be run; these can: {known}", known = crate::PROJECTOR_TYPES.join(", "))]
+    ProjectorType(String),
+    /// The projector was made for another model.
+    #[error("it belongs to another model: {0}")]
+    Mismatch(String),
     /// The architecture is known, but not this variant of it.
     #[error("{0} is not supported")]
     Feature(String),

@@ -22,7 +22,7 @@ impl<'a> Keys<'a> {
         Ok(self.header.get(&self.name(key))?)
     }
 
-    fn wrong(&self, key: &str, value: impl Display, expected: String) -> Error {
+    pub(crate) fn wrong(&self, key: &str, value: impl Display, expected: String) -> Error {
         Error::Range { key: self.name(key), value: value.to_string(), expected }
     }
 

@@ -9,6 +9,7 @@ mod keys;
 mod matrix;
 mod mtp;
 mod params;
+mod projector;
 mod rope;
 
 use std::ops::Range;
@@ -17,8 +18,10 @@ use plimsoll_backend_api::graph::{Graph, Op, RowCount, Shape, ValueId};
 use plimsoll_gguf::{Encoding, Gguf, Tensor};
 use plimsoll_placement::Role;
 
+pub use architectures::{Canvas, Diffusion};
 pub use error::Error;
 pub use mtp::describe_mtp;
+pub use projector::{PROJECTOR_TYPES, Projector, describe_projector};
 
 use architectures::ARCHITECTURES;
 use builder::Builder;
@@ -48,11 +51,33 @@ pub struct Options {
     pub context: Option<u32>,
     /// Whether the output stage also gives every token's final state, as its third output.
     pub all_states: bool,
+    /// How it reads images.
+    pub images: Reading,
+}
+
+/// What a language model does for a projector's tokens, beside taking their embeddings. The default is nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reading {
+    /// For each pair of rope, whether it turns by time (0), by the row (1) or by the column (2). Unless there are
+    /// none, the model is fed [`Side::Positions`].
+    pub axes: Vec<usize>,
+    /// Whether an image's tokens all see one another. The model is then fed [`Side::Ahead`].
+    pub looks_ahead: bool,
+    /// How many of its first blocks are fed [`Side::Features`].
+    pub taps: u32,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { keys: Encoding::F16, values: Encoding::F16, lanes: None, context: None, all_states: false }
+        Self {
+            keys: Encoding::F16,
+            values: Encoding::F16,
+            lanes: None,
+            context: None,
+            all_states: false,
+            images: Reading::default(),
+        }
     }
 }
 
@@ -68,6 +93,8 @@ pub struct Source {
     pub columns: Range<u32>,
     /// Whether it holds experts, of which a token uses only some.
     pub routed: bool,
+    /// Whether those rows are the tensor's columns. It is then the whole tensor, in an encoding without blocks.
+    pub transposed: bool,
 }
 
 /// A value that one stage makes for several later ones, or that the engine feeds to a step.
@@ -82,6 +109,20 @@ pub enum Side {
     Values(u32),
     /// Fed: for each token, the final state from which it was predicted.
     States,
+    /// Fed: for each token, a position for each pair of rope.
+    Positions,
+    /// Fed: for each token, how many later ones it sees.
+    Ahead,
+    /// Fed: the values of each patch of an image.
+    Pixels,
+    /// Fed: the embedding of each patch's position.
+    Places,
+    /// What one stage of a projector has seen, on its way to the next part that takes it.
+    Features(u32),
+    /// Fed: 1 for a token of the canvas, and 0 for one of the prompt.
+    Canvas,
+    /// Fed: for each token of the canvas, the embedding that the step before expected there.
+    Signal,
 }
 
 /// How the final states of a text's tokens become one embedding.
@@ -142,6 +183,9 @@ pub struct Model {
     pub sides: Vec<(Side, Shape)>,
     /// How embeddings are made.
     pub pooling: Pooling,
+    /// How it makes text, unless that is one token after another. It is then fed [`Side::Ahead`], and its pools
+    /// are transient.
+    pub diffusion: Option<Diffusion>,
     /// The pools that its caches name.
     pub pools: Vec<Pool>,
     /// The input, the blocks and the output.
@@ -162,7 +206,8 @@ impl Model {
                 Some(2) => Pooling::First,
                 _ => Pooling::Last,
             },
-            pools: windows.map(|window| Pool { window, transient: false }).collect(),
+            pools: windows.map(|window| Pool { window, transient: params.diffusion.is_some() }).collect(),
+            diffusion: params.diffusion.clone(),
             stages,
         })
     }
@@ -195,6 +240,7 @@ pub fn describe(file: &Gguf, options: &Options) -> Result<Model> {
         builder.narrows = layer + 1 == params.blocks && !options.all_states;
         let x = builder.input(shape)?;
         let result = block(&mut builder, x)?;
+        let result = blocks::add_features(&mut builder, result)?;
         shape = builder.shape(result);
         stages.push(builder.finish(Role::Block, [result])?);
     }

@@ -6,7 +6,7 @@ use plimsoll_backend_api::graph::{Op, ValueId, Weight, WeightId};
 use plimsoll_gguf::Tensor;
 
 use crate::builder::Builder;
-use crate::{Result, Source};
+use crate::{Error, Result, Source};
 
 /// A matrix of the file, or one for each expert, narrowed to the shard that is wanted.
 #[derive(Clone)]
@@ -61,10 +61,30 @@ impl Builder<'_> {
             rows: 0..rows,
             columns: 0..columns,
             routed: experts > 0,
+            transposed: false,
         };
         let bias = Some(self.name(stem, "bias")).filter(|name| self.has(name));
         let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?;
         Ok(Matrix { source, experts, bias, factor: self.factor(stem, experts)? })
+    }
+
+    /// A convolution's kernels, each as one row.
+    pub(crate) fn flattened(&self, name: &str, shape: [u32; 4]) -> Result<Matrix> {
+        let (tensor, columns) = (self.tensor(name, &shape)?, shape[..3].iter().product::<u32>());
+        let tensor = tensor.reshaped(&[columns.into(), shape[3].into()]).unwrap_or(tensor);
+        let source =
+            Source { tensor, rows: 0..shape[3], columns: 0..columns, routed: false, transposed: false };
+        Ok(Matrix { source, experts: 0, bias: None, factor: None })
+    }
+
+    /// A matrix whose columns are the rows of the tensor `name`.
+    pub(crate) fn transposed(&self, name: &str, columns: u32, rows: u32) -> Result<Matrix> {
+        let tensor = self.tensor(name, &[rows, columns])?;
+        if tensor.encoding().block_values() > 1 {
+            return Err(Error::Feature(format!("the tensor {name:?} in {}", tensor.encoding())));
+        }
+        let source = Source { tensor, rows: 0..rows, columns: 0..columns, routed: false, transposed: true };
+        Ok(Matrix { source, experts: 0, bias: None, factor: None })
     }
 
     /// Whether the factor of `stem` is the router's business. The last factor of an expert can join its weight,
@@ -110,7 +130,12 @@ impl Builder<'_> {
         matrix
             .bias
             .clone()
-            .map(|tensor| self.declare(Source { tensor, rows, columns, routed: false }, Weight::table))
+            .map(|tensor| {
+                self.declare(
+                    Source { tensor, rows, columns, routed: false, transposed: false },
+                    Weight::table,
+                )
+            })
             .transpose()
     }
 
@@ -147,7 +172,7 @@ impl Builder<'_> {
         })?;
         let Some(tensor) = factor else { return Ok(x) };
         let factor = self.declare(
-            Source { tensor, rows: 0..1, columns: 0..experts.max(1), routed: false },
+            Source { tensor, rows: 0..1, columns: 0..experts.max(1), routed: false, transposed: false },
             Weight::table,
         )?;
         self.op(Op::Scale { x, factor, choices, bias })

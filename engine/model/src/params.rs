@@ -1,13 +1,13 @@
 //! The hyperparameters that the shared blocks read. An architecture's `tune` changes those that differ for it.
 
 use plimsoll_backend_api::graph::{Activation, MAX_DIMENSION, MAX_EXPERTS};
-use plimsoll_gguf::{Gguf, Value};
+use plimsoll_gguf::{Gguf, Tensor, Value};
 use plimsoll_placement::Table;
 
 use crate::blocks::EMBEDDING;
 use crate::keys::Keys;
 use crate::rope::Rope;
-use crate::{Error, Result};
+use crate::{Diffusion, Error, Result};
 
 /// With this many heads of this size at most, their product cannot overflow.
 pub(crate) const MOST_HEADS: u32 = 1 << 12;
@@ -56,6 +56,9 @@ pub(crate) struct Params<'a> {
     /// The names of the norms before the feed-forward network and before the logits.
     pub(crate) ffn_norm: &'static str,
     pub(crate) output_norm: &'static str,
+    /// The table of the tokens' embeddings.
+    pub(crate) embedding: Option<Tensor>,
+    pub(crate) diffusion: Option<Diffusion>,
     pub(crate) embedding_scale: f32,
     pub(crate) attention_scale: f32,
     pub(crate) residual_scale: f32,
@@ -85,6 +88,29 @@ impl<'a> Params<'a> {
             value_size: keys.get("attention.value_length", Some(usual_size), 1..=MOST_HEADS)?,
             epsilon: keys.get("attention.layer_norm_rms_epsilon", None, 0.0..=1.0)?,
             rope: Some(Rope::read(keys, key_size)?),
+            experts,
+            experts_used: keys.get("expert_used_count", Some(0), experts.min(1)..=experts)?,
+            embedding: Some(embedding.clone()),
+            embedding_scale: keys.factor("embedding_scale")?.unwrap_or(1.0),
+            attention_scale: keys.factor("attention.scale")?.unwrap_or(1.0 / (key_size as f32).sqrt()),
+            residual_scale: keys.factor("residual_scale")?.unwrap_or(1.0),
+            logit_scale: 1.0 / keys.factor("logit_scale")?.unwrap_or(1.0),
+            ..Self::plain(keys, width)
+        })
+    }
+
+    /// What holds unless the metadata or the architecture says otherwise.
+    pub(crate) fn plain(keys: Keys<'a>, width: u32) -> Self {
+        Self {
+            keys,
+            blocks: 1,
+            trained_context: 1,
+            vocabulary: 1,
+            width,
+            key_size: width,
+            value_size: width,
+            epsilon: 0.0,
+            rope: None,
             rope_halves: true,
             window: None,
             gated_attention: false,
@@ -93,17 +119,19 @@ impl<'a> Params<'a> {
             layer_input: 0,
             temperature: None,
             activation: Activation::Silu,
-            experts,
-            experts_used: keys.get("expert_used_count", Some(0), experts.min(1)..=experts)?,
+            experts: 0,
+            experts_used: 0,
             sigmoid_routing: false,
             normalized_routing: true,
             ffn_norm: "ffn_norm",
             output_norm: "output_norm",
-            embedding_scale: keys.factor("embedding_scale")?.unwrap_or(1.0),
-            attention_scale: keys.factor("attention.scale")?.unwrap_or(1.0 / (key_size as f32).sqrt()),
-            residual_scale: keys.factor("residual_scale")?.unwrap_or(1.0),
-            logit_scale: 1.0 / keys.factor("logit_scale")?.unwrap_or(1.0),
-        })
+            embedding: None,
+            diffusion: None,
+            embedding_scale: 1.0,
+            attention_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+        }
     }
 
     /// Reads the window, if the metadata states one. Its pattern is a flag for each block, or a period of which the

@@ -37,7 +37,9 @@ impl Family {
             | "neo-bert" | "nomic-bert" | "nomic-bert-moe" | "t5encoder" | "wavtokenizer-dec" => {
                 Self { kind: Kind::Encoder, ..plain }
             }
-            "dream" | "llada" | "llada-moe" | "rnd1" => Self { kind: Kind::Diffusion, ..plain },
+            "diffusion-gemma" | "diffusion_gemma" | "dream" | "llada" | "llada-moe" | "rnd1" => {
+                Self { kind: Kind::Diffusion, ..plain }
+            }
             "qwen35" | "qwen35moe" | "qwen3next" => Self { interval: Some(4), ..plain },
             "gemma2" => windowed(2, Some(4096)),
             "gpt-oss" => windowed(2, None),

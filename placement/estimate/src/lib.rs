@@ -7,11 +7,13 @@ mod experts;
 mod family;
 mod keys;
 mod names;
+mod projector;
 mod scratch;
 mod stages;
 mod summary;
 
 pub use error::Error;
 pub use names::role;
-pub use stages::tabulate;
+pub use projector::projector;
+pub use stages::{is_diffusion, tabulate};
 pub use summary::{Summary, summary};

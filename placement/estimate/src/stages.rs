@@ -29,7 +29,7 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
 
     let own_head = model.tensor("output.weight");
     let tied = model.tensor(EMBEDDING).filter(|_| own_head.is_none() && kind != Kind::Encoder);
-    let predicted = if kind == Kind::Decoder { request.outputs.into() } else { ubatch };
+    let predicted = if kind == Kind::Encoder { ubatch } else { request.outputs.into() };
     let logits = floats(own_head.or(tied).map_or(0, rows)) * predicted;
     // What is looked up for each layer travels beside the residual stream, through every block.
     let per_layer = sorted.lookups.iter().filter(|table| table.name().starts_with("per_layer_"));
@@ -77,6 +77,12 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
     output.scratch += floats(width) * 2 * ubatch + logits;
     table.push(output.price(request));
     Ok(table)
+}
+
+/// Whether the header is a diffusion model's, by its architecture or by its keys.
+pub fn is_diffusion(model: &Gguf) -> bool {
+    let kind = model_keys(model).and_then(|keys| kind(keys, Family::of(keys.architecture)));
+    kind.is_ok_and(|kind| kind == Kind::Diffusion)
 }
 
 fn dense(tensor: &Tensor) -> Part {

@@ -30,13 +30,18 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
 }
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let x = unscaled(b, x)?;
+    let factor = b.optional_vector(&b.name("layer_output_scale", "weight"), 1, 0..1)?;
+    factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor, choices: None, bias: None }))
+}
+
+/// A block without the factor at its end.
+pub(super) fn unscaled(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let x = attend(b, x)?;
     let change =
         if b.has(&b.name("ffn_gate_inp", "weight")) { both_networks(b, x)? } else { normed_network(b, x)? };
     let x = residual(b, x, change)?;
-    let x = b.take(Side::LayerInputs)?.map_or(Ok(x), |all| add_layer_input(b, x, all))?;
-    let factor = b.optional_vector(&b.name("layer_output_scale", "weight"), 1, 0..1)?;
-    factor.map_or(Ok(x), |factor| b.op(Op::Scale { x, factor, choices: None, bias: None }))
+    b.take(Side::LayerInputs)?.map_or(Ok(x), |all| add_layer_input(b, x, all))
 }
 
 fn add_layer_input(b: &mut Builder<'_>, x: ValueId, all: ValueId) -> Result<ValueId> {

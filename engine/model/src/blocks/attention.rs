@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::{Activation, Cache, Op, ValueId};
+use plimsoll_backend_api::graph::{Activation, Cache, Op, RowCount, Shape, ValueId};
 
 use super::norm_groups;
 use crate::builder::Builder;
@@ -139,8 +139,11 @@ impl<'a> Layer<'a> {
             self.heads,
             own.start * group..own.end * group,
         )?;
+        let looks_ahead = b.params.diffusion.is_some() || b.options.images.looks_ahead;
+        let ahead =
+            looks_ahead.then(|| b.fed(Side::Ahead, Shape::floats(RowCount::Tokens, 1))).transpose()?;
         let mut mixed =
-            b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead: None })?;
+            b.op(Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead })?;
         if gated_attention {
             let gate = b.op(slice(key_size, value_size))?;
             mixed = b.op(Op::Gate { gate, up: Some(mixed), activation: Activation::Sigmoid })?;
@@ -165,13 +168,7 @@ pub(crate) fn rotate(
 ) -> Result<ValueId> {
     let Some(Rope { frequencies, magnitude }) = rope.cloned() else { return Ok(x) };
     let factors = factors.map(|name| b.table(name, &[frequencies.len() as u32], false)).transpose()?;
-    b.op(Op::Rope {
-        x,
-        head_size,
-        frequencies,
-        halves: b.params.rope_halves,
-        factors,
-        magnitude,
-        positions: None,
-    })
+    let pairs = Shape::floats(RowCount::Tokens, b.options.images.axes.len() as u32);
+    let positions = (pairs.width > 0).then(|| b.fed(Side::Positions, pairs)).transpose()?;
+    b.op(Op::Rope { x, head_size, frequencies, halves: b.params.rope_halves, factors, magnitude, positions })
 }

@@ -6,7 +6,7 @@ mod recurrent;
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use plimsoll_backend_api::graph::{Activation, Op, ValueId};
+use plimsoll_backend_api::graph::{Activation, Op, RowCount, Shape, ValueId};
 
 pub(crate) use attention::{attention, rotate};
 pub(crate) use feed_forward::{dense, experts, route};
@@ -80,6 +80,14 @@ pub(crate) fn mix_tokens(b: &mut Builder<'_>, x: ValueId, mix: Block) -> Result<
 /// After the last block has mixed its tokens none needs another, so only the rows whose logits are wanted go on.
 pub(crate) fn narrow_if_last(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     if b.narrows { b.op(Op::Pick { x }) } else { Ok(x) }
+}
+
+/// Adds what a projector has for this block, which is zeros for text.
+pub(crate) fn add_features(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let Some(layer) = b.layer.filter(|&layer| layer < b.options.images.taps) else { return Ok(x) };
+    let features = b.fed(Side::Features(layer), Shape::floats(RowCount::Tokens, b.params.width))?;
+    let features = narrow_if_last(b, features)?;
+    b.op(Op::Add { a: x, b: features, scale: 1.0 })
 }
 
 /// The second half: `x + network(norm(x))`, with a dense network, or experts and perhaps a shared one.

@@ -8,7 +8,8 @@ use serde_json::{Map, Value, json};
 
 use super::Compiled;
 use super::habits::{Habits, Listing, WITH_PARTS};
-use super::request::{ROLES, Request, Turn, part_text};
+use super::images::{flatten, is_image};
+use super::request::{ROLES, Request, Turn};
 use crate::reply::Format;
 
 type Text = Vec<(String, Origin)>;
@@ -92,19 +93,17 @@ fn entry(turn: &Turn, compiled: &Compiled, habits: &Habits) -> Entry {
     let origin = if turn.role == "assistant" { Model } else { User };
     let (text, stays) = match &turn.content {
         Value::Array(parts) => {
-            let texts =
-                Vec::from_iter(parts.iter().filter(|part| part["type"] == "text").filter_map(part_text));
             let taken =
                 WITH_PARTS.iter().zip(habits.takes_parts).any(|(role, takes)| takes && *role == general);
-            (texts.join("\n"), taken && !parts.is_empty())
+            (flatten(parts, origin), taken && !parts.is_empty() && !parts.iter().any(is_image))
         }
-        Value::String(text) => (text.clone(), false),
-        _ => (String::new(), habits.takes_no_content && !turn.calls.is_empty()),
+        Value::String(text) => (vec![(text.clone(), origin)], false),
+        _ => (Vec::new(), habits.takes_no_content && !turn.calls.is_empty()),
     };
     let mut entry = Entry {
         role: if compiled.knows_developer { &turn.role } else { general }.into(),
         original: stays.then(|| Data::Json(turn.content.clone(), origin)),
-        text: vec![(text, origin)],
+        text,
         others: turn.others.clone(),
     };
     if habits.needs_short_ids && turn.role == "tool" {

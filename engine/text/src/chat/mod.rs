@@ -2,6 +2,7 @@
 
 mod adapt;
 mod habits;
+mod images;
 mod request;
 
 use std::fmt;
@@ -65,15 +66,34 @@ impl ChatTemplate {
 
     /// As [`render`](Self::render), with tools, content parts and variables for the template.
     pub fn render_chat(&self, chat: &Chat) -> Result<String, Error> {
-        Ok(self.choose(!chat.tools.is_empty())?.render(&Request::read(chat)?)?.text)
+        Ok(self.choose(!chat.tools.is_empty())?.render(&Request::read(chat, false)?)?.text)
     }
 
     /// As [`encode`](Self::encode), for a [`Chat`].
     pub fn prompt(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Prompt, Error> {
-        let (compiled, request) = (self.choose(!chat.tools.is_empty())?, Request::read(chat)?);
+        let (compiled, request) = (self.choose(!chat.tools.is_empty())?, Request::read(chat, false)?);
         let rendered = compiled.render(&request)?;
         let reply = Reply::new(compiled.style, request.offered().collect(), &rendered);
         Ok(Prompt { tokens: compiled.encode(tokenizer, &rendered), reply })
+    }
+
+    /// As [`prompt`](Self::prompt), for messages that may have parts of the type `image_url`, whose contents are
+    /// not looked at. Each becomes the two texts of `frame`, and the list has the index of the token between them.
+    pub fn prompt_with_images(
+        &self,
+        tokenizer: &Tokenizer,
+        chat: &Chat,
+        frame: [&str; 2],
+    ) -> Result<(Prompt, Vec<usize>), Error> {
+        let (compiled, request) = (self.choose(!chat.tools.is_empty())?, Request::read(chat, true)?);
+        let rendered = compiled.render(&request)?;
+        let parts = request.turns.iter().filter_map(|turn| turn.content.as_array()).flatten();
+        let count = parts.filter(|part| images::is_image(part)).count();
+        let (tokens, places) = compiled.encode_around(tokenizer, &rendered, count, frame)?;
+        Ok((
+            Prompt { tokens, reply: Reply::new(compiled.style, request.offered().collect(), &rendered) },
+            places,
+        ))
     }
 
     /// Whether the template was made for tools. One that was not still takes them, described in the system
@@ -167,7 +187,14 @@ impl Compiled {
             .filter(|text| text.contains(['|', '｜']) || self.spelled.binary_search(&token).is_ok())
     }
 
-    fn encode(&self, tokenizer: &Tokenizer, Rendered { text, origins }: &Rendered) -> Vec<u32> {
+    fn encode(&self, tokenizer: &Tokenizer, rendered: &Rendered) -> Vec<u32> {
+        let mut tokens = Vec::new();
+        self.append(tokenizer, rendered, &mut tokens);
+        open(tokenizer, &mut tokens);
+        tokens
+    }
+
+    fn append(&self, tokenizer: &Tokenizer, Rendered { text, origins }: &Rendered, tokens: &mut Vec<u32>) {
         let fragments = tokenizer.finder.partition(&tokenizer.vocabulary, text, |id, class, place| {
             let least_trusted = match self.guarded(tokenizer, id) {
                 _ if class.is_reserved() => Origin::Template,
@@ -177,21 +204,24 @@ impl Compiled {
             };
             origins[place].iter().all(|&origin| origin <= least_trusted)
         });
-        let (mut tokens, mut merged) = (Vec::new(), Vec::new());
+        let mut merged = Vec::new();
         for fragment in fragments {
             let is_text = matches!(fragment, Fragment::Text(_));
             tokenizer.encode_fragments(text, vec![fragment], &mut merged);
             for token in merged.drain(..) {
                 // Merges can form a user-defined token, though never a control token.
                 match self.guarded(tokenizer, token).filter(|_| is_text) {
-                    Some(marker) => tokenizer.encode_bytes(marker, &mut tokens),
+                    Some(marker) => tokenizer.encode_bytes(marker, tokens),
                     None => tokens.push(token),
                 }
             }
         }
-        if let Some(bos) = tokenizer.opening.filter(|bos| tokens.first() != Some(bos)) {
-            tokens.insert(0, bos);
-        }
-        tokens
+    }
+}
+
+/// Adds BOS if the model asks for it and the template has not written it.
+fn open(tokenizer: &Tokenizer, tokens: &mut Vec<u32>) {
+    if let Some(bos) = tokenizer.opening.filter(|bos| tokens.first() != Some(bos)) {
+        tokens.insert(0, bos);
     }
 }

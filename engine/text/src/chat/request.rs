@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
+use super::images::is_image;
 use crate::reply::is_name;
 use crate::{Error, Tool};
 
@@ -88,7 +89,7 @@ impl Turn {
         Self { role: role.into(), content, calls: Vec::new(), others: Map::new() }
     }
 
-    fn read(message: &Value, path: &str) -> Result<Self, Error> {
+    fn read(message: &Value, path: &str, images: bool) -> Result<Self, Error> {
         let invalid = |key: &str, problem: &str| Error::invalid(format!("{path}{key}"), problem);
         let mut others = message.as_object().ok_or_else(|| invalid("", "must be an object"))?.clone();
         others.retain(|_, value| !value.is_null());
@@ -102,11 +103,11 @@ impl Turn {
             Value::String(_) => {}
             Value::Null if role == "assistant" => {}
             Value::Array(parts) => {
-                if let Some(at) = parts.iter().position(|part| part_text(part).is_none()) {
-                    return Err(invalid(
-                        &format!(".content[{at}]"),
-                        "must be a text part; no other kind is supported",
-                    ));
+                let known = |part: &Value| part_text(part).is_some() || (images && is_image(part));
+                if let Some(at) = parts.iter().position(|part| !known(part)) {
+                    let kinds = if images { "a text or image_url part" } else { "a text part" };
+                    let problem = format!("must be {kinds}; no other kind is supported");
+                    return Err(invalid(&format!(".content[{at}]"), &problem));
                 }
             }
             _ => return Err(invalid(".content", "must be a string or a list of parts")),
@@ -191,7 +192,8 @@ impl Request {
         Self::of(messages.iter().map(|message| Turn::new(&message.role, message.content.as_str().into())))
     }
 
-    pub fn read(chat: &Chat) -> Result<Self, Error> {
+    /// `images` says whether messages may have any.
+    pub fn read(chat: &Chat, images: bool) -> Result<Self, Error> {
         if chat.messages.is_empty() {
             return Err(Error::invalid("messages", "must not be empty"));
         }
@@ -199,8 +201,11 @@ impl Request {
         if let Some(name) = taken.into_iter().find(|name| chat.kwargs.contains_key(*name)) {
             return Err(Error::invalid(format!("chat_template_kwargs.{name}"), "cannot be set"));
         }
-        let turns =
-            chat.messages.iter().enumerate().map(|(at, turn)| Turn::read(turn, &format!("messages[{at}]")));
+        let turns = chat
+            .messages
+            .iter()
+            .enumerate()
+            .map(|(at, turn)| Turn::read(turn, &format!("messages[{at}]"), images));
         let tools = chat.tools.iter().enumerate().map(|(at, tool)| read_tool(tool, &format!("tools[{at}]")));
         Ok(Self {
             turns: turns.collect::<Result<_, _>>()?,

@@ -1,0 +1,132 @@
+//! Models that read their whole text at each step, and predict many of its tokens at once.
+//!
+//! LLaDA is Llama and Dream is Qwen 2, with no causal mask. DiffusionGemma is Gemma 4: it reads the prompt
+//! causally, and then a canvas in which every token sees every other.
+
+use plimsoll_backend_api::graph::{Activation, Op, RowCount, Shape, ValueId};
+use plimsoll_gguf::Tensor;
+
+use super::{gemma4, llama};
+use crate::blocks::{narrow_if_last, norm};
+use crate::builder::Builder;
+use crate::keys::Keys;
+use crate::params::Params;
+use crate::{Error, Result, Side};
+
+/// How a diffusion model's text is made.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Diffusion {
+    /// Masks are replaced by tokens, a few at each step.
+    Masked {
+        /// The mask's id, if the file states it.
+        mask: Option<u32>,
+        /// Whether a token is predicted at the position before its own.
+        shifted: bool,
+    },
+    /// Random tokens are redrawn until the model is sure of them.
+    Canvas(Box<Canvas>),
+}
+
+/// DiffusionGemma's settings.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Canvas {
+    /// The tokens that are made together.
+    pub length: u32,
+    /// The most steps for them.
+    pub steps: u32,
+    /// The temperature that the steps fall towards, and that of the first.
+    pub temperatures: [f32; 2],
+    /// A step keeps its surest tokens, up to this much entropy in all.
+    pub entropy_bound: f32,
+    /// The steps end once this many have changed none of the likeliest tokens,
+    pub stable_steps: u32,
+    /// and the mean entropy is below this.
+    pub sure_entropy: f32,
+    /// [`Side::Signal`] is the mean of this table's rows by their probabilities, times the root of their length.
+    pub embedding: Tensor,
+}
+
+fn keys<'a>(params: &Params<'a>) -> Keys<'a> {
+    Keys { header: params.keys.header, architecture: "diffusion" }
+}
+
+pub(super) fn tune_dream(params: &mut Params<'_>) -> Result<()> {
+    let tokenizer = Keys { header: params.keys.header, architecture: "tokenizer.ggml" };
+    let usually_shifted = !params.keys.architecture.starts_with("llada");
+    params.diffusion = Some(Diffusion::Masked {
+        mask: tokenizer.find("mask_token_id")?.filter(|&mask| mask < params.vocabulary),
+        shifted: keys(params).find("shift_logits")?.unwrap_or(usually_shifted),
+    });
+    Ok(())
+}
+
+pub(super) fn tune_llada(params: &mut Params<'_>) -> Result<()> {
+    llama::tune(params).and(tune_dream(params))
+}
+
+pub(super) fn tune_llada_moe(params: &mut Params<'_>) -> Result<()> {
+    params.normalized_routing = false;
+    tune_dream(params)
+}
+
+pub(super) fn tune_gemma(params: &mut Params<'_>) -> Result<()> {
+    gemma4::tune(params)?;
+    if params.first_borrower < params.blocks {
+        return Err(Error::Feature("a diffusion model whose blocks share their keys".into()));
+    }
+    let embedding = params.embedding.clone().filter(|table| table.encoding().decoder().is_some());
+    let keys = keys(params);
+    params.diffusion = Some(Diffusion::Canvas(Box::new(Canvas {
+        length: keys.get("canvas_length", Some(256), 1..=1 << 12)?,
+        steps: keys.get("eb_max_steps", Some(48), 1..=1 << 12)?,
+        temperatures: [
+            keys.get("eb_t_min", Some(0.4), 0.0..=1e3)?,
+            keys.get("eb_t_max", Some(0.8), 1e-3..=1e3)?,
+        ],
+        entropy_bound: keys.get("eb_entropy_bound", Some(0.1), 0.0..=1e6)?,
+        stable_steps: keys.get("eb_stability_threshold", Some(1), 0..=1 << 12)?,
+        sure_entropy: keys.get("eb_confidence_threshold", Some(0.005), 0.0..=1e6)?,
+        embedding: embedding.ok_or_else(|| Error::Feature("the encoding of this embedding".into()))?,
+    })));
+    Ok(())
+}
+
+/// The prompt and the canvas share all weights but the factor at the end.
+pub(super) fn gemma_block(b: &mut Builder<'_>, mut x: ValueId) -> Result<ValueId> {
+    let on_canvas = b.fed(Side::Canvas, Shape::floats(RowCount::Tokens, 1))?;
+    if b.layer == Some(0) {
+        let conditioned = condition(b, x)?;
+        x = choose(b, on_canvas, [x, conditioned])?;
+    }
+    let x = gemma4::unscaled(b, x)?;
+    let mut scaled = |stem: &str| {
+        let factor = b.vector(&b.name(stem, "weight"), 1, 0..1)?;
+        b.op(Op::Scale { x, factor, choices: None, bias: None })
+    };
+    let both = [scaled("enc_layer_output_scale")?, scaled("layer_output_scale")?];
+    let on_canvas = narrow_if_last(b, on_canvas)?;
+    choose(b, on_canvas, both)
+}
+
+/// The first for the rows whose `gate` is 0, and the second where it is 1.
+fn choose(b: &mut Builder<'_>, gate: ValueId, [first, second]: [ValueId; 2]) -> Result<ValueId> {
+    let up = Some(b.op(Op::Add { a: second, b: first, scale: -1.0 })?);
+    let change = b.op(Op::Gate { gate, up, activation: Activation::Identity })?;
+    b.op(Op::Add { a: first, b: change, scale: 1.0 })
+}
+
+/// Adds what the step before predicted. This is part of the first block, so that it goes to a GPU with it.
+fn condition(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let Params { width, epsilon, activation, .. } = *b.params;
+    let hidden = b.count("feed_forward_length", None, 1..=u32::MAX)?;
+    let (signal, layer) = (b.fed(Side::Signal, b.shape(x))?, b.layer.take());
+    let normed = norm(b, signal, "self_cond_pre_norm")?;
+    let gate = b.project(normed, b.matrix("self_cond_gate", width, hidden, 0)?, None)?;
+    let up = Some(b.project(normed, b.matrix("self_cond_up", width, hidden, 0)?, None)?);
+    let active = b.op(Op::Gate { gate, up, activation })?;
+    let change = b.project(active, b.matrix("self_cond_down", hidden, width, 0)?, None)?;
+    b.layer = layer;
+    let x = b.op(Op::Add { a: x, b: change, scale: 1.0 })?;
+    b.op(Op::RmsNorm { x, group: width, gains: None, epsilon })
+}
