@@ -3,7 +3,7 @@
 use plimsoll_text::{Decoder, Event, Prompt, Tokenizer};
 use serde::Serialize;
 
-use crate::{DraftCounts, Engine, Result, Sampler, Sampling, Speculator};
+use crate::{Denoiser, DraftCounts, Engine, Result, Sampler, Sampling, Schedule, Speculator};
 
 const SEQUENCE: u32 = 0;
 
@@ -41,8 +41,9 @@ pub struct Completion {
 /// A loaded model with a sampler.
 pub struct Generator {
     engine: Engine,
+    sampling: Sampling,
     sampler: Sampler,
-    greedy: bool,
+    schedule: Schedule,
     speculator: Speculator,
     /// The tokens whose keys and values the engine holds. It may hold fewer, after a failure.
     history: Vec<u32>,
@@ -51,8 +52,13 @@ pub struct Generator {
 impl Generator {
     /// Generates on the engine's first sequence.
     pub fn new(engine: Engine, sampling: Sampling) -> Self {
-        let (greedy, speculator) = (sampling.is_greedy(), Speculator::default());
-        Self { engine, greedy, sampler: Sampler::new(sampling), speculator, history: Vec::new() }
+        let (sampler, (schedule, speculator, history)) = (Sampler::new(sampling.clone()), Default::default());
+        Self { engine, sampling, sampler, schedule, speculator, history }
+    }
+
+    /// Sets how much work a diffusion model puts into each answer.
+    pub fn set_schedule(&mut self, schedule: Schedule) {
+        self.schedule = schedule;
     }
 
     /// The loaded model.
@@ -125,6 +131,9 @@ impl Generator {
         limit: Option<usize>,
         take: &mut dyn FnMut(u32) -> bool,
     ) -> Result<Completion> {
+        if self.engine.is_diffusion() {
+            return self.denoise(tokenizer, prompt, limit, take);
+        }
         // The last token is always fed, for its logits.
         let common = self
             .history
@@ -149,7 +158,7 @@ impl Generator {
                 if ending.is_some() {
                     return Ok(None);
                 }
-                let token = if self.greedy {
+                let token = if self.sampling.is_greedy() {
                     engine.greedy(row)?
                 } else {
                     self.sampler.sample(engine.logits(row)?, before)
@@ -169,5 +178,34 @@ impl Generator {
         };
         let (text, reasoning) = Default::default();
         Ok(Completion { text, reasoning, tokens: self.history[prompt.len()..].to_vec(), stop, reused })
+    }
+
+    /// As [`write`](Self::write), for a diffusion model.
+    fn denoise(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompt: &[u32],
+        limit: Option<usize>,
+        take: &mut dyn FnMut(u32) -> bool,
+    ) -> Result<Completion> {
+        let mut denoiser = Denoiser::new(&self.engine, prompt, limit, &self.sampling, self.schedule)?;
+        let (mut tokens, mut ending) = (Vec::new(), None);
+        while ending.is_none() && !denoiser.is_done() {
+            ending = denoiser.step(&mut self.engine)?.iter().find_map(|&token| {
+                if tokenizer.is_end(token) {
+                    return Some(Stop::End);
+                }
+                tokens.push(token);
+                (!take(token)).then_some(Stop::Cancelled)
+            });
+        }
+        let is_full = prompt.len() + tokens.len() == self.engine.plan().context as usize;
+        let stop = ending.unwrap_or(if is_full && limit != Some(tokens.len()) {
+            Stop::Context
+        } else {
+            Stop::Length
+        });
+        let (text, reasoning) = Default::default();
+        Ok(Completion { text, reasoning, tokens, stop, reused: 0 })
     }
 }

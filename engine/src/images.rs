@@ -57,6 +57,11 @@ impl Images {
         Picture::new(image, &self.geometry)
     }
 
+    /// Whether `picture` was sized for this projector and these settings.
+    pub fn takes(&self, picture: &Picture) -> bool {
+        *picture.geometry() == self.geometry
+    }
+
     /// The name of the first image part in OpenAI's `messages`, if they have any.
     pub fn first_part(messages: &[Value]) -> Option<String> {
         parts(messages).next().map(|(field, _)| field)

@@ -50,7 +50,7 @@ pub use plimsoll_gguf::Gguf;
 pub use plimsoll_guard::Plan;
 pub use plimsoll_placement::Settings;
 pub use plimsoll_text::{Message, Tokenizer};
-pub use plimsoll_vision::{Image, Picture};
+pub use plimsoll_vision::{Image, Picture, is_image_token, limits as image_limits};
 pub use probe::Survey;
 pub use sampling::{Sampler, Sampling, likeliest, log_normalizer};
 pub use speculate::{DraftCounts, Speculator};

@@ -1,9 +1,11 @@
 //! From text or a conversation to a prompt's tokens. It needs the header alone, so a prompt can size its plan.
 
+use std::sync::Arc;
+
 use plimsoll_gguf::Header;
 use plimsoll_text::{Chat, ChatTemplate, Message, Options, Prompt, Tokenizer};
 
-use crate::{Error, Result};
+use crate::{Error, Images, Picture, Result};
 
 /// A model's tokenizer and chat template.
 pub struct Text {
@@ -41,6 +43,11 @@ impl Text {
     /// As [`chat`](Self::chat), with tools and the template's variables, and with the layout of the answer.
     pub fn prompt(&self, chat: &Chat) -> Result<Prompt> {
         Ok(self.template.as_ref().ok_or(Error::NoTemplate)?.prompt(&self.tokenizer, chat)?)
+    }
+
+    /// As [`prompt`](Self::prompt), with one of `pictures` for each image part.
+    pub fn prompt_with(&self, chat: &Chat, images: &Images, pictures: &[Arc<Picture>]) -> Result<Prompt> {
+        images.prompt(self.template.as_ref().ok_or(Error::NoTemplate)?, &self.tokenizer, chat, pictures)
     }
 
     /// The tokens that ask the model for the next message. Special tokens inside a message stay text.

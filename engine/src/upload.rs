@@ -9,16 +9,13 @@ use plimsoll_gguf::{Gguf, Mapping, Shard, Tensor};
 use plimsoll_model::Source;
 
 use crate::devices::Opened;
+use crate::extent::Extent;
 use crate::files::{File, Files};
 use crate::{Error, Result};
 
 /// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
 /// host's reserve.
 const CHUNK_BYTES: usize = 4 << 20;
-
-fn rows_at_once(stride: usize) -> usize {
-    (CHUNK_BYTES / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize
-}
 
 #[derive(Default)]
 pub(crate) struct Uploader {
@@ -75,7 +72,7 @@ impl Uploader {
         address: Address,
     ) -> Result<()> {
         let (stride, size) = (weight.row_bytes(), tensor.encoding().block_bytes());
-        let step = rows_at_once(stride);
+        let step = CHUNK_BYTES.div_ceil(stride).next_multiple_of(ROW_GROUP as usize);
         for first in (0..weight.rows).step_by(step) {
             let count = (weight.rows - first).min(step as u32);
             let (mut run, mut bytes) = (vec![0; count as usize * size], vec![0; count as usize * stride]);
@@ -102,32 +99,22 @@ impl Uploader {
         if source.transposed {
             return self.upload_transposed(device, (weight, file, &source.tensor), address);
         }
-        let (tensor, (name, mapping)) = (&source.tensor, &self.shards[file as usize][source.tensor.shard()]);
-        let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
-        let (stride, height) =
-            (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
+        let (name, mapping) = &self.shards[file as usize][source.tensor.shard()];
         if expert >= weight.experts.max(1) {
             return Err(Error::Input(format!("expert {expert} was chosen, and does not exist")));
         }
-        let first_row = expert as usize * height + source.rows.start as usize;
-        let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
-        let step = rows_at_once(stride);
-        for first in (0..weight.rows).step_by(step) {
-            let count = (weight.rows - first).min(step as u32);
-            let start = origin + first as usize * stride;
-            let range = start..start + (count as usize - 1) * stride + weight.row_bytes();
+        for extent in Extent::all(weight, source, expert, CHUNK_BYTES) {
+            let range = &extent.range;
             let bytes = match &mut self.staging {
                 Some(staging) => {
                     staging.resize(staging.len().max(range.len()), 0);
-                    let read = mapping.file().read_exact_at(&mut staging[..range.len()], start as u64);
+                    let read = mapping.file().read_exact_at(&mut staging[..range.len()], range.start as u64);
                     read.map_err(|error| Error::Io { file: name.clone(), error })?;
                     &staging[..range.len()]
                 }
                 None => &mapping.as_ref()[range.clone()],
             };
-            device.call(|device| {
-                device.load_weight(weight, address, &Rows { slot, first, count, stride, bytes })
-            })?;
+            device.call(|device| device.load_weight(weight, address, &extent.rows(slot, bytes)))?;
             if self.staging.is_none() {
                 // A fault also maps the pages around it, so those before the range go too.
                 mapping.release(range.start.saturating_sub(CHUNK_BYTES)..range.end);

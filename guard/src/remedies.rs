@@ -56,6 +56,7 @@ impl<T: Priced, E> Advisor<'_, T, E> {
             self.more_experts_on_host(request, table),
             self.fewer_layers(),
             self.companions_on_host(),
+            self.smaller_images(),
             self.no_drafts(),
         ];
         let mut remedies: Vec<Remedy> =
@@ -131,8 +132,15 @@ impl<T: Priced, E> Advisor<'_, T, E> {
 
     /// Its cost is left to [`judged`](Self::judged), which names any context that falls short.
     fn shorter(&self, request: &Request, table: &Table) -> Option<Change> {
+        let change = |context: u32| Change { flags: vec![("-c", context.to_string())], costs: Vec::new() };
+        if request.workload.diffusion {
+            // Its scratch grows with the context, which one table does not show.
+            let least = request.workload.least_context.unwrap_or(0).max(SMALL_UBATCH);
+            let halves = (1..).map(|halvings| request.ubatch >> halvings).take_while(|&half| half >= least);
+            return halves.map(change).find(|change| self.offer(change).is_some());
+        }
         let context = longest_context(table, request, &self.judge.budgets(request), request.context?)?;
-        Some(Change { flags: vec![("-c", context.to_string())], costs: Vec::new() })
+        Some(change(context))
     }
 
     fn quantized(&self) -> Option<Change> {
@@ -179,6 +187,13 @@ impl<T: Priced, E> Advisor<'_, T, E> {
                 .map(|_| Change::new("--no-mmproj-offload", "", "the projector on the host")),
         ];
         changes.into_iter().flatten().reduce(Change::and)
+    }
+
+    fn smaller_images(&self) -> Option<Change> {
+        let [least, most] = self.refused.request.companions.image_tokens;
+        let tokens = most / 4;
+        (tokens >= least.max(SMALL_UBATCH))
+            .then(|| Change::new("--image-max-tokens", tokens, format!("images of {tokens} tokens at most")))
     }
 
     fn no_drafts(&self) -> Option<Change> {

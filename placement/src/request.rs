@@ -171,6 +171,9 @@ impl Settings {
         let most_context = if self.workload.diffusion { MOST_STEP } else { MOST_CONTEXT };
         let context =
             Some(within("--ctx-size", self.context, 0, 0..=most_context)?).filter(|&context| context > 0);
+        // Scratch is all that a diffusion model's context costs, so there is nothing for the planner to choose.
+        let settled = self.workload.most_context.filter(|_| self.workload.diffusion);
+        let context = context.or(settled);
         let parallel = within("--parallel", self.parallel, 1, 1..=1024)?;
         let batch = within("--batch-size", self.batch, 2048, 1..=u32::MAX)?;
         let ubatch = within("--ubatch-size", self.ubatch, 512, 1..=MOST_STEP)?;

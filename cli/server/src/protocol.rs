@@ -237,6 +237,8 @@ pub(crate) struct Options {
     pub(crate) frequency_penalty: Option<f32>,
     pub(crate) penalty_window: Option<usize>,
     pub(crate) logit_bias: Vec<(u32, f32)>,
+    pub(crate) diffusion_steps: Option<u32>,
+    pub(crate) diffusion_block_length: Option<u32>,
 }
 
 /// A part of an answer. The parts add up field by field.

@@ -1,6 +1,7 @@
 //! The commands, and the steps from a model's name to a loaded engine that several of them share.
 
 mod bench;
+mod conversation;
 mod convert;
 mod devices;
 mod hold;

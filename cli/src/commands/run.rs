@@ -5,12 +5,14 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Args;
-use plimsoll_engine::{Completion, Generator, Host, Sampling, Stop, Text};
-use plimsoll_text::{Chat, Event, Prompt, Reply};
+use plimsoll_engine::{Completion, Generator, Host, Images, Sampling, Schedule, Stop, Text};
+use plimsoll_text::{Event, Prompt};
 use serde_json::{Map, Value, json};
 
+use super::conversation::{Conversation, Turn};
 use super::{check_runnable, load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
+use crate::model::Companions;
 use crate::{Result, Status, input, output};
 
 #[derive(Args)]
@@ -24,6 +26,9 @@ pub(super) struct Run {
     /// A file that holds the prompt
     #[arg(short, long, conflicts_with = "prompt")]
     file: Option<PathBuf>,
+    /// An image to go before the prompt: PNG, JPEG, WebP or GIF (repeats; needs --mmproj)
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The most tokens in an answer; -1 for no limit
     #[arg(short = 'n', long, value_name = "N", alias = "n-predict", value_parser = clap::value_parser!(i64).range(-1..))]
     predict: Option<i64>,
@@ -84,6 +89,12 @@ struct SamplingArgs {
     /// Make the choices repeatable; -1 for a new seed each time
     #[arg(short, long, value_name = "S", value_parser = parse_seed, default_value = "-1", hide_default_value = true)]
     seed: Seed,
+    /// A diffusion model's steps for an answer [default: one for each token]
+    #[arg(long, value_name = "N")]
+    diffusion_steps: Option<u32>,
+    /// The tokens that it finishes before it begins later ones [default: 32]
+    #[arg(long, value_name = "N")]
+    diffusion_block_length: Option<u32>,
 }
 
 #[derive(Clone, Copy)]
@@ -94,6 +105,18 @@ fn parse_seed(text: &str) -> std::result::Result<Seed, std::num::ParseIntError> 
 }
 
 impl SamplingArgs {
+    fn schedule(&self, is_diffusion: bool) -> Result<Schedule> {
+        let mut schedule = Schedule::default();
+        (schedule.steps, schedule.block_length) = (self.diffusion_steps, self.diffusion_block_length);
+        if schedule != Schedule::default() && !is_diffusion {
+            return Err(
+                Status::Usage.because("this is not a diffusion model, so it has no steps or blocks to set")
+            );
+        }
+        schedule.check()?;
+        Ok(schedule)
+    }
+
     fn sampling(&self) -> Result<Sampling> {
         let mut sampling = Sampling::default();
         (sampling.temperature, sampling.seed) = (self.temp, self.seed.0);
@@ -107,45 +130,6 @@ impl SamplingArgs {
     }
 }
 
-/// What has been said, and how it becomes a prompt.
-struct Conversation {
-    text: Text,
-    /// Without a template, each turn is continued on its own.
-    raw: bool,
-    variables: Map<String, Value>,
-    system: Option<Value>,
-    turns: Vec<Value>,
-}
-
-fn message(role: &str, content: &str) -> Value {
-    json!({ "role": role, "content": content })
-}
-
-impl Conversation {
-    /// Adds the user's turn, and returns the prompt. The oldest turns are forgotten until it has at most `room` tokens.
-    fn ask(&mut self, said: &str, room: usize) -> Result<Prompt> {
-        if self.raw {
-            let tokens = self.text.raw(said);
-            return if tokens.is_empty() {
-                Err(Status::Usage.because("the prompt is empty"))
-            } else {
-                Ok(Prompt { tokens, reply: Reply::default() })
-            };
-        }
-        self.turns.push(message("user", said));
-        loop {
-            let messages = self.system.iter().chain(&self.turns).cloned().collect();
-            let prompt =
-                self.text.prompt(&Chat { messages, kwargs: self.variables.clone(), ..Chat::default() })?;
-            if prompt.tokens.len() <= room || self.turns.len() < 3 {
-                return Ok(prompt);
-            }
-            self.turns.drain(..2);
-            output::log("note: the oldest turn is forgotten, to make room in the context");
-        }
-    }
-}
-
 impl Run {
     pub(super) fn run(self, json: bool) -> Result {
         let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
@@ -153,6 +137,7 @@ impl Run {
         let model = self.model.find()?;
         let header = model.header()?;
         check_runnable(&header)?;
+        let schedule = self.sampling.schedule(plimsoll_estimate::is_diffusion(&header))?;
         let text =
             if self.raw { Text::without_template(header.header()) } else { Text::new(header.header()) }?;
         let raw = !text.has_template();
@@ -166,15 +151,25 @@ impl Run {
             text,
             raw,
             variables: self.variables(),
-            system: self.system.as_deref().map(|text| message("system", text)),
+            system: self.system.as_deref().map(|text| Turn::new("system", text)),
             turns: Vec::new(),
+            images: None,
+            shown: Vec::new(),
         };
+        if !self.image.is_empty() {
+            let companions = Companions::find(&settings)?;
+            let projector = companions.beside(&header).projector;
+            conversation.images = projector.map(|file| Images::new(file, &settings)).transpose()?;
+            self.image.iter().try_for_each(|path| conversation.show(path))?;
+        }
         let prompt = said.map(|said| conversation.ask(&said, usize::MAX)).transpose()?;
         if let Some(prompt) = &prompt {
             make_room(&mut settings, &header, "the prompt", prompt.tokens.len(), self.limit())?;
         }
 
         let mut generator = Generator::new(load(&Host::discover(), &model, &header, &settings)?, sampling);
+        generator.set_schedule(schedule);
+        conversation.images = generator.engine().images();
         let answers = match &prompt {
             Some(prompt) => vec![self.answer(&mut generator, &conversation, prompt, json)?],
             None => self.chat(&mut generator, &mut conversation, json)?,
@@ -267,6 +262,9 @@ impl Run {
         let room = context - self.limit().unwrap_or(usize::MAX).min(context / 4);
         if typed {
             output::log("Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.");
+            if conversation.images.is_some() {
+                output::log("/image FILE adds an image to your next message.");
+            }
         }
         let mut answers = Vec::new();
         loop {
@@ -285,7 +283,13 @@ impl Run {
             match String::from_utf8_lossy(&line).trim_end_matches(['\r', '\n']) {
                 "" => {}
                 "/exit" => return Ok(answers),
-                "/clear" => conversation.turns.clear(),
+                "/clear" => (conversation.turns, conversation.shown) = Default::default(),
+                line if line.starts_with("/image ") => {
+                    match conversation.show(line["/image ".len()..].trim().as_ref()) {
+                        Err(failure) if typed => output::log(format_args!("error: {}", failure.message)),
+                        outcome => outcome?,
+                    }
+                }
                 said => {
                     let before = conversation.turns.clone();
                     match conversation
@@ -293,7 +297,7 @@ impl Run {
                         .and_then(|prompt| self.answer(generator, conversation, &prompt, json))
                     {
                         Ok(answer) => {
-                            conversation.turns.push(message("assistant", &answer.text));
+                            conversation.turns.push(Turn::new("assistant", &answer.text));
                             answers.push(answer);
                         }
                         // Someone at a keyboard can try a shorter message, and keeps the conversation.

@@ -34,7 +34,7 @@ pub(crate) fn plan_for(file: &Gguf, workload: &mut Workload) {
         None => USUAL_CONTEXT.max(least.saturating_add(USUAL_ANSWER)),
     };
     let context = Some(wanted.min(trained).max(least).clamp(1, plimsoll_backend_api::Limits::MAX));
-    (workload.diffusion, workload.least_context, workload.most_context) = (true, context, context);
+    (workload.diffusion, workload.most_context) = (true, context);
     workload.outputs = workload.outputs.max(canvas.or(Some(USUAL_BLOCK)));
 }
 

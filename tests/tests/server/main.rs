@@ -11,4 +11,5 @@ mod safety;
 #[path = "../end_to_end/sandbox.rs"]
 mod sandbox;
 mod server;
+mod vision;
 mod workers;

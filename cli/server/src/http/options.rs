@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use plimsoll_engine::Schedule;
 use serde::Deserialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -93,6 +94,10 @@ pub(super) struct Common {
     ignore_eos: Option<bool>,
     /// False computes the whole prompt, even if its start is cached.
     cache_prompt: Option<bool>,
+    /// A diffusion model's steps for an answer; by default, one for each token.
+    diffusion_steps: Option<u32>,
+    /// The tokens that it finishes before it begins later ones; 32 by default.
+    diffusion_block_length: Option<u32>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -233,6 +238,12 @@ impl Common {
             frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?,
             penalty_window: count("repeat_last_n", self.repeat_last_n)?.and_then(|count| count.ok()),
             logit_bias: self.logit_bias.into_iter().flatten().map(bias).collect::<Result<_>>()?,
+            diffusion_steps: within("diffusion_steps", self.diffusion_steps, 1..=Schedule::MOST)?,
+            diffusion_block_length: within(
+                "diffusion_block_length",
+                self.diffusion_block_length,
+                1..=Schedule::MOST,
+            )?,
             ..Options::default()
         })
     }

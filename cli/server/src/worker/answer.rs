@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use plimsoll_engine::{Engine, Sampler, Sampling, Tokenizer, likeliest, log_normalizer};
+use plimsoll_engine::{Denoiser, Engine, Sampler, Sampling, Schedule, Tokenizer, likeliest, log_normalizer};
 use plimsoll_grammar::Matcher;
 use plimsoll_text::{Event, Reply, ReplyParser};
 
@@ -14,6 +14,7 @@ use crate::{Error, Kind, Result};
 /// What the answers to one request have in common.
 pub(super) struct Rules {
     pub(super) sampling: Sampling,
+    pub(super) schedule: Schedule,
     pub(super) max_tokens: Option<usize>,
     pub(super) stop: Arc<[String]>,
     pub(super) logprobs: Option<usize>,
@@ -26,7 +27,11 @@ pub(super) struct Rules {
 
 pub(super) struct Answer {
     rules: Arc<Rules>,
+    /// The rules', with its own seed.
+    sampling: Sampling,
     sampler: Sampler,
+    /// Once a diffusion model has begun it.
+    denoiser: Option<Denoiser>,
     matcher: Option<Matcher>,
     parser: ReplyParser,
     stops: Stops,
@@ -47,7 +52,9 @@ impl Answer {
         let mut sampling = rules.sampling.clone();
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(number as u64));
         Self {
-            sampler: Sampler::new(sampling),
+            sampler: Sampler::new(sampling.clone()),
+            sampling,
+            denoiser: None,
             matcher,
             parser: rules.reply.parser(),
             stops: Stops::new(rules.stop.clone()),
@@ -97,6 +104,34 @@ impl Answer {
                 let logits = engine.logits(row)?;
                 (self.sample(logits)?, Some(logits))
             };
+        self.accept(tokenizer, token, logits)
+    }
+
+    /// Gives it one step of a diffusion model, and says why if it ends here.
+    pub(super) fn denoise(
+        &mut self,
+        tokenizer: &Tokenizer,
+        engine: &mut Engine,
+        prompt: &[u32],
+    ) -> Result<Option<FinishReason>> {
+        let Rules { max_tokens, schedule, .. } = *self.rules;
+        let begin = || Denoiser::new(engine, prompt, max_tokens, &self.sampling, schedule);
+        let mut denoiser = self.denoiser.take().map_or_else(begin, Ok)?;
+        for &token in denoiser.step(engine)? {
+            if let Some(reason) = self.accept(tokenizer, token, None)? {
+                return Ok(Some(reason));
+            }
+        }
+        Ok(self.denoiser.insert(denoiser).is_done().then(|| self.end(FinishReason::Length)))
+    }
+
+    fn accept(
+        &mut self,
+        tokenizer: &Tokenizer,
+        token: u32,
+        logits: Option<&[f32]>,
+    ) -> Result<Option<FinishReason>> {
+        let rules = self.rules.clone();
         if tokenizer.is_end(token) && (self.matcher.is_some() || !rules.ignore_eos) {
             return Ok(Some(self.end(FinishReason::Stop)));
         }

@@ -15,7 +15,7 @@ use super::outbox::Outbox;
 use super::slots::{OPENING, Slots, common};
 use super::task::Task;
 use crate::protocol::{Activity, Event, FinishReason, Work};
-use crate::{Error, Result};
+use crate::{Error, Kind, Result};
 
 const PAGE: usize = PAGE_TOKENS as usize;
 /// The most tokens of prompts in a step for which answers are waiting.
@@ -111,7 +111,9 @@ impl<'a> Batch<'a> {
     pub(super) fn turn(&mut self) -> Result {
         self.admit()?;
         self.report();
-        if self.may_speculate() {
+        if self.engine.is_diffusion() {
+            self.denoise()?;
+        } else if self.may_speculate() {
             self.speculate()?;
         } else if let shares @ [_, ..] = &self.divide()[..] {
             self.step(shares)?;
@@ -133,6 +135,12 @@ impl<'a> Batch<'a> {
             let Some(mut task) = self.waiting.pop_front() else { break };
             if task.len() > self.context() {
                 self.turn_away(task);
+                continue;
+            }
+            let images = self.engine.images();
+            if !task.pictures.iter().all(|picture| images.is_some_and(|images| images.takes(picture))) {
+                let problem = "the projector or its settings changed under this request; send it again";
+                self.fail(task.call, Error::field(task.field, problem));
                 continue;
             }
             let wanted = task.reusable();
@@ -244,6 +252,12 @@ impl<'a> Batch<'a> {
             let (task, held) = (&running.task, self.held(running));
             let to_mark = running.marks.iter().filter(|&&mark| mark > held).map(|mark| mark - held);
             let tokens = to_mark.fold(task.from(held).len().min(tokens_left), usize::min);
+            // An image that must be whole may go past the chunk, but not past the step.
+            let tokens = self.engine.cut(task.from(held), tokens);
+            if tokens + shares.iter().map(|share: &Share| share.tokens).sum::<usize>() > plan.ubatch as usize
+            {
+                break;
+            }
             let (tokens, logits, rows) = match held + tokens == task.len() {
                 _ if task.scored < task.prompt.len() => {
                     (tokens.min(rows_left), Logits::All, tokens.min(rows_left))
@@ -252,7 +266,7 @@ impl<'a> Batch<'a> {
                 false => (tokens, Logits::None, 0),
             };
             if tokens > 0 && rows <= rows_left {
-                (tokens_left, rows_left) = (tokens_left - tokens, rows_left - rows);
+                (tokens_left, rows_left) = (tokens_left.saturating_sub(tokens), rows_left - rows);
                 shares.push(Share { running: index, tokens, logits });
             }
         }
@@ -335,6 +349,24 @@ impl<'a> Batch<'a> {
             Err(error @ EngineError::Device { .. }) => Err(error.into()),
             Err(error) => self.retire(vec![(0, Err(error.into()))]),
         }
+    }
+
+    /// A diffusion model's answers cannot share a step, so each has one in turn.
+    fn denoise(&mut self) -> Result {
+        let (started, mut ended) = (Instant::now(), Vec::new());
+        for (index, Running { task, .. }) in self.running.iter_mut().enumerate() {
+            let before = task.len();
+            match task.denoise(&mut self.engine, self.tokenizer) {
+                // A device's failure is among these.
+                Err(error) if error.kind == Kind::Failed => return Err(error),
+                outcome => ended.extend(outcome.transpose().map(|outcome| (index, outcome))),
+            }
+            self.urgent |= task.send(self.outbox);
+            self.work.steps += 1;
+            self.work.generated_tokens += (task.len() - before) as u64;
+        }
+        self.work.generate_seconds += started.elapsed().as_secs_f64();
+        self.retire(ended)
     }
 
     fn retire(&mut self, mut ended: Vec<(usize, Result<FinishReason>)>) -> Result {

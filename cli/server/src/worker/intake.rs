@@ -1,12 +1,14 @@
 //! Checks a job against the model and makes tasks of it, away from the thread that runs the model.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use plimsoll_engine::{Gguf, Sampling, Tokenizer};
+use plimsoll_engine::{
+    Error as EngineError, Gguf, Images, Picture, Sampling, Schedule, Tokenizer, is_image_token,
+};
 use plimsoll_grammar::{Constraint, Grammars};
-use plimsoll_text::{Chat, ChatTemplate, Reply};
+use plimsoll_text::{Chat, ChatTemplate, Prompt, Reply};
 use serde_json::Value;
 
 use super::answer::{Answer, Rules};
@@ -27,6 +29,9 @@ pub(super) struct Vocabulary {
     /// The ids that the model takes, which may be more or fewer than the tokenizer has.
     pub(super) ids: AtomicUsize,
     pub(super) context: AtomicUsize,
+    pub(super) is_diffusion: AtomicBool,
+    /// `None` without a projector.
+    pub(super) images: Mutex<Option<Images>>,
 }
 
 /// `None` cancels the job of its call.
@@ -64,12 +69,22 @@ impl Vocabulary {
         // A control token prints nothing, and may yet be typed.
         let pieces = (0..tokenizer.len() as u32).map(|token| tokenizer.piece(token).len());
         let longest = pieces.fold(64, usize::max);
-        let (ids, context) = Default::default();
-        Ok(Self { tokenizer, template, grammars: Grammars::new(), longest, ids, context })
+        let (ids, context, is_diffusion, images) = Default::default();
+        Ok(Self {
+            tokenizer,
+            template,
+            grammars: Grammars::new(),
+            longest,
+            ids,
+            context,
+            is_diffusion,
+            images,
+        })
     }
 
     /// The job's tasks, and the tokens in all of its prompts.
     fn prepare(&self, call: u64, job: Job) -> Result<(Vec<Task>, usize)> {
+        let mut pictures = Vec::new();
         let (field, prompts, reply, options) = match job {
             Job::Embed(inputs) => {
                 let prompts = self.encode("input", inputs)?;
@@ -79,8 +94,9 @@ impl Vocabulary {
             }
             Job::Complete(inputs, options) => ("prompt", self.encode("prompt", inputs)?, None, options),
             Job::Chat(conversation, options) => {
-                let (prompt, reply) = self.lay_out(conversation)?;
-                ("messages", vec![prompt], Some(reply), options)
+                let prompt;
+                (prompt, pictures) = self.lay_out(conversation)?;
+                ("messages", vec![prompt.tokens.into()], Some(prompt.reply), options)
             }
         };
         let rules = Arc::new(self.rules(&options, reply)?);
@@ -90,6 +106,11 @@ impl Vocabulary {
             Shape::AnyTool => ("tool_choice", Constraint::AnyTool),
             Shape::Tool(name) => ("tool_choice", Constraint::Tool(name)),
         });
+        let unsupported =
+            constraint.as_ref().map(|(field, _)| *field).or(options.logprobs.map(|_| "logprobs"));
+        if let Some(field) = unsupported.filter(|_| self.is_diffusion.load(Ordering::Relaxed)) {
+            return Err(Error::field(field, "a diffusion model does not support it"));
+        }
         let mut tasks = Vec::new();
         for (prompt, number) in prompts.iter().flat_map(|prompt| (0..options.n).map(move |n| (prompt, n))) {
             let matcher = constraint.as_ref().map(|(field, constraint)| {
@@ -103,6 +124,7 @@ impl Vocabulary {
             }
             let mut task = Task::new(call, tasks.len(), field, prompt.clone(), Some(answer));
             (task.stream, task.reuses) = (options.stream, options.cache_prompt);
+            task.pictures.clone_from(&pictures);
             if options.echo && options.logprobs.is_some() {
                 task.scored = 1;
             }
@@ -122,18 +144,38 @@ impl Vocabulary {
         inputs.into_iter().map(encode).collect()
     }
 
-    fn lay_out(&self, conversation: Conversation) -> Result<(Arc<[u32]>, Reply)> {
+    fn lay_out(&self, conversation: Conversation) -> Result<(Prompt, Vec<Arc<Picture>>)> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let Conversation { messages, tools, variables, add_generation_prompt } = conversation;
         // Templates leave out some of what the assistant said, but not what it was told.
         let told = messages.iter().filter(|message| message["role"] != "assistant");
         self.check_size("messages", told.map(|message| text_bytes(&message["content"])).sum())?;
         let chat = Chat { messages, tools, kwargs: variables, add_generation_prompt };
-        let prompt = template.prompt(&self.tokenizer, &chat).map_err(|error| match error {
-            plimsoll_text::Error::Invalid { field, problem } => Error::field(&field, problem),
+        let images = *self.images.lock().unwrap_or_else(PoisonError::into_inner);
+        let context = self.context.load(Ordering::Relaxed);
+        let laid_out = match (images, Images::first_part(&chat.messages)) {
+            (None, Some(field)) => {
+                return Err(Error::field(&field, "the model was loaded without a projector (mmproj)"));
+            }
+            (None, None) => {
+                template.prompt(&self.tokenizer, &chat).map(|prompt| (prompt, Vec::new())).map_err(Into::into)
+            }
+            (Some(images), _) => images.decode(&chat.messages, context as u32).and_then(|pictures| {
+                Ok((images.prompt(template, &self.tokenizer, &chat, &pictures)?, pictures))
+            }),
+        };
+        let (prompt, pictures) = laid_out.map_err(|error| match error {
+            EngineError::Text(plimsoll_text::Error::Invalid { field, problem }) => {
+                Error::field(&field, problem)
+            }
+            EngineError::ContextFull { needed, .. } => {
+                Error::past_context("messages", format_args!("images of {needed} tokens or more"), context)
+            }
             other => Error::field("messages", other),
         })?;
-        Ok((self.check("messages", prompt.tokens)?, prompt.reply))
+        // Its images are checked for their length alone.
+        let text = prompt.tokens.iter().map(|&token| if is_image_token(token) { 0 } else { token });
+        self.check("messages", text.collect()).map(|_| (prompt, pictures))
     }
 
     fn check_size(&self, field: &str, bytes: usize) -> Result {
@@ -172,8 +214,15 @@ impl Vocabulary {
         take!(temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty);
         sampling.penalty_window = options.penalty_window.unwrap_or(usize::MAX);
         (sampling.seed, sampling.logit_bias) = (options.seed, options.logit_bias.clone());
+        let mut schedule = Schedule::default();
+        (schedule.steps, schedule.block_length) = (options.diffusion_steps, options.diffusion_block_length);
+        if schedule != Schedule::default() && !self.is_diffusion.load(Ordering::Relaxed) {
+            let field = if schedule.steps.is_some() { "diffusion_steps" } else { "diffusion_block_length" };
+            return Err(Error::field(field, "this is not a diffusion model"));
+        }
         Ok(Rules {
             sampling,
+            schedule,
             max_tokens: options.max_tokens,
             stop: options.stop.iter().cloned().collect(),
             logprobs: options.logprobs,

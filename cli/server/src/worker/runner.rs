@@ -1,8 +1,8 @@
 //! The thread that owns the engine: it loads the model, adjusts it, and steps it while there is work.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
+use std::sync::{OnceLock, PoisonError};
 
 use plimsoll_engine::{Engine, Files, Gguf, Host, Settings};
 
@@ -117,6 +117,8 @@ fn beside<'a>(model: &'a Gguf, companions: &'a [Option<Gguf>; 2]) -> Files<'a> {
 fn publish(engine: &mut Engine, vocabulary: &Vocabulary) -> Result<Loaded> {
     vocabulary.ids.store(engine.vocabulary() as usize, Ordering::Relaxed);
     vocabulary.context.store(engine.plan().context as usize, Ordering::Relaxed);
+    vocabulary.is_diffusion.store(engine.is_diffusion(), Ordering::Relaxed);
+    *vocabulary.images.lock().unwrap_or_else(PoisonError::into_inner) = engine.images();
     let allocated = serde_json::to_value(engine.allocated()?).unwrap_or_default();
     Ok(Loaded { plan: Plan::new(engine.plan()), allocated })
 }

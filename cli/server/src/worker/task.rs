@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use plimsoll_engine::{Engine, Speculator, Tokenizer};
+use plimsoll_engine::{Engine, Picture, Speculator, Tokenizer};
 
 use super::answer::Answer;
 use super::outbox::Outbox;
@@ -17,6 +17,8 @@ pub(super) struct Task {
     /// The field that the prompt came from.
     pub(super) field: &'static str,
     pub(super) prompt: Arc<[u32]>,
+    /// What the prompt's image tokens stand for.
+    pub(super) pictures: Vec<Arc<Picture>>,
     pub(super) answer: Option<Answer>,
     pub(super) stream: bool,
     /// Whether it may start from cached tokens.
@@ -46,6 +48,7 @@ impl Task {
             index,
             field,
             prompt,
+            pictures: Vec::new(),
             answer,
             stream,
             reuses,
@@ -106,6 +109,16 @@ impl Task {
         Ok(answer
             .advance(tokenizer, engine, row)?
             .or_else(|| is_full.then(|| answer.end(FinishReason::Length))))
+    }
+
+    /// Gives it one step of a diffusion model, and says why if it ends here.
+    pub(super) fn denoise(
+        &mut self,
+        engine: &mut Engine,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<FinishReason>> {
+        self.first_token.get_or_insert_with(Instant::now);
+        self.answer.as_mut().map_or(Ok(None), |answer| answer.denoise(tokenizer, engine, &self.prompt))
     }
 
     /// Puts what is new into the outbox, and returns whether a client is waiting for it.

@@ -1,0 +1,88 @@
+//! What has been said and shown to `run`, and how it becomes a prompt.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use plimsoll_engine::{Image, Images, Picture, Text, image_limits};
+use plimsoll_text::{Chat, Prompt, Reply};
+use serde_json::{Map, Value, json};
+
+use crate::{Result, Status, output};
+
+#[derive(Clone)]
+pub(super) struct Turn {
+    message: Value,
+    pictures: Vec<Arc<Picture>>,
+}
+
+impl Turn {
+    pub(super) fn new(role: &str, content: &str) -> Self {
+        Self { message: json!({ "role": role, "content": content }), pictures: Vec::new() }
+    }
+}
+
+pub(super) struct Conversation {
+    pub(super) text: Text,
+    /// Without a template, each turn is continued on its own.
+    pub(super) raw: bool,
+    pub(super) variables: Map<String, Value>,
+    pub(super) system: Option<Turn>,
+    pub(super) turns: Vec<Turn>,
+    /// `None` without a projector.
+    pub(super) images: Option<Images>,
+    /// They go before the user's next words.
+    pub(super) shown: Vec<Arc<Picture>>,
+}
+
+impl Conversation {
+    /// Adds an image to the user's next turn.
+    pub(super) fn show(&mut self, path: &Path) -> Result {
+        let refuse =
+            |why: &dyn std::fmt::Display| Status::Usage.because(format_args!("{}: {why}", path.display()));
+        let images =
+            self.images.ok_or_else(|| refuse(&"an image needs a projector; name one with --mmproj"))?;
+        if self.shown.len() == image_limits::IMAGES {
+            return Err(refuse(&format_args!("it is past the limit of {} images", image_limits::IMAGES)));
+        }
+        self.shown.push(images.picture(&Image::open(path).map_err(|error| refuse(&error))?));
+        Ok(())
+    }
+
+    /// Adds the user's turn, and returns the prompt. The oldest turns are forgotten until it has at most `room` tokens.
+    pub(super) fn ask(&mut self, said: &str, room: usize) -> Result<Prompt> {
+        let mut turn = Turn { pictures: std::mem::take(&mut self.shown), ..Turn::new("user", said) };
+        let images = self.images.filter(|_| !turn.pictures.is_empty());
+        if self.raw {
+            let tokens = match images {
+                Some(images) => images.raw(self.text.tokenizer(), said, &turn.pictures)?,
+                None => self.text.raw(said),
+            };
+            self.turns = vec![turn];
+            return if tokens.is_empty() {
+                Err(Status::Usage.because("the prompt is empty"))
+            } else {
+                Ok(Prompt { tokens, reply: Reply::default() })
+            };
+        }
+        if images.is_some() {
+            let parts = turn.pictures.iter().map(|_| json!({ "type": "image_url" }));
+            turn.message["content"] = parts.chain([json!({ "type": "text", "text": said })]).collect();
+        }
+        self.turns.push(turn);
+        loop {
+            let turns = self.system.iter().chain(&self.turns);
+            let pictures = Vec::from_iter(turns.clone().flat_map(|turn| turn.pictures.clone()));
+            let messages = turns.map(|turn| turn.message.clone()).collect();
+            let chat = Chat { messages, kwargs: self.variables.clone(), ..Chat::default() };
+            let prompt = match &self.images {
+                Some(images) => self.text.prompt_with(&chat, images, &pictures)?,
+                None => self.text.prompt(&chat)?,
+            };
+            if prompt.tokens.len() <= room || self.turns.len() < 3 {
+                return Ok(prompt);
+            }
+            self.turns.drain(..2);
+            output::log("note: the oldest turn is forgotten, to make room in the context");
+        }
+    }
+}

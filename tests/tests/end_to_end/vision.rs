@@ -1,0 +1,290 @@
+//! Images, through a projector.
+
+use std::fs;
+use std::sync::Arc;
+
+use plimsoll_engine::{Engine, Feed, Files, Gguf, Host, Image, Logits, Picture, Plugins, Settings};
+use plimsoll_gguf::{Encoding, Metadata};
+use plimsoll_tests::{ProjectorSpec, Spec, png, relative_error};
+use serde_json::{Value, json};
+
+use crate::peer::{LLAMA_CPP, TRANSFORMERS, assert_agrees, error};
+use crate::sandbox::{Outcome, Sandbox, assert_allocates_its_plan, bytes};
+
+/// Text, an image, text, another image, and more text than a window holds.
+const ITEMS: &str = "1 9 8 a.png 7 200 31 b.png 5 6 77 78 79 80 90 100 110 120 130 140 150 160 170 180";
+
+fn sighted(name: &str) -> Spec {
+    Spec::sighted().into_iter().find(|(known, _)| known == name).unwrap().1
+}
+
+/// With `p.gguf`, and two images of its own size.
+fn sandbox(spec: &Spec) -> Sandbox {
+    let (sandbox, projector) = (Sandbox::new(spec), ProjectorSpec::of(spec));
+    projector.contents().write(&sandbox.path("p.gguf")).unwrap();
+    for (seed, name) in [(1, "a.png"), (2, "b.png")] {
+        fs::write(sandbox.path(name), png(projector.pixels(), projector.pixels(), seed)).unwrap();
+    }
+    sandbox
+}
+
+fn settings(line: &str) -> Settings {
+    let line = format!("--mmproj p.gguf -c 256 -fitt 0 {line}");
+    let words = Vec::from_iter(line.split_whitespace());
+    crate::engine::settings(&Vec::from_iter(words.chunks(2).map(|pair| (pair[0], pair[1]))))
+}
+
+struct Bench {
+    engine: Engine,
+    /// They must outlive their tokens.
+    pictures: Vec<Arc<Picture>>,
+    tokens: Vec<u32>,
+}
+
+impl Bench {
+    fn new(host: &Host, sandbox: &Sandbox, line: &str) -> Self {
+        let [model, projector] = ["m.gguf", "p.gguf"].map(|name| Gguf::open(sandbox.path(name)).unwrap());
+        let mut files = Files::from(&model);
+        files.projector = Some(&projector);
+        let engine = host.admit(files, &settings(line)).unwrap().load(&mut |_, _| ()).unwrap();
+        let (mut pictures, mut tokens) = (Vec::new(), Vec::new());
+        for item in ITEMS.split(' ') {
+            if let Ok(token) = item.parse() {
+                tokens.push(token);
+            } else {
+                let picture = engine.images().unwrap().picture(&Image::open(sandbox.path(item)).unwrap());
+                tokens.extend(vec![picture.token(); picture.grid().tokens() as usize]);
+                pictures.push(picture);
+            }
+        }
+        Self { engine, pictures, tokens }
+    }
+
+    fn on_cpu(sandbox: &Sandbox, line: &str) -> Self {
+        Self::new(&Host::new(Plugins::search(&[], &Host::built_ins(), &[]), None), sandbox, line)
+    }
+
+    /// The logits after each token of text, with each image fed beside the token after it.
+    fn logits(&mut self) -> Vec<f32> {
+        let mut all = Vec::new();
+        for run in self.tokens.split_inclusive(|&token| token < 267) {
+            all.extend(self.engine.feed(0, run).unwrap());
+        }
+        let (allocated, plan) = (self.engine.allocated().unwrap(), self.engine.plan());
+        assert_allocates_its_plan(&json!({ "allocated": allocated, "plan": plan }));
+        all
+    }
+}
+
+#[test]
+fn logits_after_images_agree_with_llama_cpp() {
+    for (name, spec) in Spec::sighted() {
+        let sandbox = sandbox(&spec);
+        let found = Bench::on_cpu(&sandbox, "").logits();
+        assert_agrees(LLAMA_CPP, &name, &sandbox, &format!("m.gguf --mmproj p.gguf {ITEMS}"), &found);
+    }
+}
+
+/// llama.cpp resizes in a way of its own, both the image and the table of positions.
+#[test]
+fn images_of_other_shapes_agree_with_transformers() {
+    let sandbox = sandbox(&sighted("qwen3vl"));
+    fs::write(sandbox.path("a.png"), png(333, 150, 1)).unwrap();
+    fs::write(sandbox.path("b.png"), png(30, 70, 2)).unwrap();
+    let mut bench = Bench::on_cpu(&sandbox, "-ub 7");
+    assert_eq!(Vec::from_iter(bench.pictures.iter().map(|picture| picture.grid().tokens())), [50, 10]);
+    let arguments = format!("m.gguf --mmproj p.gguf {ITEMS}");
+    assert_agrees(TRANSFORMERS, "qwen3vl-shapes", &sandbox, &arguments, &bench.logits());
+}
+
+#[test]
+fn steps_forks_and_other_sequences_change_nothing() {
+    for (name, spec) in Spec::sighted() {
+        let mut bench = Bench::on_cpu(&sandbox(&spec), "-np 2 -ub 64 --ctx-checkpoints 1");
+        let expected = bench.logits().split_off(21 * 267);
+        let Bench { mut engine, tokens, pictures: _held } = bench;
+        // Into each image, to the end of one, and into the text after each.
+        for len in [7, 19, 21, 30, 40] {
+            let (kept, own) =
+                (engine.fork(0, 1, len).unwrap() as usize, engine.truncate(0, len).unwrap() as usize);
+            let feeds = [(1, kept), (0, own)].map(|(sequence, held)| {
+                let count = engine.cut(&tokens[held..], 5);
+                Feed { sequence, tokens: &tokens[held..held + count], logits: Logits::None }
+            });
+            engine.step(&feeds).unwrap();
+            for sequence in [1, 0] {
+                let held = engine.len(sequence).unwrap() as usize;
+                let found = engine.feed(sequence, &tokens[held..]).unwrap();
+                assert!(relative_error(found, &expected) < 0.002, "{name} from {len}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_image_must_be_whole_and_held() {
+    let Bench { mut engine, tokens, pictures } = Bench::on_cpu(&sandbox(&sighted("gemma3")), "-ub 1");
+    assert_eq!((engine.plan().ubatch, engine.cut(&tokens, 5), engine.cut(&tokens[3..], 5)), (16, 3, 16));
+    let mut fault = |tokens: &[u32]| {
+        let error = engine.step(&[Feed { sequence: 0, tokens, logits: Logits::Last }]).unwrap_err();
+        assert_eq!(engine.len(0).unwrap(), 0);
+        error.to_string()
+    };
+    assert_eq!(fault(&tokens[..9]), "an image of 16 tokens must end in its step");
+    assert_eq!(fault(&[&tokens[3..18], &[1]].concat()), "an image of 16 tokens ends after 15");
+    assert!(fault(&[u32::MAX]).ends_with("stands for no image that this plan can take"));
+    assert!(fault(&[pictures[0].token(); 32]).starts_with("a step of this plan takes at most 16 tokens"));
+}
+
+#[test]
+fn every_placing_gives_the_same_logits_and_allocates_its_plan() {
+    if std::env::var_os("PLIMSOLL_SIMULATED").is_none() {
+        let mut sandbox = Sandbox::empty();
+        let mut command = sandbox.gpus("1G,1G").prepare(std::env::current_exe().unwrap().to_str().unwrap());
+        command.args(["--exact", "vision::every_placing_gives_the_same_logits_and_allocates_its_plan"]);
+        return assert!(Outcome::of(&mut command, "").succeeds().stdout.contains("1 passed"));
+    }
+    let placings = [
+        "",
+        "-ngl 2",
+        "-ngl 0",
+        "-ngl 99 -ts 1,1 -ncmoe 2",
+        "-sm tensor",
+        "--no-mmproj-offload on -nkvo on",
+        "--backend cpu --host-memory resident --stream-experts on",
+    ];
+    for name in ["gemma3-extras", "qwen35-extras", "qwen3vlmoe"] {
+        let sandbox = sandbox(&sighted(name));
+        let expected = Bench::on_cpu(&sandbox, "").logits();
+        for line in placings {
+            let found = Bench::new(&Host::discover(), &sandbox, line).logits();
+            assert!(error(&found, &expected) < 0.002, "{name} {line}");
+        }
+    }
+}
+
+#[test]
+fn a_quantized_projector_is_close() {
+    let (spec, sandbox) = (sighted("qwen3vl"), sandbox(&sighted("qwen3vl")));
+    let expected = Bench::on_cpu(&sandbox, "").logits();
+    let projector = ProjectorSpec { encoding: Encoding::Q8_0, ..ProjectorSpec::of(&spec) };
+    projector.contents().write(&sandbox.path("p.gguf")).unwrap();
+    assert!((1e-4..0.03).contains(&error(&Bench::on_cpu(&sandbox, "").logits(), &expected)));
+}
+
+fn image_tokens(result: &Value) -> usize {
+    result["prompt_tokens"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|token| token.as_u64().unwrap() >= 1 << 31)
+        .count()
+}
+
+#[test]
+fn run_takes_images_and_the_largest_needs_no_more_than_the_plan() {
+    let sandbox = sandbox(&sighted("qwen35-extras"));
+    fs::write(sandbox.path("large.png"), png(400, 400, 3)).unwrap();
+    let run = |more: &str| {
+        let result = sandbox.json(&format!("run m.gguf --mmproj p.gguf -p ab -n 8 --temp 0 {more}"));
+        assert_allocates_its_plan(&result);
+        result
+    };
+    let (plain, one, other) = (run(""), run("--image a.png"), run("--image b.png"));
+    assert_eq!(plain["tokens"], sandbox.json("run m.gguf -p ab -n 8 --temp 0")["tokens"]);
+    assert!(one["tokens"] != other["tokens"] && one["tokens"] != plain["tokens"]);
+    assert_eq!(run("--image a.png --prompt-lookup")["tokens"], one["tokens"]);
+    assert_eq!(image_tokens(&run("--image a.png --image large.png --image-max-tokens 100")), 116);
+    assert_eq!(image_tokens(&run("--image a.png --raw --image-min-tokens 36")), 36);
+
+    let mut chat = sandbox.command("run m.gguf --mmproj p.gguf -n 8 --temp 0 --json --image a.png");
+    let chat = Outcome::of(&mut chat, "ab\nba\n/clear\n/image b.png\nab\n").succeeds().json();
+    assert_eq!([&chat["answers"][0], &chat["answers"][2]], [&one["text"], &other["text"]]);
+}
+
+#[test]
+fn the_projector_is_charged_where_it_lives_for_its_largest_image() {
+    let mut sandbox = sandbox(&sighted("qwen3vl"));
+    sandbox.gpus("1G");
+    let plan = |more: &str| sandbox.json(&format!("plan m.gguf -c 2048 {more}"));
+    let (alone, with) = (plan(""), plan("--mmproj p.gguf"));
+    let file = Gguf::open(sandbox.path("p.gguf")).unwrap();
+    let weights = file.tensor_bytes() - file.tensor("v.position_embd.weight").unwrap().bytes();
+    assert!(bytes(&with, 1, "weights") >= bytes(&alone, 1, "weights") + weights);
+    assert_eq!(
+        [bytes(&with, 0, "weights"), bytes(&with, 1, "kv")],
+        [bytes(&alone, 0, "weights"), bytes(&alone, 1, "kv")]
+    );
+    let patches = |tokens: u64| 4 * tokens * 3 * 16 * 16 * 4;
+    let smaller = plan("--mmproj p.gguf --image-max-tokens 24");
+    assert!(bytes(&with, 1, "scratch") >= bytes(&smaller, 1, "scratch") + patches(1000));
+    assert_eq!(
+        bytes(&plan("--mmproj p.gguf --no-mmproj-offload"), 1, "weights"),
+        bytes(&alone, 1, "weights")
+    );
+
+    let tight =
+        format!("plan m.gguf -c 2048 --mmproj p.gguf -ngl 99 --budget Sim0={}", bytes(&with, 1, "total") - 1);
+    let refused = sandbox.run(&format!("{tight} --json"));
+    let remedies = refused.json()["refusal"]["remedies"].to_string();
+    assert!(
+        remedies.contains("--no-mmproj-offload") && remedies.contains("--image-max-tokens"),
+        "{remedies}"
+    );
+}
+
+#[test]
+fn another_type_is_sized_and_refused_by_name() {
+    let (spec, sandbox) = (sighted("gemma3"), sandbox(&sighted("gemma3")));
+    let projector = ProjectorSpec { kind: "pixtral", ..ProjectorSpec::of(&spec) };
+    projector.contents().write(&sandbox.path("p.gguf")).unwrap();
+    let (plan, file) =
+        (sandbox.json("plan m.gguf --mmproj p.gguf"), Gguf::open(sandbox.path("p.gguf")).unwrap());
+    let model = Gguf::open(sandbox.path("m.gguf")).unwrap();
+    assert_eq!(plan["basis"], "estimate");
+    assert_eq!(bytes(&plan, 0, "weights"), model.tensor_bytes() + file.tensor_bytes());
+    assert!(bytes(&plan, 0, "scratch") > 4096 * 8 * 64 * 4);
+    for more in ["", "--image a.png"] {
+        sandbox
+            .run(&format!("run m.gguf --mmproj p.gguf -p a {more}"))
+            .fails(4, "projector type \"pixtral\"");
+    }
+}
+
+#[test]
+fn what_does_not_belong_is_named() {
+    let (spec, sandbox) = (sighted("qwen3vl"), sandbox(&sighted("qwen3vl")));
+    let run = |more: &str| sandbox.run(&format!("run m.gguf -n 1 {more}"));
+    run("-p a --image a.png").fails(2, "--mmproj");
+    run("-p a --mmproj m.gguf").fails(4, "is not a projector");
+    run("-p a --mmproj p.gguf --image absent.png").fails(2, "absent.png");
+    run("-p a --mmproj p.gguf --image m.gguf").fails(2, "not a PNG, JPEG, WebP or GIF");
+    run("-p a --mmproj p.gguf --image a.png -c 20").fails(2, "the context is 20");
+    run("-p a --mmproj p.gguf --image-min-tokens 9 --image-max-tokens 8").fails(2, "--image-min-tokens");
+    run("-p <__media__><__media__> --raw --mmproj p.gguf --image a.png").fails(2, "places for 2 images");
+
+    let usual = ProjectorSpec::of(&spec);
+    for (projector, words) in [
+        (
+            ProjectorSpec { output: 96, ..usual.clone() },
+            "its embeddings have 96 values, and the model's have 128",
+        ),
+        (ProjectorSpec { taps: Vec::new(), ..usual.clone() }, "features for 0 of the model's blocks, and 2"),
+    ] {
+        projector.contents().write(&sandbox.path("p.gguf")).unwrap();
+        run("-p a --mmproj p.gguf").fails(2, words);
+    }
+    let damages: [(fn(&mut Metadata) -> &mut Metadata, &str); 5] = [
+        (|keys| keys.set("clip.vision.patch_size", 0u32), "patch_size"),
+        (|keys| keys.set("clip.vision.attention.head_count", 5u32), "head_count"),
+        (|keys| keys.set("clip.vision.image_std", vec![0.5f32, 0.0, 0.5]), "image_std"),
+        (|keys| keys.set("clip.vision.spatial_merge_size", 3u32), "mm.0.weight"),
+        (|keys| keys.set("clip.vision.block_count", 4u32), "v.blk.3"),
+    ];
+    for (damage, words) in damages {
+        let mut contents = usual.contents();
+        damage(&mut contents.metadata);
+        contents.write_sparse(&sandbox.path("p.gguf")).unwrap();
+        run("-p a --mmproj p.gguf").fails(4, words);
+    }
+}
