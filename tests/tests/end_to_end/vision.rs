@@ -274,7 +274,8 @@ fn what_does_not_belong_is_named() {
         projector.contents().write(&sandbox.path("p.gguf")).unwrap();
         run("-p a --mmproj p.gguf").fails(2, words);
     }
-    let damages: [(fn(&mut Metadata) -> &mut Metadata, &str); 5] = [
+    type Damage = fn(&mut Metadata) -> &mut Metadata;
+    let damages: [(Damage, &str); 5] = [
         (|keys| keys.set("clip.vision.patch_size", 0u32), "patch_size"),
         (|keys| keys.set("clip.vision.attention.head_count", 5u32), "head_count"),
         (|keys| keys.set("clip.vision.image_std", vec![0.5f32, 0.0, 0.5]), "image_std"),

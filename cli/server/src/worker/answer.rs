@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use plimsoll_engine::{Denoiser, Engine, Sampler, Sampling, Schedule, Tokenizer, likeliest, log_normalizer};
+use plimsoll_engine::{
+    Denoiser, Engine, Error as EngineError, Sampler, Sampling, Schedule, Tokenizer, likeliest, log_normalizer,
+};
 use plimsoll_grammar::Matcher;
 use plimsoll_text::{Event, Reply, ReplyParser};
 
@@ -107,22 +109,26 @@ impl Answer {
         self.accept(tokenizer, token, logits)
     }
 
-    /// Gives it one step of a diffusion model, and says why if it ends here.
+    /// Runs one step of a diffusion model, and returns the tokens that it settled.
     pub(super) fn denoise(
         &mut self,
-        tokenizer: &Tokenizer,
         engine: &mut Engine,
         prompt: &[u32],
-    ) -> Result<Option<FinishReason>> {
+    ) -> std::result::Result<Vec<u32>, EngineError> {
         let Rules { max_tokens, schedule, .. } = *self.rules;
         let begin = || Denoiser::new(engine, prompt, max_tokens, &self.sampling, schedule);
-        let mut denoiser = self.denoiser.take().map_or_else(begin, Ok)?;
-        for &token in denoiser.step(engine)? {
+        let denoiser = self.denoiser.take().map_or_else(begin, Ok)?;
+        self.denoiser.insert(denoiser).step(engine).map(Vec::from)
+    }
+
+    /// Takes the tokens that a diffusion model settled, and says why if it ends here.
+    pub(super) fn settle(&mut self, tokenizer: &Tokenizer, tokens: &[u32]) -> Result<Option<FinishReason>> {
+        for &token in tokens {
             if let Some(reason) = self.accept(tokenizer, token, None)? {
                 return Ok(Some(reason));
             }
         }
-        Ok(self.denoiser.insert(denoiser).is_done().then(|| self.end(FinishReason::Length)))
+        Ok(self.denoiser.as_ref().is_some_and(Denoiser::is_done).then(|| self.end(FinishReason::Length)))
     }
 
     fn accept(

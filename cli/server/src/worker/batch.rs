@@ -15,7 +15,7 @@ use super::outbox::Outbox;
 use super::slots::{OPENING, Slots, common};
 use super::task::Task;
 use crate::protocol::{Activity, Event, FinishReason, Work};
-use crate::{Error, Kind, Result};
+use crate::{Error, Result};
 
 const PAGE: usize = PAGE_TOKENS as usize;
 /// The most tokens of prompts in a step for which answers are waiting.
@@ -355,12 +355,14 @@ impl<'a> Batch<'a> {
     fn denoise(&mut self) -> Result {
         let (started, mut ended) = (Instant::now(), Vec::new());
         for (index, Running { task, .. }) in self.running.iter_mut().enumerate() {
-            let before = task.len();
-            match task.denoise(&mut self.engine, self.tokenizer) {
-                // A device's failure is among these.
-                Err(error) if error.kind == Kind::Failed => return Err(error),
-                outcome => ended.extend(outcome.transpose().map(|outcome| (index, outcome))),
-            }
+            let (before, Some(answer)) = (task.len(), &mut task.answer) else { continue };
+            task.first_token.get_or_insert(started);
+            let outcome = match answer.denoise(&mut self.engine, &task.prompt) {
+                Ok(tokens) => answer.settle(self.tokenizer, &tokens),
+                Err(error @ EngineError::Device { .. }) => return Err(error.into()),
+                Err(error) => Err(error.into()),
+            };
+            ended.extend(outcome.transpose().map(|outcome| (index, outcome)));
             self.urgent |= task.send(self.outbox);
             self.work.steps += 1;
             self.work.generated_tokens += (task.len() - before) as u64;

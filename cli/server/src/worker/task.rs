@@ -29,7 +29,7 @@ pub(super) struct Task {
     pub(super) speculator: Speculator,
     arrived: Instant,
     pub(super) started: Option<Instant>,
-    first_token: Option<Instant>,
+    pub(super) first_token: Option<Instant>,
 }
 
 impl Task {
@@ -109,16 +109,6 @@ impl Task {
         Ok(answer
             .advance(tokenizer, engine, row)?
             .or_else(|| is_full.then(|| answer.end(FinishReason::Length))))
-    }
-
-    /// Gives it one step of a diffusion model, and says why if it ends here.
-    pub(super) fn denoise(
-        &mut self,
-        engine: &mut Engine,
-        tokenizer: &Tokenizer,
-    ) -> Result<Option<FinishReason>> {
-        self.first_token.get_or_insert_with(Instant::now);
-        self.answer.as_mut().map_or(Ok(None), |answer| answer.denoise(tokenizer, engine, &self.prompt))
     }
 
     /// Puts what is new into the outbox, and returns whether a client is waiting for it.
