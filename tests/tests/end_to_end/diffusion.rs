@@ -31,24 +31,19 @@ fn an_answer_is_the_one_that_llama_cpp_gives() {
         return eprintln!("skipped: PLIMSOLL_DIFFUSION_CLI is not set; .ci/oracle sets it");
     };
     for name in ["llada", "dream"] {
-        let (sandbox, mut contents) = (Sandbox::empty(), Spec::diffusion(name).contents());
-        // It prints only text, so each token is spelled as its number.
-        let spelled = (0..267).map(|id| if id == 10 { "▁".into() } else { format!("[{id}]") });
-        contents.metadata.set("tokenizer.ggml.tokens", Vec::from_iter(spelled));
-        contents.metadata.set(
-            "tokenizer.ggml.token_type",
-            Vec::from_iter((0..267).map(|id| if id == 10 { 1 } else { 4 })),
-        );
-        contents.metadata.set("tokenizer.chat_template", "{{ messages[0].content }}");
-        contents.write(&sandbox.path("m.gguf")).unwrap();
-        let (prompt, steps) = ("[20][30][40]", "--diffusion-steps 32 --diffusion-block-length 1");
-        let ours = sandbox.json(&format!("run m.gguf --raw -p {prompt} -n 28 --temp 0 {steps}"));
-        let arguments = format!("-m m.gguf -p {prompt} -ub 32 -c 256 -t 1 --top-k 1 {steps}");
+        let sandbox = Sandbox::new(&Spec::diffusion(name));
+        // The prompt has 6 tokens, and there `-ub` is the length of the whole text.
+        let steps = "--diffusion-steps 24 --diffusion-block-length 1";
+        let ours = sandbox.json(&format!("run m.gguf -p ab -n 18 --temp 0 {steps}"));
+        let arguments = format!("-m m.gguf -p ab -ub 24 -c 256 -t 1 --top-k 1 {steps}");
         let theirs =
             Command::new(&program).current_dir(sandbox.path("")).args(arguments.split(' ')).output().unwrap();
-        let theirs = String::from_utf8_lossy(&[theirs.stdout, theirs.stderr].concat()).into_owned();
-        let text = ours["text"].as_str().unwrap();
-        assert!(text.len() > 60 && theirs.contains(text), "{name}: {text}\n{theirs}");
+        // Tokens from 5 on are bytes.
+        let answer = Vec::from_iter(
+            ours["tokens"].as_array().unwrap().iter().map(|token| (token.as_u64().unwrap() - 5) as u8),
+        );
+        let printed = [theirs.stdout, theirs.stderr].concat();
+        assert!(printed.windows(18).any(|bytes| bytes == answer), "{name}: {answer:?}");
     }
 }
 
@@ -83,7 +78,7 @@ fn every_placing_has_no_kv_and_one_gpu_and_allocates_its_plan() {
     for name in ["llada", "rnd1", GEMMA] {
         let mut sandbox = Sandbox::new(&Spec::diffusion(name));
         let expected = sandbox.logits(40, "").0;
-        sandbox.gpus("1G,2G,2G");
+        sandbox.gpus("1G; 2G; 2G");
         let placings = [
             ("", 1),
             ("-ngl 2 -nkvo", 1),

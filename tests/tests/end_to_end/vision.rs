@@ -140,7 +140,7 @@ fn an_image_must_be_whole_and_held() {
 fn every_placing_gives_the_same_logits_and_allocates_its_plan() {
     if std::env::var_os("PLIMSOLL_SIMULATED").is_none() {
         let mut sandbox = Sandbox::empty();
-        let mut command = sandbox.gpus("1G,1G").prepare(std::env::current_exe().unwrap().to_str().unwrap());
+        let mut command = sandbox.gpus("1G; 1G").prepare(std::env::current_exe().unwrap().to_str().unwrap());
         command.args(["--exact", "vision::every_placing_gives_the_same_logits_and_allocates_its_plan"]);
         return assert!(Outcome::of(&mut command, "").succeeds().stdout.contains("1 passed"));
     }
