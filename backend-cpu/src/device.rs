@@ -55,7 +55,7 @@ impl Device for Cpu {
         let matrix = Pointer::at(&place).offset(rows.slot as usize * layout.matrix_bytes());
         self.pool.run(count.div_ceil(LANES), &|group, _| {
             let first = group * LANES;
-            let start = (rows.first as usize + first) * weight.row_bytes();
+            let start = layout.group_start((rows.first as usize + first) / LANES);
             let len = (LANES * weight.row_bytes()).min(layout.matrix_bytes() - start);
             // SAFETY: the group is inside the matrix, and each task has its own.
             let target = unsafe { matrix.slice_mut(start, len) };

@@ -3,10 +3,14 @@
 //! A quantized matrix is interleaved in groups of eight rows: each field of a block is followed by the same
 //! field of the other seven rows, four bytes at a time (fewer for a lone scale). One 256-bit load then
 //! has a row in each lane, and a product needs no sum across lanes. It is a permutation of the file's bytes,
-//! padded with zero rows to a whole group. Every other weight stays as the file has it.
+//! padded with zero rows to a whole group. The groups are dealt in turn to four stretches of the matrix, so a
+//! kernel that works on four consecutive groups reads four long streams, which memory serves faster than one.
+//! Every other weight stays as the file has it.
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Encoding, Error, Result};
+
+use crate::kernels::TILE_GROUPS;
 
 /// The rows in a group.
 pub(crate) const LANES: usize = 8;
@@ -25,6 +29,7 @@ pub(crate) struct Layout {
     pub(crate) weight: Weight,
     /// `None` where the weight is not interleaved.
     fields: Option<Fields>,
+    group_bytes: usize,
 }
 
 impl Layout {
@@ -48,7 +53,7 @@ impl Layout {
             words: before,
             trailing: encoding.block_bytes() - after,
         });
-        Ok(Self { weight: *weight, fields })
+        Ok(Self { weight: *weight, fields, group_bytes: LANES * weight.row_bytes() })
     }
 
     pub(crate) fn is_interleaved(&self) -> bool {
@@ -58,6 +63,14 @@ impl Layout {
     pub(crate) fn matrix_bytes(&self) -> usize {
         let unit = if self.is_interleaved() { LANES } else { 1 };
         (self.weight.rows as usize).next_multiple_of(unit) * self.weight.row_bytes()
+    }
+
+    /// Where a group of rows starts in its matrix.
+    pub(crate) fn group_start(&self, group: usize) -> usize {
+        let (groups, stretch) = ((self.weight.rows as usize).div_ceil(LANES), group % TILE_GROUPS);
+        let dealt =
+            stretch * (groups / TILE_GROUPS) + stretch.min(groups % TILE_GROUPS) + group / TILE_GROUPS;
+        self.group_bytes * if self.is_interleaved() { dealt } else { group }
     }
 
     /// Writes up to [`LANES`] rows, which start `stride` bytes apart in `source`, as the `group` that holds them.
@@ -91,7 +104,7 @@ impl Layout {
             return decoder.decode(&matrix[row * row_bytes..][..row_bytes], values);
         };
         let lane = row % LANES;
-        let group = matrix[(row - lane) * row_bytes..].chunks_exact(encoding.block_bytes() * LANES);
+        let group = matrix[self.group_start(row / LANES)..].chunks_exact(encoding.block_bytes() * LANES);
         let block = &mut [0; 256][..encoding.block_bytes()];
         for (source, values) in group.zip(values.chunks_exact_mut(encoding.block_values())) {
             gather::<1>(source, &mut block[..leading], lane);

@@ -10,6 +10,8 @@ mod pool;
 mod run;
 mod system;
 
+use std::fmt::Display;
+
 use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::Backend;
@@ -44,7 +46,7 @@ impl Backend for CpuBackend {
     type Device = Cpu;
 
     fn profiles() -> Vec<String> {
-        Kernels::ALL.iter().map(|kernels| kernels.name.into()).collect()
+        Kernels::names().map(String::from).collect()
     }
 
     fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
@@ -102,8 +104,12 @@ impl Backend for CpuBackend {
     }
 
     fn open(id: &str, profile: &str, threads: u32) -> Result<Cpu> {
-        let kernels = Kernels::named(profile).filter(|_| id == DEVICE_ID);
-        let absent = || Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}"));
-        Cpu::open(kernels.ok_or_else(absent)?, threads as usize)
+        let absent = |why: &dyn Display| {
+            Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}: {why}"))
+        };
+        if id != DEVICE_ID {
+            return Err(absent(&format_args!("the only device is {DEVICE_ID}")));
+        }
+        Cpu::open(Kernels::named(profile).map_err(|why| absent(&why))?, threads as usize)
     }
 }

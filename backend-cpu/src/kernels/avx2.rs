@@ -1,48 +1,85 @@
 //! [`Simd`] for x86-64 with AVX2, FMA and F16C.
 
 use std::arch::x86_64::*;
+use std::marker::PhantomData;
 use std::mem::transmute;
 
-use super::integer::{self, block_scale, finish_block};
-use super::unpack::Unpack;
-use super::{BLOCK, Block, Simd, Tile, TileRow};
+use super::integer::{block_scale, finish_block, products};
+use super::simd::methods;
+use super::{BLOCK, Block, Lanes, Simd};
 
 pub(super) fn available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct Avx2(());
+/// A way to multiply bytes, which is all that the sets with 256-bit vectors differ in.
+pub(super) trait Dot: Copy {
+    /// As [`Lanes::NARROW`].
+    const NARROW: bool = false;
 
-/// Defines methods whose bodies need nothing but the instruction set.
-macro_rules! methods {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $type),*) -> $result {
-            // SAFETY: `self` proves the instruction set; loads and transmutes are of whole arrays of their size.
-            unsafe { $body }
-        }
-    )*};
+    /// As [`Lanes::dot`].
+    ///
+    /// # Safety
+    /// The processor must run it.
+    unsafe fn dot(sums: __m256i, weights: __m256i, quants: __m256i) -> __m256i;
 }
 
-impl Simd for Avx2 {
+/// Pairs of products in 16 bits.
+#[derive(Clone, Copy)]
+pub(super) struct Pairs;
+
+impl Dot for Pairs {
+    const NARROW: bool = true;
+
+    #[inline(always)]
+    unsafe fn dot(sums: __m256i, weights: __m256i, quants: __m256i) -> __m256i {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, quants)) }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx2<D = Pairs>(PhantomData<D>);
+
+products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, batch: Avx2, inputs: 1);
+
+impl<D: Dot> Lanes for Avx2<D> {
     type F = __m256;
     type I = __m256i;
-    const UNROLLS: bool = true;
+    const WIDTH: usize = 8;
+    const NARROW: bool = D::NARROW;
 
     #[inline(always)]
     unsafe fn new() -> Self {
-        Self(())
-    }
-
-    #[target_feature(enable = "avx2,fma,f16c")]
-    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]) {
-        // SAFETY: the same promise as this function's.
-        unsafe { integer::tile::<Self, U>(tile, sums) }
+        Self(PhantomData)
     }
 
     methods! {
+        @unsafe fn read(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
+        @unsafe fn read_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        @unsafe fn read_int(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        @unsafe fn write(to: *mut f32, x: __m256) -> () { _mm256_storeu_ps(to, x) }
+        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+
         fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
+        fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
+        fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
+        fn sub_mul(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fnmadd_ps(b, c, a) }
+
+        fn dot(sums: __m256i, weights: __m256i, quants: __m256i) -> __m256i { D::dot(sums, weights, quants) }
+        fn widen_dots(total: __m256i, sums: __m256i) -> __m256i {
+            _mm256_add_epi32(total, if D::NARROW { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums })
+        }
+    }
+}
+
+impl<D: Dot> Simd for Avx2<D> {
+    const UNROLLS: bool = true;
+
+    methods! {
         fn load(values: &[f32; 8]) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
         fn store(x: __m256) -> [f32; 8] { transmute::<__m256, [f32; 8]>(x) }
         fn widen_f16(bits: [u16; 8]) -> __m256 { _mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)) }
@@ -58,12 +95,9 @@ impl Simd for Avx2 {
         }
 
         fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
         fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
         fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
-        fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
         fn sum_lanes(x: __m256) -> f32 {
             let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
             let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
@@ -75,7 +109,6 @@ impl Simd for Avx2 {
             _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
         }
 
-        fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }
         fn load_bytes(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
         fn widen_bytes(bytes: [u8; 8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
@@ -103,15 +136,8 @@ impl Simd for Avx2 {
             let past_one = _mm256_cmpgt_epi8(centred, _mm256_set1_epi8(-43));
             _mm256_abs_epi8(_mm256_add_epi8(past_one, _mm256_cmpgt_epi8(centred, _mm256_set1_epi8(42))))
         }
-        fn to_float(x: __m256i) -> __m256 { _mm256_cvtepi32_ps(x) }
         fn float_to_bits(x: __m256) -> __m256i { _mm256_castps_si256(x) }
         fn bits_to_float(x: __m256i) -> __m256 { _mm256_castsi256_ps(x) }
-
-        fn dot(weights: __m256i, quants: i32) -> __m256i { _mm256_maddubs_epi16(weights, _mm256_set1_epi32(quants)) }
-        fn add_dots(a: __m256i, b: __m256i) -> __m256i { _mm256_add_epi16(a, b) }
-        fn widen_dots(dots: __m256i, factor: i16) -> __m256i { _mm256_madd_epi16(dots, _mm256_set1_epi16(factor)) }
-
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 
     /// Eight plain loads, which on an AMD EPYC are faster than the gather instruction.

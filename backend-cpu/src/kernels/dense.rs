@@ -1,12 +1,13 @@
-//! Products in floating point: by weights that are not quantized, and inside attention.
+//! Products by weights that are not quantized.
 
 use half::{bf16, f16};
 use plimsoll_backend_api::Encoding;
 
-use super::{Panel, Simd, Sweep, Tile, TileRow};
+use super::{Simd, TILE_GROUPS, Tile, TileRow};
+use crate::layout::LANES;
 
 /// A stored number.
-pub(super) trait Float: Copy {
+trait Float: Copy {
     fn widen<S: Simd>(s: S, values: [Self; 8]) -> S::F;
     fn to_f32(self) -> f32;
 }
@@ -46,46 +47,58 @@ unsafe fn load<S: Simd, T: Float>(s: S, start: *const T) -> S::F {
     T::widen(s, unsafe { start.cast::<[T; 8]>().read() })
 }
 
-/// The weight rows that are multiplied at once.
-const ROWS: usize = 4;
+#[inline(always)]
+pub(super) unsafe fn multiply_floats<S: Simd>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match tile.encoding {
+            Encoding::F16 => multiply_as::<S, f16>(tile, sums),
+            Encoding::BF16 => multiply_as::<S, bf16>(tile, sums),
+            _ => multiply_as::<S, f32>(tile, sums),
+        }
+    }
+}
 
 #[inline(always)]
-pub(super) unsafe fn tile<S: Simd, T: Float>(tile: &Tile<'_>, sums: &mut [TileRow]) {
-    for first in (0..tile.rows).step_by(ROWS) {
-        for (inputs, sums) in tile.inputs.chunks(3).zip(sums.chunks_mut(3)) {
+unsafe fn multiply_as<S: Simd, T: Float>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+    for lane in 0..tile.rows.min(LANES) {
+        for (index, (inputs, sums)) in tile.inputs.chunks(3).zip(sums.chunks_mut(3)).enumerate() {
             // SAFETY: the caller's promise.
             unsafe {
-                match inputs.len() {
-                    1 => dots::<S, T, 1>(tile, first, inputs, sums),
-                    2 => dots::<S, T, 2>(tile, first, inputs, sums),
-                    _ => dots::<S, T, 3>(tile, first, inputs, sums),
+                match (inputs.len(), index) {
+                    (1, _) => dots::<S, T, 1, true>(tile, lane, inputs, sums),
+                    (2, _) => dots::<S, T, 2, true>(tile, lane, inputs, sums),
+                    (_, 0) => dots::<S, T, 3, true>(tile, lane, inputs, sums),
+                    _ => dots::<S, T, 3, false>(tile, lane, inputs, sums),
                 }
             }
         }
     }
 }
 
-/// Multiplies the rows from `first` by `N` inputs. Past the tile's end, its last row stands in.
+/// Multiplies row `lane` of each group by `N` inputs, so that each group is one stream from memory. Past the tile's
+/// end, its first row stands in. With `FETCH`, the next rows are asked for meanwhile.
 #[inline(always)]
-unsafe fn dots<S: Simd, T: Float, const N: usize>(
+unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
     tile: &Tile<'_>,
-    first: usize,
+    lane: usize,
     inputs: &[*const u8],
     sums: &mut [TileRow],
 ) {
     let (columns, whole) = (tile.columns, tile.columns / 8 * 8);
-    let rows: [*const T; ROWS] = std::array::from_fn(|row| {
-        tile.weights.cast::<T>().wrapping_add((first + row).min(tile.rows - 1) * columns)
+    let rows: [*const T; TILE_GROUPS] = std::array::from_fn(|group| {
+        let (group, lane) = if group * LANES + lane < tile.rows { (group, lane) } else { (0, 0) };
+        tile.weights[group].cast::<T>().wrapping_add(lane * columns)
     });
     let inputs: [*const f32; N] = std::array::from_fn(|index| inputs[index].cast());
     // SAFETY: the caller vouches for the instruction set, the rows and the inputs.
     unsafe {
         let s = S::new();
-        let mut totals = [[s.splat(0.0); N]; ROWS];
+        let mut totals = [[s.splat(0.0); N]; TILE_GROUPS];
         for column in (0..whole).step_by(8) {
             for (row, totals) in rows.iter().zip(&mut totals) {
-                if N == 1 {
-                    s.prefetch(row.wrapping_add(ROWS * columns + column).cast());
+                if FETCH {
+                    s.prefetch(row.wrapping_add(columns + column).cast());
                 }
                 let weights = load(s, row.add(column));
                 for (input, total) in inputs.iter().zip(totals) {
@@ -97,105 +110,8 @@ unsafe fn dots<S: Simd, T: Float, const N: usize>(
             for ((input, total), sums) in inputs.iter().zip(totals).zip(&mut *sums) {
                 let rest: f32 =
                     (whole..columns).map(|column| (*row.add(column)).to_f32() * *input.add(column)).sum();
-                sums.0[first + index] = s.sum_lanes(total) + rest;
+                sums.0[index * LANES + lane] = s.sum_lanes(total) + rest;
             }
         }
     }
-}
-
-#[inline(always)]
-pub(super) unsafe fn sweep<S: Simd>(sweep: &Sweep, left: &[f32], right: Panel, out: &mut [f32]) {
-    let last = sweep.rows - 1;
-    assert!(
-        last * sweep.left_stride + sweep.depth <= left.len()
-            && last * sweep.out_stride + sweep.width <= out.len()
-    );
-    // SAFETY: the caller vouches for the panel, and the rest was checked above.
-    unsafe {
-        match right.encoding {
-            Encoding::F16 => sweep_as::<S, f16>(sweep, left.as_ptr(), right, out.as_mut_ptr()),
-            _ => sweep_as::<S, f32>(sweep, left.as_ptr(), right, out.as_mut_ptr()),
-        }
-    }
-}
-
-#[inline(always)]
-unsafe fn sweep_as<S: Simd, T: Float>(sweep: &Sweep, left: *const f32, right: Panel, out: *mut f32) {
-    let (start, stride) = (right.start.cast::<T>(), right.stride);
-    // SAFETY: every patch is inside the three matrices.
-    unsafe {
-        let mut row = 0;
-        while row < sweep.rows {
-            // Three rows fill the registers, but four are better done as two and two.
-            let rows = match sweep.rows - row {
-                1 => 1,
-                2 | 4 => 2,
-                _ => 3,
-            };
-            let (left, out) = (left.add(row * sweep.left_stride), out.add(row * sweep.out_stride));
-            let mut column = 0;
-            while column + 8 <= sweep.width {
-                let (right, out) = (start.add(column), out.add(column));
-                column += match (rows, column + 32 <= sweep.width) {
-                    (1, true) => patch::<S, T, 1, 4>(sweep, left, right, stride, out),
-                    (2, true) => patch::<S, T, 2, 4>(sweep, left, right, stride, out),
-                    (_, true) => patch::<S, T, 3, 4>(sweep, left, right, stride, out),
-                    (1, false) => patch::<S, T, 1, 1>(sweep, left, right, stride, out),
-                    (2, false) => patch::<S, T, 2, 1>(sweep, left, right, stride, out),
-                    (_, false) => patch::<S, T, 3, 1>(sweep, left, right, stride, out),
-                };
-            }
-            for column in column..sweep.width {
-                for row in 0..rows {
-                    let term = |k: usize| {
-                        *left.add(row * sweep.left_stride + k) * (*start.add(k * stride + column)).to_f32()
-                    };
-                    let out = out.add(row * sweep.out_stride + column);
-                    *out = (0..sweep.depth).map(term).sum::<f32>() + if sweep.add { *out } else { 0.0 };
-                }
-            }
-            row += rows;
-        }
-    }
-}
-
-/// Computes `R` rows by `V` vectors of the output in registers, and returns the number of columns done.
-#[inline(always)]
-unsafe fn patch<S: Simd, T: Float, const R: usize, const V: usize>(
-    sweep: &Sweep,
-    left: *const f32,
-    right: *const T,
-    stride: usize,
-    out: *mut f32,
-) -> usize {
-    // SAFETY: the caller vouches for the instruction set and for the patch.
-    unsafe {
-        let s = S::new();
-        let mut totals = [[s.splat(0.0); V]; R];
-        if sweep.add {
-            for (row, totals) in totals.iter_mut().enumerate() {
-                for (vector, total) in totals.iter_mut().enumerate() {
-                    *total = load(s, out.add(row * sweep.out_stride + vector * 8));
-                }
-            }
-        }
-        for k in 0..sweep.depth {
-            let mut factors = [s.splat(0.0); R];
-            for (row, factor) in factors.iter_mut().enumerate() {
-                *factor = s.splat(*left.add(row * sweep.left_stride + k));
-            }
-            for vector in 0..V {
-                let values = load(s, right.add(k * stride + vector * 8));
-                for (totals, &factor) in totals.iter_mut().zip(&factors) {
-                    totals[vector] = s.mul_add(factor, values, totals[vector]);
-                }
-            }
-        }
-        for (row, totals) in totals.iter().enumerate() {
-            for (vector, &total) in totals.iter().enumerate() {
-                *out.add(row * sweep.out_stride + vector * 8).cast() = s.store(total);
-            }
-        }
-    }
-    V * 8
 }

@@ -4,12 +4,15 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::integer::{self, block_scale, finish_block};
-use super::unpack::Unpack;
-use super::{BLOCK, Block, Simd, Tile, TileRow};
+use super::integer::{block_scale, finish_block, products};
+use super::simd::methods;
+use super::{BLOCK, Block, Lanes, Simd};
 
+/// Kernels use eight lanes. Tests use sixteen too, in place of a set that their processor lacks.
 #[derive(Clone, Copy)]
-pub(super) struct Portable;
+pub(super) struct Portable<const N: usize = 8>;
+
+products!(Portable, unpacker: Portable, batch: Portable, inputs: 1);
 
 type F = [f32; 8];
 type I = [i32; 8];
@@ -24,19 +27,54 @@ macro_rules! lanes {
     )*};
 }
 
-impl Simd for Portable {
-    type F = F;
-    type I = I;
-    const UNROLLS: bool = false;
+impl<const N: usize> Lanes for Portable<N> {
+    type F = [f32; N];
+    type I = [i32; N];
+    const WIDTH: usize = N;
 
     unsafe fn new() -> Self {
         Self
     }
 
-    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]) {
-        // SAFETY: the same promise as this function's.
-        unsafe { integer::tile::<Self, U>(tile, sums) }
+    methods! {
+        @unsafe fn read(from: *const f32) -> [f32; N] { from.cast::<[f32; N]>().read() }
+        @unsafe fn read_f16(from: *const u16) -> [f32; N] { from.cast::<[f16; N]>().read().map(f16::to_f32_const) }
+        @unsafe fn read_int(from: *const i32) -> [i32; N] { from.cast::<[i32; N]>().read() }
+        @unsafe fn write(to: *mut f32, x: [f32; N]) -> () { to.cast::<[f32; N]>().write(x) }
     }
+
+    fn prefetch(self, _: *const u8) {}
+
+    fn splat(self, x: f32) -> [f32; N] {
+        [x; N]
+    }
+
+    fn splat_int(self, x: i32) -> [i32; N] {
+        [x; N]
+    }
+
+    lanes! { i:
+        fn to_float(x: Self::I) -> Self::F { x[i] as f32 }
+        fn mul(a: Self::F, b: Self::F) -> Self::F { a[i] * b[i] }
+        fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] * b[i] + c[i] }
+        fn mul_sub(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] * b[i] - c[i] }
+        fn sub_mul(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] - b[i] * c[i] }
+        fn widen_dots(total: Self::I, sums: Self::I) -> Self::I { total[i] + sums[i] }
+    }
+
+    /// A call, since the kernels repeat it hundreds of times.
+    #[inline(never)]
+    fn dot(self, sums: Self::I, weights: Self::I, quants: Self::I) -> Self::I {
+        from_fn(|i| {
+            let term =
+                |byte: usize| (weights[i] >> (8 * byte) & 255) * i32::from((quants[i] >> (8 * byte)) as i8);
+            sums[i] + term(0) + term(1) + term(2) + term(3)
+        })
+    }
+}
+
+impl Simd for Portable {
+    const UNROLLS: bool = false;
 
     lanes! { i:
         fn load(values: &F) -> F { values[i] }
@@ -47,12 +85,9 @@ impl Simd for Portable {
         fn narrow_f16(x: F) -> [u16; 8] { f16::from_f32_const(x[i]).to_bits() }
 
         fn add(a: F, b: F) -> F { a[i] + b[i] }
-        fn mul(a: F, b: F) -> F { a[i] * b[i] }
         fn div(a: F, b: F) -> F { a[i] / b[i] }
         fn max(a: F, b: F) -> F { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: F, b: F) -> F { if a[i] < b[i] { a[i] } else { b[i] } }
-        fn mul_add(a: F, b: F, c: F) -> F { a[i] * b[i] + c[i] }
-        fn mul_sub(a: F, b: F, c: F) -> F { a[i] * b[i] - c[i] }
 
         fn load_bytes(bytes: &[u8; 32]) -> I { i32::from_le_bytes(bytes.as_chunks().0[i]) }
         fn widen_bytes(bytes: [u8; 8]) -> I { bytes[i].into() }
@@ -72,24 +107,8 @@ impl Simd for Portable {
             let tripled = |bytes: i32| (((bytes & 0x00ff_00ff) * i32::from(power)) & 0x00ff_00ff) * 3;
             ((tripled(x[i]) >> 8) & 0x0003_0003) | (tripled(x[i] >> 8) & 0x0300_0300)
         }
-        fn to_float(x: I) -> F { x[i] as f32 }
         fn float_to_bits(x: F) -> I { x[i].to_bits().cast_signed() }
         fn bits_to_float(x: I) -> F { f32::from_bits(x[i].cast_unsigned()) }
-
-        fn dot(weights: I, quants: i32) -> I {
-            let term = |byte: usize| (weights[i] >> (8 * byte) & 255) * i32::from((quants >> (8 * byte)) as i8);
-            term(0) + term(1) + term(2) + term(3)
-        }
-        fn add_dots(a: I, b: I) -> I { a[i] + b[i] }
-        fn widen_dots(dots: I, factor: i16) -> I { dots[i] * i32::from(factor) }
-    }
-
-    fn splat(self, x: f32) -> F {
-        [x; 8]
-    }
-
-    fn splat_int(self, x: i32) -> I {
-        [x; 8]
     }
 
     fn sum_lanes(self, x: F) -> f32 {
@@ -99,8 +118,6 @@ impl Simd for Portable {
     fn max_lanes(self, x: F) -> f32 {
         x.into_iter().fold(f32::MIN, f32::max)
     }
-
-    fn prefetch(self, _: *const u8) {}
 
     fn quantize(self, values: &[f32; BLOCK]) -> Block {
         let pairs = values.as_chunks().0.iter().flat_map(|&[a, b]| [a, b, a + b]);

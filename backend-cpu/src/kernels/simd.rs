@@ -1,31 +1,93 @@
-//! The vector operations that kernels are written in: eight lanes of 32 bits.
+//! The vector operations that kernels are written in.
 //!
 //! A kernel must be inlined into a function that enables the instruction set, so everything that it calls is
 //! `#[inline(always)]`, and it uses these operations in no closure.
 
-use super::unpack::Unpack;
-use super::{BLOCK, Block, Tile, TileRow};
+use super::{BLOCK, Block};
 
-/// An instruction set. Holding a value of the type proves that the processor runs it.
-pub(super) trait Simd: Copy {
-    /// Eight `f32`.
+/// Repeats the body for each index below a constant of at most eight. The compiler leaves loops as long as the
+/// kernels' rolled, and their arrays then stay out of the registers. Two indices are short for two plain loops.
+macro_rules! unrolled {
+    ($index:ident < $count:expr, $body:block) => {
+        unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
+    };
+    ($outer:ident < $outer_count:expr, $inner:ident < $inner_count:expr, $body:block) => {
+        for $outer in 0..$outer_count {
+            for $inner in 0..$inner_count $body
+        }
+    };
+    (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{
+        const { assert!($count <= 8) };
+        $(if const { $count > $value } {
+            let $index: usize = std::convert::identity($value);
+            $body
+        })*
+    }};
+}
+pub(super) use unrolled;
+
+/// Defines methods whose bodies need nothing but the instruction set, and what an unsafe one's caller promises.
+macro_rules! methods {
+    ($($(@$unsafe:tt)? fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        $($unsafe)? fn $name(self, $($argument: $type),*) -> $result {
+            // SAFETY: `self` proves the instruction set; loads and transmutes are of whole arrays of their size.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use methods;
+
+/// What the matrix products need of an instruction set, on vectors of any width. Holding a value of the type proves
+/// that the processor runs it.
+pub(super) trait Lanes: Copy {
+    /// A vector of `f32`.
     type F: Copy;
-    /// Eight `i32`, each also seen as four bytes.
+    /// A vector of `i32`, each also seen as four bytes.
     type I: Copy;
-    /// Whether speed is worth the code, and the time to compile it, of [`Unpack::UNROLLED`].
-    const UNROLLS: bool;
+    /// The lanes in a vector.
+    const WIDTH: usize;
+    /// Whether [`dot`](Self::dot) sums in 16 bits. The largest weights of a sum's terms must then add up to at
+    /// most 255.
+    const NARROW: bool = false;
+    /// Whether [`dot`](Self::dot) takes its weights as signed.
+    const SIGNED: bool = false;
 
     /// # Safety
     /// The processor must run this instruction set.
     unsafe fn new() -> Self;
 
-    /// The integer kernel for one encoding, as a function of its own: one that held them all would compile slowly.
-    ///
     /// # Safety
-    /// As for [`new`](Self::new) and [`Kernels::multiply`](super::Kernels::multiply).
-    unsafe fn integer_tile<U: Unpack>(tile: &Tile<'_>, sums: &mut [TileRow]);
+    /// This and the next three need a whole vector at the address, which is aligned only for one lane.
+    unsafe fn read(self, from: *const f32) -> Self::F;
+    unsafe fn read_f16(self, from: *const u16) -> Self::F;
+    unsafe fn read_int(self, from: *const i32) -> Self::I;
+    unsafe fn write(self, to: *mut f32, x: Self::F);
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: *const u8);
 
     fn splat(self, x: f32) -> Self::F;
+    fn splat_int(self, x: i32) -> Self::I;
+    fn to_float(self, x: Self::I) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a · b + c`.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `a · b - c`.
+    fn mul_sub(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `a - b · c`.
+    fn sub_mul(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+
+    /// Adds each lane's four `weights` times its four signed `quants` to `sums`, in whatever form is cheapest.
+    fn dot(self, sums: Self::I, weights: Self::I, quants: Self::I) -> Self::I;
+    /// Adds the `sums` that [`dot`](Self::dot) made to one `i32` in each lane.
+    fn widen_dots(self, total: Self::I, sums: Self::I) -> Self::I;
+}
+
+/// Everything else that kernels need, on eight lanes.
+pub(super) trait Simd: Lanes {
+    /// Whether speed is worth more code, and the time to compile it.
+    const UNROLLS: bool;
+
     fn load(self, values: &[f32; 8]) -> Self::F;
     fn store(self, x: Self::F) -> [f32; 8];
     fn widen_f16(self, bits: [u16; 8]) -> Self::F;
@@ -35,20 +97,14 @@ pub(super) trait Simd: Copy {
     fn narrow_f16(self, x: Self::F) -> [u16; 8];
 
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
-    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
     fn div(self, a: Self::F, b: Self::F) -> Self::F;
     /// `b` where either is NaN.
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     /// `b` where either is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `a · b + c`.
-    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
-    /// `a · b - c`.
-    fn mul_sub(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     fn sum_lanes(self, x: Self::F) -> f32;
     fn max_lanes(self, x: Self::F) -> f32;
 
-    fn splat_int(self, x: i32) -> Self::I;
     fn load_bytes(self, bytes: &[u8; 32]) -> Self::I;
     /// One unsigned byte to a lane.
     fn widen_bytes(self, bytes: [u8; 8]) -> Self::I;
@@ -67,21 +123,10 @@ pub(super) trait Simd: Copy {
     fn gather(self, table: &[u32], indices: Self::I) -> Self::I;
     /// For each byte, the first digit in base three of the fractional part of `byte · power / 256`.
     fn ternary_digits(self, x: Self::I, power: u8) -> Self::I;
-    fn to_float(self, x: Self::I) -> Self::F;
     fn float_to_bits(self, x: Self::F) -> Self::I;
     fn bits_to_float(self, x: Self::I) -> Self::F;
 
-    /// Each lane's four unsigned bytes times the same four signed ones, in whatever form is cheapest.
-    fn dot(self, weights: Self::I, quants: i32) -> Self::I;
-    /// Adds results of [`dot`](Self::dot). The largest weights of all the terms must sum to at most 255.
-    fn add_dots(self, a: Self::I, b: Self::I) -> Self::I;
-    /// Turns a result of [`dot`](Self::dot) into one `i32` for each lane, times `factor`.
-    fn widen_dots(self, dots: Self::I, factor: i16) -> Self::I;
-
     fn quantize(self, values: &[f32; BLOCK]) -> Block;
-
-    /// Asks for the cache line at `address`, which need not be valid.
-    fn prefetch(self, address: *const u8);
 
     /// `e^x` to about two units in the last place, and a tiny positive number below `x = -87`.
     #[inline(always)]

@@ -283,6 +283,7 @@ impl Attention<'_> {
                     left_stride: key_size,
                     out_stride: TILE,
                     add: false,
+                    next: self.values.head(page, block.head).element(0),
                 };
                 // SAFETY: the step's pages exist and are no longer being written; the sweep is inside the panel.
                 unsafe {
@@ -298,6 +299,7 @@ impl Attention<'_> {
             for (index, &page) in tile.iter().enumerate() {
                 // Positions that no token sees may hold anything, even NaN, so they are not multiplied by zero.
                 let seen = within(&visible, index * PAGE, PAGE);
+                let later = table[(first + index + TILE / PAGE).min(pages.end - 1)];
                 let sweep = Sweep {
                     rows,
                     depth: seen.len(),
@@ -305,6 +307,7 @@ impl Attention<'_> {
                     left_stride: TILE,
                     out_stride: value_size,
                     add: true,
+                    next: self.keys.head(later, block.head).element(0),
                 };
                 // SAFETY: as above.
                 unsafe {

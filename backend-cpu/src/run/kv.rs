@@ -29,7 +29,7 @@ impl Pages {
         Self { start, encoding, heads: cache.heads as usize, width, row_bytes, transposed }
     }
 
-    fn head(&self, page: u32, head: usize) -> Pointer {
+    pub(super) fn head(&self, page: u32, head: usize) -> Pointer {
         self.start.offset((page as usize * self.heads + head) * PAGE * self.row_bytes)
     }
 

@@ -3,7 +3,9 @@
 //! A product maps input vectors to result vectors. There is one for each token, or one for each of a token's
 //! choices when the weight has experts.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::ptr;
 
 use plimsoll_backend_api::graph::WeightId;
 use plimsoll_backend_api::{Error, Result};
@@ -11,14 +13,15 @@ use plimsoll_backend_api::{Error, Result};
 use super::groups::Group;
 use super::{Choice, Frame};
 use crate::buffer::Pointer;
-use crate::kernels::{BLOCK, Block, TILE_ROWS, TILE_VECTORS, Tile, TileRow};
+use crate::kernels::{BLOCK, Block, Sink, TILE_ROWS, TILE_VECTORS, Tile, TileRow};
+use crate::layout::{LANES, Layout};
 use crate::lower::{Routing, Slot, Target};
 use crate::pool::Pool;
 
 /// The weights of one task: small enough to stay in the second-level cache while vectors pass by.
 const BATCH_TASK_BYTES: usize = 128 << 10;
 /// With few vectors nothing is reused, and smaller tasks let the threads end closer together.
-const STREAM_TASK_BYTES: usize = 16 << 10;
+const STREAM_TASK_BYTES: usize = 32 << 10;
 
 /// One target's share of the parallel loop.
 #[derive(Clone, Copy)]
@@ -107,10 +110,12 @@ impl<'a> Job<'a> {
 
         let rows = weight.rows as usize;
         let bytes = if tokens > TILE_VECTORS { BATCH_TASK_BYTES } else { STREAM_TASK_BYTES };
-        let mut task_rows = bytes / (weight.row_bytes() * (1 + usize::from(product.gate.is_some())));
-        if product.mixed {
-            task_rows = task_rows.min(rows / (8 * threads));
-        }
+        let task_rows = if product.mixed {
+            // Each task reads a stretch of every expert, and short stretches stream badly.
+            rows / (threads * if tokens > TILE_VECTORS { 4 } else { 2 })
+        } else {
+            bytes / (weight.row_bytes() * (1 + usize::from(product.gate.is_some())))
+        };
         let task_rows = task_rows.max(1).next_multiple_of(TILE_ROWS);
         Ok(Self { frame, target, input: slots[input], experts, tokens, rows, task_rows })
     }
@@ -154,96 +159,111 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Some rows of a result vector.
-    #[allow(clippy::mut_from_ref, reason = "the memory is the device's, and tasks divide it")]
-    fn result(&self, vector: usize, rows: Range<usize>) -> &mut [f32] {
-        // SAFETY: these rows of this vector belong to this task alone, which holds one such slice at a time.
-        unsafe {
-            self.frame.program.slots[self.target.result]
-                .slice_mut(vector * self.rows + rows.start, rows.len())
+    /// What a result vector is added to, from its first row.
+    fn base(&self, vector: usize) -> *const f32 {
+        match (self.target.residual, self.target.product.bias) {
+            (Some(slot), _) => self.frame.program.slots[slot].element(vector * self.rows),
+            (None, Some(bias)) => {
+                let expert = self.experts.map_or(0, |experts| experts.choices[vector].expert as usize);
+                self.frame.floats(bias)[expert * self.rows..].as_ptr()
+            }
+            (None, None) => ptr::null(),
         }
     }
 
-    /// Sets part of a result to what the product is added to.
-    fn begin(&self, vector: usize, rows: Range<usize>) {
-        let (frame, out) = (self.frame, self.result(vector, rows.clone()));
-        match (self.target.residual, self.target.product.bias) {
-            // SAFETY: the residual is only read, and has the result's shape.
-            (Some(slot), _) => out.copy_from_slice(unsafe {
-                frame.program.slots[slot].slice(vector * self.rows + rows.start, rows.len())
-            }),
-            (None, Some(bias)) => {
-                let expert = self.experts.map_or(0, |experts| experts.choices[vector].expert as usize);
-                out.copy_from_slice(&frame.floats(bias)[expert * self.rows..][rows]);
+    /// Sets part of a result to what the experts' products are added to.
+    fn begin(&self, token: usize, rows: Range<usize>) {
+        let (result, base) = (self.frame.program.slots[self.target.result], self.base(token));
+        // SAFETY: these rows belong to this task alone. The base is only read, and has the result's shape.
+        unsafe {
+            let out = result.slice_mut::<f32>(token * self.rows + rows.start, rows.len());
+            if base.is_null() {
+                out.fill(0.0);
+            } else {
+                out.copy_from_slice(std::slice::from_raw_parts(base.add(rows.start), rows.len()));
             }
-            (None, None) => out.fill(0.0),
+        }
+    }
+
+    fn sink(&self, vector: u32) -> Sink {
+        let (result, product) = (self.frame.program.slots[self.target.result], &self.target.product);
+        let index = vector as usize;
+        match self.experts {
+            _ if self.target.quantized => Sink {
+                out: result.element::<Block>(index * self.rows / BLOCK).cast(),
+                base: ptr::null(),
+                scale: 1.0,
+            },
+            Some(experts) if product.mixed => {
+                let out = result.element((vector / experts.per_token as u32) as usize * self.rows);
+                Sink { out, base: out, scale: product.scale * experts.choices[index].weight }
+            }
+            _ => {
+                Sink { out: result.element(index * self.rows), base: self.base(index), scale: product.scale }
+            }
         }
     }
 
     fn tiles(&self, expert: u32, vectors: &[u32], rows: Range<usize>) {
         let (frame, product) = (self.frame, &self.target.product);
-        let layouts = &frame.program.plan.layouts;
+        let (layouts, kernels) = (&frame.program.plan.layouts, frame.kernels);
         let layout = &layouts[product.weight.index()];
         let columns = layout.weight.columns as usize;
         let vector_bytes =
             if layout.is_interleaved() { columns / BLOCK * size_of::<Block>() } else { columns * 4 };
         let per_input = self.experts.map_or(1, |experts| experts.per_input as u32);
-        let mut inputs = [std::ptr::null(); TILE_VECTORS];
-        for (input, vector) in inputs.iter_mut().zip(vectors) {
-            *input = self.input.element::<u8>((vector / per_input) as usize * vector_bytes).cast_const();
-        }
+        let input = |vector: u32| self.input.element::<u8>((vector / per_input) as usize * vector_bytes);
+        let (mut inputs, mut sinks, mut sums, mut gates) = (room(), room(), room(), room());
+        let inputs = &*fill(&mut inputs, vectors, |vector| input(vector).cast_const());
+        let sinks = &*fill(&mut sinks, vectors, |vector| self.sink(vector));
+        let sums = fill(&mut sums, vectors, |_| TileRow::ZERO);
+        let gates = fill(&mut gates, product.gate.map_or(&[], |_| vectors), |_| TileRow::ZERO);
 
-        let multiply = |id: WeightId, rows: &Range<usize>, sums: &mut [TileRow]| {
-            let weight = &layouts[id.index()].weight;
-            let matrix = frame.matrix(id, expert).expect("the job checked its experts");
-            let weights = matrix.element(rows.start * weight.row_bytes());
-            let tile = Tile {
-                encoding: weight.encoding,
-                weights,
-                columns,
-                rows: rows.len(),
-                inputs: &inputs[..sums.len()],
-            };
-            // SAFETY: the rows start on a group and are inside the matrix, and each input is a whole vector.
-            unsafe { frame.kernels.multiply(&tile, sums) };
+        let locate = |id: WeightId| {
+            (&layouts[id.index()], frame.matrix(id, expert).expect("the job checked its experts"))
         };
-        let (mut sums, mut gates) = (TileRow::buffer(), TileRow::buffer());
-        let sums = TileRow::zeroed(&mut sums, vectors.len());
-        let gates = TileRow::zeroed(&mut gates, if product.gate.is_some() { vectors.len() } else { 0 });
+        let (up, gate) =
+            (locate(product.weight), product.gate.map(|(id, activation)| (locate(id), activation)));
         for start in rows.clone().step_by(TILE_ROWS) {
             let rows = start..rows.end.min(start + TILE_ROWS);
-            multiply(product.weight, &rows, sums);
-            if let Some((gate, activation)) = product.gate {
-                multiply(gate, &rows, gates);
-                frame.kernels.gate(activation, TileRow::flatten(gates), TileRow::flatten(sums));
+            let tile = |(layout, matrix): (&Layout, Pointer)| Tile {
+                encoding: layout.weight.encoding,
+                weights: std::array::from_fn(|group| {
+                    let group = (start / LANES + group).min((rows.end - 1) / LANES);
+                    matrix.element::<u8>(layout.group_start(group)).cast_const()
+                }),
+                columns,
+                rows: rows.len(),
+                inputs,
+            };
+            // SAFETY: the groups are inside the matrix, and each input is a whole vector. These rows of these
+            // result vectors belong to this task alone.
+            unsafe {
+                kernels.multiply(&tile(up), sums);
+                if let Some((gate, activation)) = gate {
+                    kernels.multiply(&tile(gate), gates);
+                    kernels.gate(activation, TileRow::flatten(gates), TileRow::flatten(sums));
+                }
+                if self.target.quantized {
+                    kernels.emit_blocks(sums, sinks, start / BLOCK);
+                } else {
+                    kernels.emit(sums, sinks, rows);
+                }
             }
-            vectors
-                .iter()
-                .zip(&*sums)
-                .for_each(|(&vector, sums)| self.store(vector as usize, rows.clone(), sums));
         }
     }
+}
 
-    fn store(&self, vector: usize, rows: Range<usize>, sums: &TileRow) {
-        let (frame, product) = (self.frame, &self.target.product);
-        if self.target.quantized {
-            let index = (vector * self.rows + rows.start) / BLOCK;
-            // SAFETY: this block of this vector belongs to this task alone.
-            return frame
-                .kernels
-                .quantize(&sums.0, unsafe { frame.program.slots[self.target.result].slice_mut(index, 1) });
-        }
-        let (vector, scale) = match self.experts {
-            Some(experts) if product.mixed => {
-                (vector / experts.per_token, product.scale * experts.choices[vector].weight)
-            }
-            _ => {
-                self.begin(vector, rows.clone());
-                (vector, product.scale)
-            }
-        };
-        frame.kernels.add_scaled(&sums.0[..rows.len()], scale, self.result(vector, rows));
-    }
+/// Room for something for each vector of a tile, which costs nothing until [`fill`] takes some of it.
+fn room<T>() -> [MaybeUninit<T>; TILE_VECTORS] {
+    [const { MaybeUninit::uninit() }; TILE_VECTORS]
+}
+
+fn fill<'r, T>(room: &'r mut [MaybeUninit<T>], vectors: &[u32], make: impl Fn(u32) -> T) -> &'r mut [T] {
+    let room = &mut room[..vectors.len()];
+    room.iter_mut().zip(vectors).for_each(|(place, &vector)| *place = MaybeUninit::new(make(vector)));
+    // SAFETY: they have just been written.
+    unsafe { room.assume_init_mut() }
 }
 
 /// Part `index` of `0..len`, cut into `parts` that differ by at most one.

@@ -65,6 +65,7 @@ impl Unpack for Iq3S {
     const BITS: usize = 5;
     const FORM: Form = Form::Offset(16);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -87,6 +88,7 @@ impl Unpack for Iq3Xxs {
     const BITS: usize = 7;
     const FORM: Form = Form::Offset(64);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -108,6 +110,7 @@ impl Unpack for Iq2S {
     const BITS: usize = 7;
     const FORM: Form = Form::Halves(64);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -130,6 +133,7 @@ impl Unpack for Iq2Xs {
     const BITS: usize = 7;
     const FORM: Form = Form::Halves(64);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -156,6 +160,7 @@ impl Unpack for Iq2Xxs {
     const BITS: usize = 7;
     const FORM: Form = Form::Offset(64);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -177,6 +182,7 @@ impl Unpack for Iq1S {
     const BITS: usize = 5;
     const FORM: Form = Form::Offset(16);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -199,6 +205,7 @@ impl Unpack for Iq1M {
     const BITS: usize = 5;
     const FORM: Form = Form::Halves(16);
     const UNROLLED: bool = false;
+    const DIRECT: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {

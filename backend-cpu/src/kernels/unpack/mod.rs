@@ -8,36 +8,37 @@ mod ternary;
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Simd, Tile, TileRow};
+use super::integer::{Products, tile};
+use super::{BLOCK, Simd, Tile, TileRow};
 use crate::layout::LANES;
 
 /// The kernel that multiplies a tile of a quantized encoding.
 #[inline(always)]
-pub(super) fn kernel<S: Simd>(encoding: Encoding) -> unsafe fn(&Tile<'_>, &mut [TileRow]) {
+pub(super) fn kernel<P: Products>(encoding: Encoding) -> unsafe fn(&Tile<'_>, &mut [TileRow]) {
     match encoding {
-        Encoding::Q8_0 => S::integer_tile::<small_block::Q8_0>,
-        Encoding::Q4_0 => S::integer_tile::<small_block::Q4_0>,
-        Encoding::Q5_0 => S::integer_tile::<small_block::Q5_0>,
-        Encoding::Q4_1 => S::integer_tile::<small_block::Raised<small_block::Q4_0>>,
-        Encoding::Q5_1 => S::integer_tile::<small_block::Raised<small_block::Q5_0>>,
-        Encoding::Q2_K => S::integer_tile::<super_block::Q2K>,
-        Encoding::Q3_K => S::integer_tile::<super_block::Q3K>,
-        Encoding::Q4_K => S::integer_tile::<super_block::Q4K>,
-        Encoding::Q5_K => S::integer_tile::<super_block::Q5K>,
-        Encoding::Q6_K => S::integer_tile::<super_block::Q6K>,
-        Encoding::IQ4_NL => S::integer_tile::<lookup::Iq4Nl>,
-        Encoding::IQ4_XS => S::integer_tile::<lookup::Iq4Xs>,
-        Encoding::MXFP4 => S::integer_tile::<lookup::Mxfp4>,
-        Encoding::NVFP4 => S::integer_tile::<lookup::Nvfp4>,
-        Encoding::IQ3_S => S::integer_tile::<grid::Iq3S>,
-        Encoding::IQ3_XXS => S::integer_tile::<grid::Iq3Xxs>,
-        Encoding::IQ2_S => S::integer_tile::<grid::Iq2S>,
-        Encoding::IQ2_XS => S::integer_tile::<grid::Iq2Xs>,
-        Encoding::IQ2_XXS => S::integer_tile::<grid::Iq2Xxs>,
-        Encoding::IQ1_S => S::integer_tile::<grid::Iq1S>,
-        Encoding::IQ1_M => S::integer_tile::<grid::Iq1M>,
-        Encoding::TQ1_0 => S::integer_tile::<ternary::Tq1>,
-        Encoding::TQ2_0 => S::integer_tile::<ternary::Tq2>,
+        Encoding::Q8_0 => tile::<P, small_block::Q8_0>,
+        Encoding::Q4_0 => tile::<P, small_block::Q4_0>,
+        Encoding::Q5_0 => tile::<P, small_block::Q5_0>,
+        Encoding::Q4_1 => tile::<P, small_block::Raised<small_block::Q4_0>>,
+        Encoding::Q5_1 => tile::<P, small_block::Raised<small_block::Q5_0>>,
+        Encoding::Q2_K => tile::<P, super_block::Q2K>,
+        Encoding::Q3_K => tile::<P, super_block::Q3K>,
+        Encoding::Q4_K => tile::<P, super_block::Q4K>,
+        Encoding::Q5_K => tile::<P, super_block::Q5K>,
+        Encoding::Q6_K => tile::<P, super_block::Q6K>,
+        Encoding::IQ4_NL => tile::<P, lookup::Iq4Nl>,
+        Encoding::IQ4_XS => tile::<P, lookup::Iq4Xs>,
+        Encoding::MXFP4 => tile::<P, lookup::Mxfp4>,
+        Encoding::NVFP4 => tile::<P, lookup::Nvfp4>,
+        Encoding::IQ3_S => tile::<P, grid::Iq3S>,
+        Encoding::IQ3_XXS => tile::<P, grid::Iq3Xxs>,
+        Encoding::IQ2_S => tile::<P, grid::Iq2S>,
+        Encoding::IQ2_XS => tile::<P, grid::Iq2Xs>,
+        Encoding::IQ2_XXS => tile::<P, grid::Iq2Xxs>,
+        Encoding::IQ1_S => tile::<P, grid::Iq1S>,
+        Encoding::IQ1_M => tile::<P, grid::Iq1M>,
+        Encoding::TQ1_0 => tile::<P, ternary::Tq1>,
+        Encoding::TQ2_0 => tile::<P, ternary::Tq2>,
         other => unreachable!("{other} has no layout"),
     }
 }
@@ -92,7 +93,7 @@ impl<S: Simd> Fields<'_, S> {
 /// How unsigned weights `q` stand for real ones.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
-    /// `scales[0] · (q - offset)`, where the offset divides 128.
+    /// `scales[0] · (q - offset)`.
     Offset(i16),
     /// The same, with `scales[1]` for the last 16 columns.
     Halves(i16),
@@ -102,11 +103,18 @@ pub(super) enum Form {
     HalfMinimums,
 }
 
-/// 32 columns of eight rows: each vector has four columns of a row in each lane.
-pub(super) struct Unpacked<S: Simd> {
-    pub(super) quants: [S::I; 8],
-    pub(super) scales: [S::F; 2],
-    pub(super) minimums: [S::F; 2],
+impl Form {
+    pub(super) const fn has_halves(self) -> bool {
+        matches!(self, Self::Halves(_) | Self::HalfMinimums)
+    }
+
+    pub(super) const fn has_minimum(self) -> bool {
+        matches!(self, Self::Minimum | Self::HalfMinimums)
+    }
+
+    pub(super) const fn offset(self) -> i16 {
+        if let Self::Offset(offset) | Self::Halves(offset) = self { offset } else { 0 }
+    }
 }
 
 pub(super) trait Unpack {
@@ -117,6 +125,10 @@ pub(super) trait Unpack {
     /// Whether each part of a block gets its own code, in which shifts and offsets are constants. That takes eight
     /// times the code, and gains little where the parts differ only in their offsets.
     const UNROLLED: bool = true;
+    /// Whether one input gets a kernel of its own, which gains little where unpacking is most of the work.
+    const DIRECT: bool = true;
+    /// The parts of 32 columns in a block.
+    const PARTS: usize = Self::ENCODING.block_values() / BLOCK;
 
     /// Columns `4 · index..` of part `part` of the block.
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I;
@@ -138,10 +150,9 @@ pub(super) trait Unpack {
 #[inline(always)]
 fn levels<S: Simd, U: Unpack>(s: S, codes: S::I) -> S::I {
     let table = const {
-        let (Form::Offset(offset) | Form::Halves(offset)) = U::FORM else { panic!("levels need an offset") };
         let (levels, mut table, mut code) = (U::ENCODING.codebook().expect("levels").levels, [0; 16], 0);
         while code < 16 {
-            let raised = levels[code] as i16 + offset;
+            let raised = levels[code] as i16 + U::FORM.offset();
             assert!(raised >> U::BITS == 0, "a wider weight could saturate a sum");
             table[code] = raised as u8;
             code += 1;
