@@ -43,6 +43,14 @@ pub(super) struct Avx2<D = Pairs>(PhantomData<D>);
 
 products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, batch: Avx2, inputs: 1);
 
+#[target_feature(enable = "avx")]
+#[inline]
+fn settled(mut x: __m256) -> __m256 {
+    // SAFETY: there is no instruction.
+    unsafe { std::arch::asm!("/* {0} */", inout(ymm_reg) x, options(nomem, nostack, preserves_flags)) };
+    x
+}
+
 impl<D: Dot> Lanes for Avx2<D> {
     type F = __m256;
     type I = __m256i;
@@ -70,9 +78,12 @@ impl<D: Dot> Lanes for Avx2<D> {
         fn sub_mul(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fnmadd_ps(b, c, a) }
 
         fn dot(sums: __m256i, weights: __m256i, quants: __m256i) -> __m256i { D::dot(sums, weights, quants) }
-        fn widen_dots(total: __m256i, sums: __m256i) -> __m256i {
-            _mm256_add_epi32(total, if D::NARROW { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) } else { sums })
+        fn widen_dots(total: __m256i, sums: __m256i, bits: usize) -> __m256i {
+            let paired = _mm256_madd_epi16(sums, _mm256_set1_epi16(1 << bits));
+            _mm256_add_epi32(total, if D::NARROW { paired } else { _mm256_sllv_epi32(sums, _mm256_set1_epi32(bits as i32)) })
         }
+        fn settle(x: __m256) -> __m256 { settled(x) }
+        fn settle_int(x: __m256i) -> __m256i { _mm256_castps_si256(settled(_mm256_castsi256_ps(x))) }
     }
 }
 

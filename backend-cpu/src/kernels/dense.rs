@@ -3,7 +3,8 @@
 use half::{bf16, f16};
 use plimsoll_backend_api::Encoding;
 
-use super::{Simd, TILE_GROUPS, Tile, TileRow};
+use super::simd::unrolled;
+use super::{LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow};
 use crate::layout::LANES;
 
 /// A stored number.
@@ -77,7 +78,7 @@ unsafe fn multiply_as<S: Simd, T: Float>(tile: &Tile<'_>, sums: &mut [TileRow]) 
 }
 
 /// Multiplies row `lane` of each group by `N` inputs, so that each group is one stream from memory. Past the tile's
-/// end, its first row stands in. With `FETCH`, the next rows are asked for meanwhile.
+/// end, its first row stands in. With `FETCH`, later weights are asked for meanwhile.
 #[inline(always)]
 unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
     tile: &Tile<'_>,
@@ -95,22 +96,49 @@ unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
     unsafe {
         let s = S::new();
         let mut totals = [[s.splat(0.0); N]; TILE_GROUPS];
-        for column in (0..whole).step_by(8) {
-            for (row, totals) in rows.iter().zip(&mut totals) {
-                if FETCH {
-                    s.prefetch(row.wrapping_add(columns + column).cast());
-                }
-                let weights = load(s, row.add(column));
-                for (input, total) in inputs.iter().zip(totals) {
-                    *total = s.mul_add(weights, load(s, input.add(column)), *total);
+        let lines = whole / 32 * 32;
+        for first in (0..lines).step_by(32) {
+            for row in if FETCH { &rows[..] } else { &[] } {
+                for line in 0..32 * size_of::<T>() / LINE {
+                    s.prefetch(
+                        row.wrapping_add(first).cast::<u8>().wrapping_add(PREFETCH_BYTES + line * LINE),
+                    );
                 }
             }
+            unrolled!(vector < 4, { add_columns(s, &mut totals, rows, inputs, first + 8 * vector) });
+        }
+        for column in (lines..whole).step_by(8) {
+            add_columns(s, &mut totals, rows, inputs, column);
         }
         for (index, (row, totals)) in rows.iter().zip(totals).enumerate() {
             for ((input, total), sums) in inputs.iter().zip(totals).zip(&mut *sums) {
                 let rest: f32 =
                     (whole..columns).map(|column| (*row.add(column)).to_f32() * *input.add(column)).sum();
                 sums.0[index * LANES + lane] = s.sum_lanes(total) + rest;
+            }
+        }
+    }
+}
+
+/// Adds the products of eight columns.
+#[inline(always)]
+unsafe fn add_columns<S: Simd, T: Float, const N: usize>(
+    s: S,
+    totals: &mut [[S::F; N]; TILE_GROUPS],
+    rows: [*const T; TILE_GROUPS],
+    inputs: [*const f32; N],
+    column: usize,
+) {
+    // SAFETY: the caller vouches for those columns of the rows and the inputs.
+    unsafe {
+        let mut values = [s.splat(0.0); N];
+        for (values, input) in values.iter_mut().zip(inputs) {
+            *values = load(s, input.add(column));
+        }
+        for (row, totals) in rows.iter().zip(totals) {
+            let weights = load(s, row.add(column));
+            for (&values, total) in values.iter().zip(totals) {
+                *total = s.settle(s.mul_add(weights, values, *total));
             }
         }
     }

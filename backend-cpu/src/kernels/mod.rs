@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod batch;
 mod check;
 mod delta;
 mod dense;
@@ -13,6 +14,7 @@ mod neon;
 mod portable;
 mod sets;
 mod simd;
+mod single;
 mod sweep;
 mod unpack;
 #[cfg(target_arch = "x86_64")]
@@ -32,6 +34,10 @@ use crate::layout::LANES;
 pub(crate) const BLOCK: usize = 32;
 /// The weight rows in a tile: as many as one block of the result.
 pub(crate) const TILE_ROWS: usize = BLOCK;
+/// The bytes in a cache line.
+const LINE: usize = 64;
+/// How far ahead of its reads a kernel asks for a stream of weights.
+const PREFETCH_BYTES: usize = 1024;
 /// The groups of rows in a tile.
 pub(crate) const TILE_GROUPS: usize = TILE_ROWS / LANES;
 /// The most input vectors in a tile. Unpacking a weight is paid for once among them.
@@ -94,6 +100,7 @@ impl Panel {
 }
 
 /// The sizes of a product of floats (`rows` by `depth`) and a [`Panel`] (`depth` by `width`).
+#[derive(Clone, Copy)]
 pub(crate) struct Sweep {
     pub(crate) rows: usize,
     pub(crate) depth: usize,
@@ -102,7 +109,7 @@ pub(crate) struct Sweep {
     pub(crate) out_stride: usize,
     /// Whether the product is added to the output, or replaces it.
     pub(crate) add: bool,
-    /// A panel that is needed soon, and is fetched meanwhile. The address need not be valid.
+    /// A panel that is needed soon, and is fetched meanwhile. It may be null, and need not be valid.
     pub(crate) next: *const u8,
 }
 

@@ -84,7 +84,7 @@ impl Lanes for Neon {
         fn sub_mul(a: F, b: F, c: F) -> F { vfmsq_f32(a[h], b[h], c[h]) }
 
         fn dot(sums: I, weights: I, quants: I) -> I { signed_dot(sums[h], weights[h], quants[h]) }
-        fn widen_dots(total: I, sums: I) -> I { vaddq_u32(total[h], sums[h]) }
+        fn widen_dots(total: I, sums: I, bits: usize) -> I { vaddq_u32(total[h], vshlq_u32(sums[h], vdupq_n_s32(bits as i32))) }
     }
 }
 

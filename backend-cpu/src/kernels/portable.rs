@@ -59,7 +59,7 @@ impl<const N: usize> Lanes for Portable<N> {
         fn mul_add(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] * b[i] + c[i] }
         fn mul_sub(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] * b[i] - c[i] }
         fn sub_mul(a: Self::F, b: Self::F, c: Self::F) -> Self::F { a[i] - b[i] * c[i] }
-        fn widen_dots(total: Self::I, sums: Self::I) -> Self::I { total[i] + sums[i] }
+        fn widen_dots(total: Self::I, sums: Self::I, bits: usize) -> Self::I { total[i] + (sums[i] << bits) }
     }
 
     /// A call, since the kernels repeat it hundreds of times.

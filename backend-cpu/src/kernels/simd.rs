@@ -79,8 +79,19 @@ pub(super) trait Lanes: Copy {
 
     /// Adds each lane's four `weights` times its four signed `quants` to `sums`, in whatever form is cheapest.
     fn dot(self, sums: Self::I, weights: Self::I, quants: Self::I) -> Self::I;
-    /// Adds the `sums` that [`dot`](Self::dot) made to one `i32` in each lane.
-    fn widen_dots(self, total: Self::I, sums: Self::I) -> Self::I;
+    /// Adds the `sums` that [`dot`](Self::dot) made to one `i32` in each lane, shifted left by `bits`.
+    fn widen_dots(self, total: Self::I, sums: Self::I, bits: usize) -> Self::I;
+
+    /// `x`, worked out before whatever follows. It keeps the compiler from starting more than the registers hold.
+    #[inline(always)]
+    fn settle(self, x: Self::F) -> Self::F {
+        x
+    }
+
+    #[inline(always)]
+    fn settle_int(self, x: Self::I) -> Self::I {
+        x
+    }
 }
 
 /// Everything else that kernels need, on eight lanes.

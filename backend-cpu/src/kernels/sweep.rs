@@ -3,10 +3,13 @@
 use half::f16;
 use plimsoll_backend_api::Encoding;
 
-use super::{Lanes, Panel, Simd, Sweep};
+use super::simd::unrolled;
+use super::{LINE, Lanes, Panel, Simd, Sweep};
 
 /// The columns of a full patch: a page of keys.
 const COLUMNS: usize = 32;
+/// The rows of the panel in one turn of the inner loop.
+const UNROLLED: usize = 4;
 
 #[inline(always)]
 pub(super) unsafe fn sweep<S: Simd>(sweep: &Sweep, left: &[f32], right: Panel, out: &mut [f32]) {
@@ -46,6 +49,7 @@ unsafe fn sweep_as<S: Simd, W: Lanes, const V: usize, T: Copy + Into<f32>>(
 ) {
     let mut row = 0;
     while row < sweep.rows {
+        let sweep = &Sweep { next: if row == 0 { sweep.next } else { std::ptr::null() }, ..*sweep };
         // SAFETY: every strip is inside the matrices.
         unsafe {
             let (left, out) = (left.add(row * sweep.left_stride), out.add(row * sweep.out_stride));
@@ -103,7 +107,7 @@ unsafe fn patch<L: Lanes, T, const R: usize, const V: usize>(
 ) {
     // SAFETY: the caller vouches for the instruction set and for the patch.
     unsafe {
-        let (l, out) = (L::new(), out.add(column));
+        let (l, out, sweep) = (L::new(), out.add(column), *sweep);
         let mut totals = [[l.splat(0.0); V]; R];
         if sweep.add {
             for (row, totals) in totals.iter_mut().enumerate() {
@@ -114,23 +118,50 @@ unsafe fn patch<L: Lanes, T, const R: usize, const V: usize>(
         }
         // The patches of one strip ask for each line of the next panel once, in order.
         let fetch = sweep.next.wrapping_add(column * sweep.depth * size_of::<T>());
-        for k in 0..sweep.depth {
-            l.prefetch(fetch.wrapping_add(k * V * L::WIDTH * size_of::<T>()));
-            let mut factors = [l.splat(0.0); R];
-            for (row, factor) in factors.iter_mut().enumerate() {
-                *factor = l.splat(*left.add(row * sweep.left_stride + k));
-            }
-            for vector in 0..V {
-                let from = right.start.cast::<T>().add(k * right.stride + column + vector * L::WIDTH);
-                let values = if size_of::<T>() == 2 { l.read_f16(from.cast()) } else { l.read(from.cast()) };
-                for (totals, &factor) in totals.iter_mut().zip(&factors) {
-                    totals[vector] = l.mul_add(factor, values, totals[vector]);
+        let (mut from, whole) = (right.start.cast::<T>().add(column), sweep.depth / UNROLLED * UNROLLED);
+        for first in (0..whole).step_by(UNROLLED) {
+            if !sweep.next.is_null() {
+                for line in 0..UNROLLED * V * L::WIDTH * size_of::<T>() / LINE {
+                    l.prefetch(fetch.wrapping_add(first * V * L::WIDTH * size_of::<T>() + line * LINE));
                 }
             }
+            unrolled!(k < UNROLLED, {
+                add_row(l, &mut totals, left.add(first + k), sweep.left_stride, from);
+                from = from.wrapping_add(right.stride);
+            });
+        }
+        for k in whole..sweep.depth {
+            add_row(l, &mut totals, left.add(k), sweep.left_stride, from);
+            from = from.wrapping_add(right.stride);
         }
         for (row, totals) in totals.iter().enumerate() {
             for (vector, &total) in totals.iter().enumerate() {
                 l.write(out.add(row * sweep.out_stride + vector * L::WIDTH), total);
+            }
+        }
+    }
+}
+
+/// Adds one row of the panel to each row of `totals`, times that row's factor in a column of `left`.
+#[inline(always)]
+unsafe fn add_row<L: Lanes, T, const R: usize, const V: usize>(
+    l: L,
+    totals: &mut [[L::F; V]; R],
+    left: *const f32,
+    left_stride: usize,
+    right: *const T,
+) {
+    // SAFETY: the caller vouches for the column and the row.
+    unsafe {
+        let mut factors = [l.splat(0.0); R];
+        for (row, factor) in factors.iter_mut().enumerate() {
+            *factor = l.splat(*left.add(row * left_stride));
+        }
+        for vector in 0..V {
+            let from = right.add(vector * L::WIDTH);
+            let values = if size_of::<T>() == 2 { l.read_f16(from.cast()) } else { l.read(from.cast()) };
+            for (totals, &factor) in totals.iter_mut().zip(&factors) {
+                totals[vector] = l.settle(l.mul_add(factor, values, totals[vector]));
             }
         }
     }

@@ -105,7 +105,9 @@ impl Lanes for Avx512 {
         fn sub_mul(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fnmadd_ps(b, c, a) }
 
         fn dot(sums: __m512i, weights: __m512i, quants: __m512i) -> __m512i { _mm512_dpbusd_epi32(sums, weights, quants) }
-        fn widen_dots(total: __m512i, sums: __m512i) -> __m512i { _mm512_add_epi32(total, sums) }
+        fn widen_dots(total: __m512i, sums: __m512i, bits: usize) -> __m512i {
+            _mm512_add_epi32(total, _mm512_sllv_epi32(sums, _mm512_set1_epi32(bits as i32)))
+        }
     }
 }
 

@@ -64,7 +64,6 @@ impl Unpack for Iq3S {
     const ENCODING: Encoding = Encoding::IQ3_S;
     const BITS: usize = 5;
     const FORM: Form = Form::Offset(16);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -87,7 +86,6 @@ impl Unpack for Iq3Xxs {
     const ENCODING: Encoding = Encoding::IQ3_XXS;
     const BITS: usize = 7;
     const FORM: Form = Form::Offset(64);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -109,7 +107,6 @@ impl Unpack for Iq2S {
     const ENCODING: Encoding = Encoding::IQ2_S;
     const BITS: usize = 7;
     const FORM: Form = Form::Halves(64);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -132,7 +129,6 @@ impl Unpack for Iq2Xs {
     const ENCODING: Encoding = Encoding::IQ2_XS;
     const BITS: usize = 7;
     const FORM: Form = Form::Halves(64);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -159,7 +155,6 @@ impl Unpack for Iq2Xxs {
     const ENCODING: Encoding = Encoding::IQ2_XXS;
     const BITS: usize = 7;
     const FORM: Form = Form::Offset(64);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -181,7 +176,6 @@ impl Unpack for Iq1S {
     const ENCODING: Encoding = Encoding::IQ1_S;
     const BITS: usize = 5;
     const FORM: Form = Form::Offset(16);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]
@@ -204,7 +198,6 @@ impl Unpack for Iq1M {
     const ENCODING: Encoding = Encoding::IQ1_M;
     const BITS: usize = 5;
     const FORM: Form = Form::Halves(16);
-    const UNROLLED: bool = false;
     const DIRECT: bool = false;
 
     #[inline(always)]

@@ -23,7 +23,6 @@ impl Unpack for Iq4Xs {
     const ENCODING: Encoding = Encoding::IQ4_XS;
     const BITS: usize = 8;
     const FORM: Form = Form::Offset(128);
-    const UNROLLED: bool = false;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {

@@ -48,6 +48,22 @@ pub(super) fn kernel<P: Products>(encoding: Encoding) -> unsafe fn(&Tile<'_>, &m
 pub(super) struct Fields<'a, S>(pub(super) S, pub(super) &'a [u8]);
 
 impl<S: Simd> Fields<'_, S> {
+    /// The same fields, at an address that the compiler does not recognize. It then reads them again as operands,
+    /// where it would have kept earlier reads on the stack.
+    #[inline(always)]
+    #[allow(clippy::pointers_in_nomem_asm_block, reason = "nothing is read")]
+    pub(super) fn afresh(self) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: there is no instruction, so the slice is the same.
+        unsafe {
+            let mut start = self.1.as_ptr();
+            std::arch::asm!("/* {0} */", inout(reg) start, options(nomem, nostack, preserves_flags));
+            Self(self.0, std::slice::from_raw_parts(start, self.1.len()))
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        self
+    }
+
     /// The four bytes at `offset`, from each row.
     #[inline(always)]
     fn word(self, offset: usize) -> S::I {
@@ -75,19 +91,19 @@ impl<S: Simd> Fields<'_, S> {
         s.and(s.shift_right(self.word(offset + from / 32 * 4), from % 32), s.splat_int((1 << count) - 1))
     }
 
-    /// Four of the 256 two-bit weights at `offset`, as Q2_K, Q3_K and TQ2_0 order them.
-    #[inline(always)]
-    fn two_bits(self, offset: usize, part: usize, index: usize) -> S::I {
-        self.bits(offset + part / 4 * 32 + 4 * index, part % 4 * 2, 2, 0)
-    }
-
     /// From each byte of the word at `offset`, `count` bits that start at bit `from`, moved to bit `to`.
     #[inline(always)]
-    fn bits(self, offset: usize, from: usize, count: usize, to: usize) -> S::I {
+    pub(super) fn bits(self, offset: usize, from: usize, count: usize, to: usize) -> S::I {
         let (s, word) = (self.0, self.word(offset));
         let moved = if from >= to { s.shift_right(word, from - to) } else { s.shift_left(word, to - from) };
         s.and(moved, s.splat_int(i32::from_ne_bytes([((1 << count) - 1) << to; 4])))
     }
+}
+
+/// The [place](Unpack::place) of four of the 256 two-bit weights at `offset`, as Q2_K, Q3_K and TQ2_0 order them.
+#[inline(always)]
+fn two_bits(offset: usize, part: usize, index: usize) -> (usize, usize) {
+    (offset + part / 4 * 32 + 4 * index, part % 4 * 2)
 }
 
 /// How unsigned weights `q` stand for real ones.
@@ -122,16 +138,27 @@ pub(super) trait Unpack {
     /// The bits in a weight.
     const BITS: usize;
     const FORM: Form;
-    /// Whether each part of a block gets its own code, in which shifts and offsets are constants. That takes eight
-    /// times the code, and gains little where the parts differ only in their offsets.
-    const UNROLLED: bool = true;
-    /// Whether one input gets a kernel of its own, which gains little where unpacking is most of the work.
+    /// Whether it gets a kernel for one input, and code of its own for each part of a block. That takes many times
+    /// the code, and gains little where gathering is most of the work.
     const DIRECT: bool = true;
+    /// How many consecutive parts take their bits from the same bytes, and are best unpacked together: 1 or 4.
+    const SHARING: usize = 1;
     /// The parts of 32 columns in a block.
     const PARTS: usize = Self::ENCODING.block_values() / BLOCK;
 
-    /// Columns `4 · index..` of part `part` of the block.
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I;
+    /// The word that has columns `4 · index..` of part `part`, and the bit of each byte at which they start, if the
+    /// weights are plain runs of bits. Within a part, that bit never falls.
+    #[inline(always)]
+    fn place(_part: usize, _index: usize) -> Option<(usize, usize)> {
+        None
+    }
+
+    /// Those four columns. An encoding defines either this or [`place`](Self::place).
+    #[inline(always)]
+    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+        let (offset, bit) = Self::place(part, index).expect("a place");
+        fields.bits(offset, bit, Self::BITS, 0)
+    }
 
     /// The scales of the 32 columns that are part `part` of the block.
     #[inline(always)]

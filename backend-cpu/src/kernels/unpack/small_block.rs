@@ -26,8 +26,8 @@ impl Unpack for Q4_0 {
     const FORM: Form = Form::Offset(8);
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, _: usize, index: usize) -> S::I {
-        fields.bits(2 + index % 4 * 4, index / 4 * 4, 4, 0)
+    fn place(_: usize, index: usize) -> Option<(usize, usize)> {
+        Some((2 + index % 4 * 4, index / 4 * 4))
     }
 }
 
@@ -52,6 +52,11 @@ impl<U: Unpack> Unpack for Raised<U> {
     const ENCODING: Encoding = if U::BITS == 4 { Encoding::Q4_1 } else { Encoding::Q5_1 };
     const BITS: usize = U::BITS;
     const FORM: Form = Form::Minimum;
+
+    #[inline(always)]
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        U::place(part, index).map(|(offset, bit)| (offset + 2, bit))
+    }
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {

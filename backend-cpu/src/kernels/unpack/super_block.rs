@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack};
+use super::{Fields, Form, Simd, Unpack, two_bits};
 
 pub(super) struct Q2K;
 
@@ -12,8 +12,8 @@ impl Unpack for Q2K {
     const FORM: Form = Form::HalfMinimums;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
-        fields.two_bits(16, part, index)
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        Some(two_bits(16, part, index))
     }
 
     #[inline(always)]
@@ -43,10 +43,12 @@ impl Unpack for Q3K {
     const ENCODING: Encoding = Encoding::Q3_K;
     const BITS: usize = 3;
     const FORM: Form = Form::Halves(4);
+    const SHARING: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
-        fields.0.or(fields.two_bits(32, part, index), fields.bits(4 * index, part, 1, 2))
+        let (offset, bit) = two_bits(32, part, index);
+        fields.0.or(fields.bits(offset, bit, 2, 0), fields.bits(4 * index, part, 1, 2))
     }
 
     #[inline(always)]
@@ -87,8 +89,8 @@ impl Unpack for Q4K {
     const FORM: Form = Form::Minimum;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
-        fields.bits(16 + part / 2 * 32 + 4 * index, part % 2 * 4, 4, 0)
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        Some((16 + part / 2 * 32 + 4 * index, part % 2 * 4))
     }
 
     #[inline(always)]
@@ -103,6 +105,7 @@ impl Unpack for Q5K {
     const ENCODING: Encoding = Encoding::Q5_K;
     const BITS: usize = 5;
     const FORM: Form = Form::Minimum;
+    const SHARING: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
@@ -122,6 +125,7 @@ impl Unpack for Q6K {
     const ENCODING: Encoding = Encoding::Q6_K;
     const BITS: usize = 6;
     const FORM: Form = Form::Halves(32);
+    const SHARING: usize = 4;
 
     #[inline(always)]
     fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {

@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack};
+use super::{Fields, Form, Simd, Unpack, two_bits};
 
 pub(super) struct Tq1;
 
@@ -35,8 +35,8 @@ impl Unpack for Tq2 {
     const FORM: Form = Form::Offset(1);
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
-        fields.two_bits(0, part, index)
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        Some(two_bits(0, part, index))
     }
 
     #[inline(always)]
