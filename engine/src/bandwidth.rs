@@ -1,14 +1,79 @@
-//! The read bandwidths that were measured on this machine, kept for the planner.
+//! Measures how fast the host reads memory, and keeps the figures for the planner.
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::hint::black_box;
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
+use memmap2::MmapMut;
 use plimsoll_placement::{Bytes, Device};
 use serde::{Deserialize, Serialize};
 
+use crate::Host;
+
 const VERSION: u32 = 1;
+
+/// The size of the buffer whose reading is timed. A smaller one would measure the processor's caches.
+const BUFFER_BYTES: RangeInclusive<Bytes> = Bytes::mib(128)..=Bytes::mib(1024);
+/// What a thread reads at once, as several streams like the CPU's kernels.
+const PIECE_BYTES: usize = 2 << 20;
+const STREAMS: usize = 4;
+const LINE: usize = 64;
+/// The reading is timed in this many spells, of which the median counts.
+const SPELLS: usize = 9;
+const SPELL: Duration = Duration::from_millis(50);
+
+impl Host {
+    /// The bytes that `threads` threads read in a second, measured for half a second in at most `room` of memory.
+    /// `None` if that is under 128 MiB or cannot be had.
+    pub fn measure_bandwidth(threads: u32, room: Bytes) -> Option<Bytes> {
+        let bytes = Some(room.min(*BUFFER_BYTES.end())).filter(|bytes| BUFFER_BYTES.contains(bytes))?;
+        let mut buffer = MmapMut::map_anon(bytes.0 as usize / PIECE_BYTES * PIECE_BYTES).ok()?;
+        // Weights are in huge pages too. Pages that were never written would all be the same one.
+        #[cfg(target_os = "linux")]
+        let _ = buffer.advise(memmap2::Advice::HugePage);
+        buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
+
+        let (pieces, next) = (buffer.chunks(PIECE_BYTES).collect::<Vec<_>>(), AtomicUsize::new(0));
+        let started = Instant::now();
+        let work = || {
+            let mut counts = [0; SPELLS];
+            loop {
+                read(pieces[next.fetch_add(1, Ordering::Relaxed) % pieces.len()]);
+                match counts.get_mut(started.elapsed().div_duration_f64(SPELL) as usize) {
+                    Some(count) => *count += PIECE_BYTES,
+                    None => return counts,
+                }
+            }
+        };
+        let each: Vec<[usize; SPELLS]> = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let workers: Vec<_> = (0..threads).map(spawn).collect::<Option<_>>()?;
+            workers.into_iter().map(|worker| worker.join().ok()).collect()
+        })?;
+        let mut totals: [usize; SPELLS] =
+            std::array::from_fn(|spell| each.iter().map(|counts| counts[spell]).sum());
+        totals.sort_unstable();
+        Some(Bytes((totals[SPELLS / 2] as f64 / SPELL.as_secs_f64()) as u64))
+            .filter(|&bytes| bytes != Bytes::ZERO)
+    }
+}
+
+/// One byte of each line is enough to fetch it.
+fn read(piece: &[u8]) {
+    const STREAM: usize = PIECE_BYTES / STREAMS;
+    let (piece, mut sum) = (&piece[..PIECE_BYTES], 0);
+    for line in (0..STREAM).step_by(LINE) {
+        for stream in 0..STREAMS {
+            sum ^= piece[stream * STREAM + line];
+        }
+    }
+    black_box(sum);
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Bandwidths {

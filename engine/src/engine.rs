@@ -156,6 +156,11 @@ impl Engine {
         &self.plan
     }
 
+    /// The bytes of weights that generating one token reads from the host's memory.
+    pub fn bytes_per_token(&self) -> Bytes {
+        self.model.host_bytes
+    }
+
     /// The number of token ids, and of logits in a row.
     pub fn vocabulary(&self) -> u32 {
         self.row.len() as u32

@@ -1,7 +1,6 @@
 //! The way in: from a header and settings to a verdict, and from an admitted plan to a loaded model.
 
 use std::collections::HashMap;
-use std::num::NonZero;
 
 use plimsoll_backend_api::Table as EntryPoints;
 use plimsoll_backend_api::host::{self, Plugins};
@@ -10,6 +9,7 @@ use plimsoll_holds::{Held, Lease, Ledger};
 use plimsoll_placement::{Bytes, Device, Request, Settings};
 
 use crate::bandwidth::Bandwidths;
+use crate::cores;
 use crate::credit::{without_own, without_processes};
 use crate::engine::Loaded;
 use crate::estimate::estimate;
@@ -281,8 +281,5 @@ fn judge<T: Priced>(
 
 /// As stated, or the physical cores, within this process's affinity and CPU quota.
 fn threads(settings: &Settings) -> u32 {
-    let chosen = || {
-        std::thread::available_parallelism().map_or(1, NonZero::get).min(num_cpus::get_physical()).min(1024)
-    };
-    settings.threads.filter(|&threads| threads > 0).unwrap_or_else(|| chosen() as u32)
+    settings.threads.filter(|&threads| threads > 0).unwrap_or_else(|| cores::usable().min(1024) as u32)
 }

@@ -3,6 +3,7 @@
 
 mod bandwidth;
 mod blueprint;
+mod cores;
 mod credit;
 mod cut;
 mod devices;

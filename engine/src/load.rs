@@ -208,7 +208,8 @@ impl Loader<'_> {
             if model.pools.iter().any(|pool| pool.transient) { limits.tokens } else { placement.context };
         let pools = model.pools.iter().zip(pools).map(|(pool, pages)| (pool.window, pages.at(context)));
         let recurrent = stores.iter().any(|store| store.pool.is_none());
-        let (seconds, row_share) = pace(request, &layout.chosen(number, placement));
+        let stages = layout.chosen(number, placement);
+        let (seconds, row_share) = pace(request, &stages);
         Ok(Program {
             kind: *kind,
             pages: Pages::new(pools, context, limits.sequences, request.checkpoints, recurrent),
@@ -224,6 +225,7 @@ impl Loader<'_> {
             vocabulary: model.vocabulary,
             seconds,
             row_share,
+            host_bytes: stages.iter().map(|(_, placed)| placed.buffers.touched[HOST]).sum(),
             spans: Vec::new(),
             outputs: 0,
         })

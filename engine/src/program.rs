@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::{Limits, Span, Step};
 use plimsoll_model::Side;
-use plimsoll_placement::Companion;
+use plimsoll_placement::{Bytes, Companion};
 
 use crate::devices::{Devices, Location, after};
 use crate::pages::{Move, Pages};
@@ -40,6 +40,8 @@ pub(crate) struct Program {
     /// The time that the cost model gives one token, in seconds, and the share of it that each further row adds.
     pub(crate) seconds: f64,
     pub(crate) row_share: f64,
+    /// The weights that one token reads from the host's memory.
+    pub(crate) host_bytes: Bytes,
     /// The spans of the last step, and the rows that it picked.
     pub(crate) spans: Vec<Span>,
     pub(crate) outputs: usize,

@@ -1,13 +1,11 @@
 //! `plimsoll bench`: tokens per second, alone or in turns with a peer.
 
-use std::hint::black_box;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Barrier;
 use std::time::Instant;
 
 use clap::{Args, value_parser};
-use plimsoll_engine::{Engine, Host};
+use plimsoll_backend_api::PAGE_TOKENS;
+use plimsoll_engine::{Engine, Feed, Host, Logits, Plan};
 use plimsoll_placement::Bytes;
 use serde::Serialize;
 use serde_json::json;
@@ -16,9 +14,6 @@ use super::peer::Peer;
 use super::{load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
 use crate::{Result, Status, output};
-
-/// The size of the buffer whose reading is timed. A smaller one would measure the processor's caches.
-const BANDWIDTH_BYTES: RangeInclusive<Bytes> = Bytes::mib(128)..=Bytes::mib(1024);
 
 #[derive(Args)]
 pub(super) struct Bench {
@@ -33,6 +28,9 @@ pub(super) struct Bench {
     /// Tokens that are already in the context
     #[arg(short, long, value_name = "D", default_value_t = 0)]
     depth: u32,
+    /// Sequences that generate together; their tokens are added up
+    #[arg(long, value_name = "N", default_value_t = 1, conflicts_with = "peer", value_parser = value_parser!(u32).range(1..=64))]
+    sequences: u32,
     /// Rounds, of which the median counts
     #[arg(short, long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     repetitions: u32,
@@ -49,6 +47,7 @@ pub(super) struct Work {
     pub(super) prompt: u32,
     pub(super) generate: u32,
     pub(super) depth: u32,
+    sequences: u32,
 }
 
 /// Tokens per second; `None` for a part that was skipped.
@@ -84,7 +83,8 @@ fn median(speeds: &mut [f64]) -> f64 {
 
 impl Bench {
     pub(super) fn run(self, json: bool) -> Result {
-        let work = Work { prompt: self.prompt, generate: self.generate, depth: self.depth };
+        let Self { prompt, generate, depth, sequences, .. } = self;
+        let work = Work { prompt, generate, depth, sequences };
         let longest = work.prompt.max(work.generate) as usize;
         if longest == 0 {
             return Err(Status::Usage.because("-p and -n are both 0, so there is nothing to measure"));
@@ -94,23 +94,42 @@ impl Bench {
         let model = self.model.find()?;
         let header = model.header()?;
         make_room(&mut settings, &header, "a round", work.depth as usize + longest, Some(0))?;
+        if sequences > 1 {
+            // The sequences share one pool, in which each starts on a page of its own.
+            let each = (depth as usize + longest).next_multiple_of(PAGE_TOKENS as usize);
+            let all = u32::try_from(each * sequences as usize).unwrap_or(u32::MAX);
+            match settings.context.filter(|&context| context > 0) {
+                Some(context) if context < all => {
+                    return Err(Status::Usage.because(format_args!(
+                        "{sequences} sequences need a context of {all}, and it is {context}; raise -c"
+                    )));
+                }
+                stated => settings.context = stated.or(Some(all)),
+            }
+            settings.parallel = settings.parallel.max(Some(sequences));
+        }
         let mut engine = load(&host, &model, &header, &settings)?;
         let (plan, file) = (engine.plan().clone(), model.fetch()?);
 
         let mut rng = fastrand::Rng::with_seed(0);
-        let tokens: Vec<u32> =
-            (0..work.depth as usize + longest).map(|_| rng.u32(..engine.vocabulary())).collect();
+        let tokens: Vec<u32> = (0..depth as usize + longest * sequences as usize)
+            .map(|_| rng.u32(..engine.vocabulary()))
+            .collect();
         // This also touches every page that the rounds will.
-        engine.feed(0, &tokens)?;
+        engine.feed(0, &tokens[..depth as usize + longest])?;
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..self.repetitions {
             ours.push(round(&mut engine, work, &tokens)?);
             theirs.extend(peer.as_ref().map(|peer| peer.round(&file, work, &plan)).transpose()?);
         }
+        let bytes_per_token = engine.bytes_per_token();
         drop(engine);
         let bandwidth = measure_bandwidth(&host, &plan)?;
 
         let speeds = Speeds::combine(&ours, median);
+        // On a GPU, or with several sequences, the host's bandwidth is not the limit.
+        let alone = speeds.generate_tps.filter(|_| plan.gpu_layers == 0 && sequences == 1);
+        let share = alone.zip(bandwidth).map(|(tps, limit)| tps * bytes_per_token.0 as f64 / limit.0 as f64);
         // The peer's figure is the better of its settings' medians.
         let medians = |setting: usize| {
             Speeds::combine(&theirs.iter().map(|round| round[setting]).collect::<Vec<_>>(), median)
@@ -131,6 +150,8 @@ impl Bench {
                 "prompt_ratio": ratios.prompt_tps,
                 "generate_ratio": ratios.generate_tps,
                 "read_bandwidth": bandwidth,
+                "bytes_per_token": bytes_per_token,
+                "bandwidth_share": share,
                 "plan": plan,
             }));
         }
@@ -139,63 +160,55 @@ impl Bench {
         rows.extend(peer.map(|_| [best.row("peer", 1), ratios.row("ratio", 2)]).into_iter().flatten());
         let read = bandwidth
             .map(|bytes| format!("{} threads read memory at {:.1} GB/s", plan.threads, bytes.0 as f64 / 1e9));
-        output::lines(output::table(&rows, &[1, 2]).into_iter().chain(read))
+        let used = share.map(|share| {
+            let megabytes = bytes_per_token.0 as f64 / 1e6;
+            format!("generation reads {megabytes:.0} MB of weights a token, at {:.0}% of that", 100.0 * share)
+        });
+        output::lines(output::table(&rows, &[1, 2]).into_iter().chain(read).chain(used))
     }
 }
 
 /// Each part starts from the depth, as in llama-bench. Logits are read, and nothing is sampled.
 fn round(engine: &mut Engine, work: Work, tokens: &[u32]) -> Result<Speeds> {
-    let mut timed = |count: u32, at_once: u32| -> Result<Option<f64>> {
-        let kept = engine.truncate(0, work.depth)?;
-        if kept < work.depth {
-            engine.feed(0, &tokens[kept as usize..work.depth as usize])?;
-        }
+    let (past, fresh) = tokens.split_at(work.depth as usize);
+    let mut speeds = Speeds::default();
+    if work.prompt > 0 {
+        rewind(engine, 1, past)?;
         let started = Instant::now();
-        for tokens in tokens[work.depth as usize..][..count as usize].chunks(at_once.max(1) as usize) {
-            engine.feed(0, tokens)?;
+        engine.feed(0, &fresh[..work.prompt as usize])?;
+        speeds.prompt_tps = Some(f64::from(work.prompt) / started.elapsed().as_secs_f64());
+    }
+    if work.generate > 0 {
+        rewind(engine, work.sequences, past)?;
+        let started = Instant::now();
+        for step in fresh.chunks(work.sequences as usize).take(work.generate as usize) {
+            let feed = |(sequence, tokens)| Feed { sequence, tokens, logits: Logits::Last };
+            engine.step(&(0..).zip(step.chunks(1)).map(feed).collect::<Vec<_>>())?;
+            (0..step.len()).try_for_each(|row| engine.logits(row).map(drop))?;
         }
-        Ok((count > 0).then(|| f64::from(count) / started.elapsed().as_secs_f64()))
-    };
-    Ok(Speeds { prompt_tps: timed(work.prompt, work.prompt)?, generate_tps: timed(work.generate, 1)? })
+        let tokens = f64::from(work.generate) * f64::from(work.sequences);
+        speeds.generate_tps = Some(tokens / started.elapsed().as_secs_f64());
+    }
+    Ok(speeds)
 }
 
-/// Measures how fast the plan's threads read memory, and keeps it for the planner. The buffer is no larger
-/// than the plan that was just unloaded, so a small model skips this.
-fn measure_bandwidth(host: &Host, plan: &plimsoll_engine::Plan) -> Result<Option<Bytes>> {
-    const PASSES: u32 = 4;
-    const STREAMS: usize = 4;
-    let (bytes, mut words) = (plan.devices[0].total.min(*BANDWIDTH_BYTES.end()), Vec::new());
-    if !BANDWIDTH_BYTES.contains(&bytes) || words.try_reserve_exact(bytes.0 as usize / 64).is_err() {
-        return Ok(None);
+/// Leaves the first `sequences` sequences holding `past`.
+fn rewind(engine: &mut Engine, sequences: u32, past: &[u32]) -> Result {
+    for sequence in 0..sequences {
+        let kept = engine.truncate(sequence, past.len() as u32)? as usize;
+        if kept < past.len() {
+            engine.feed(sequence, &past[kept..])?;
+        }
     }
-    words.resize(bytes.0 as usize / 64, [1u64; 8]);
-    let threads = plan.threads as usize;
-    let barrier = Barrier::new(threads);
-    let read = |part: &[[u64; 8]]| {
-        let stream = part.len() / STREAMS;
-        let pass = |_| {
-            barrier.wait();
-            let started = Instant::now();
-            // One word of each line is enough to fetch it.
-            black_box((0..stream).fold(0, |sum, line| {
-                (0..STREAMS).fold(sum, |sum, index| sum ^ part[index * stream + line][0])
-            }));
-            barrier.wait();
-            started.elapsed()
-        };
-        (0..PASSES).map(pass).min()
-    };
-    let slowest = std::thread::scope(|scope| {
-        let workers: Vec<_> = words
-            .chunks_exact(words.len() / threads)
-            .take(threads)
-            .map(|part| scope.spawn(|| read(part)))
-            .collect();
-        workers.into_iter().filter_map(|worker| worker.join().ok().flatten()).max()
-    });
-    let bandwidth = slowest.map(|time| Bytes((bytes.0 as f64 / time.as_secs_f64()) as u64));
-    if let Some(Err(error)) =
-        bandwidth.map(|bandwidth| host.store_bandwidth(&host.cpu()?, plan.threads, bandwidth))
+    Ok(())
+}
+
+/// Measures how fast the plan's threads read memory, and keeps it for the planner. The model must be unloaded.
+fn measure_bandwidth(host: &Host, plan: &Plan) -> Result<Option<Bytes>> {
+    let room = plan.devices[0].budget.max(plan.devices[0].total);
+    let bandwidth = Host::measure_bandwidth(plan.threads, room);
+    if let Some(bandwidth) = bandwidth
+        && let Err(error) = host.store_bandwidth(&host.cpu()?, plan.threads, bandwidth)
     {
         output::log(format_args!("note: the bandwidth is not kept for later plans: {error}"));
     }

@@ -32,7 +32,7 @@ impl Peer {
 
     /// One round in each of the peer's settings.
     pub(super) fn round(&self, file: &Path, work: Work, plan: &Plan) -> Result<Vec<Speeds>> {
-        let Work { prompt, generate, depth } = work;
+        let Work { prompt, generate, depth, .. } = work;
         let work = match depth {
             0 => format!("-p {prompt} -n {generate}"),
             // It can time generation after a depth, but not a prompt.

@@ -129,12 +129,25 @@ esac"#;
 }
 
 #[test]
+fn bench_runs_several_sequences() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let result = sandbox.json("bench m.gguf -p 5 -n 3 -d 40 -r 2 --sequences 4");
+    assert_eq!((&result["plan"]["parallel"], &result["plan"]["context"]), (&json!(4), &json!(256)));
+    assert!(result["generate_tps"].as_f64().unwrap() > 0.0 && result["bandwidth_share"].is_null());
+}
+
+#[test]
 fn the_planner_uses_the_bandwidth_that_bench_measured() {
     let sandbox = Sandbox::new(&Spec::llama());
     let predicted = || sandbox.json("plan m.gguf")["predicted"]["generate_tps"].as_f64().unwrap();
     let before = predicted();
-    let measured =
-        sandbox.json("bench m.gguf -p 0 -n 2 -d 3 -r 1 -c 140000")["read_bandwidth"].as_f64().unwrap();
+    let result = sandbox.json("bench m.gguf -p 0 -n 2 -d 3 -r 1");
+    let [measured, bytes, speed, share] =
+        ["read_bandwidth", "bytes_per_token", "generate_tps", "bandwidth_share"]
+            .map(|key| result[key].as_f64().unwrap());
+    // Four layers' matrices and the output, in F32.
+    assert_eq!(bytes, 4.0 * 128.0 * (4.0 * (128.0 + 64.0 + 64.0 + 128.0 + 3.0 * 192.0) + 267.0));
+    assert!((speed * bytes / measured / share - 1.0).abs() < 1e-9);
     assert!((predicted() / before / (measured / 40e9) - 1.0).abs() < 1e-3);
     assert_eq!(sandbox.json("plan m.gguf -t 3")["predicted"]["generate_tps"], before);
 }
