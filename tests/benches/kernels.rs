@@ -45,9 +45,8 @@ fn time(
 
 fn matmul(group: &mut BenchmarkGroup<'_, WallTime>) -> Result<()> {
     use Encoding::*;
-    for (encoding, tokens) in
-        [F16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K].into_iter().flat_map(|e| [(e, 1), (e, 128)])
-    {
+    let encodings = [F16, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K];
+    for (encoding, tokens) in encodings.into_iter().flat_map(|e| [(e, 1), (e, 4), (e, 128)]) {
         let mut graph = Graph::new();
         let (x, weight) = (
             graph.input(Shape::floats(RowCount::Tokens, WIDTH))?,

@@ -12,6 +12,7 @@ macro_rules! unrolled {
         unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
     };
     ($outer:ident < $outer_count:expr, $inner:ident < $inner_count:expr, $body:block) => {
+        #[allow(clippy::needless_range_loop, reason = "the body indexes several arrays")]
         for $outer in 0..$outer_count {
             for $inner in 0..$inner_count $body
         }

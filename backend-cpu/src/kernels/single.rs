@@ -108,6 +108,7 @@ fn lift<S: Simd, U: Unpack>(part: usize, index: usize) -> usize {
 
 /// The integer products of each cell's halves, or of the whole as the first. They are lifted as its last word is.
 #[inline(always)]
+#[allow(unused_assignments, reason = "the last word is unrolled like the others")]
 fn dots<S: Simd, U: Unpack, const N: usize>(
     s: S,
     mut cells: [Cell<'_, S>; N],

@@ -1,6 +1,7 @@
 //! The CPU backend, through the ABI.
 
 mod abi;
+mod batches;
 
 use plimsoll_backend_api::host::Plugin;
 use plimsoll_conformance::Options;
