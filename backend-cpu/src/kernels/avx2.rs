@@ -41,7 +41,7 @@ impl Dot for Pairs {
 #[derive(Clone, Copy)]
 pub(super) struct Avx2<D = Pairs>(PhantomData<D>);
 
-products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, batch: Avx2, inputs: 1);
+products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, batch: Avx2, inputs: 2);
 
 #[target_feature(enable = "avx")]
 #[inline]

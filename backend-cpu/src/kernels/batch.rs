@@ -145,19 +145,22 @@ pub(super) unsafe fn batch<
     batch: &Batch<'_>,
     sums: &mut [TileRow],
 ) {
-    let (inputs, last_inputs) = batch.inputs.as_chunks::<N>();
+    // Sums of 16 bits leave registers for several inputs only where each is widened at once.
+    let together = if const { L::NARROW && RUN > 1 } { 0 } else { sums.len() / N * N };
+    let ((inputs, last_inputs), (whole, last)) =
+        (batch.inputs.split_at(together), sums.split_at_mut(together));
+    let (inputs, whole) = (inputs.as_chunks::<N>().0, whole.as_chunks_mut::<N>().0);
     let turns = (inputs.len() + last_inputs.len()) * batch.parts.len();
     let mut fetch = Fetch { done: 0, step: batch.ahead.1.div_ceil(turns.max(1) * LINE) * LINE };
-    let (whole, last) = sums.as_chunks_mut::<N>();
     // SAFETY: the caller's promise.
     unsafe {
         for (index, (inputs, sums)) in inputs.iter().zip(whole).enumerate() {
             let next = batch.inputs.get((index + 1) * N..).and_then(<[_]>::first_chunk).unwrap_or(inputs);
             pass::<L, V, N, HALVES, MINIMUM, RUN>(batch, inputs, next, sums, &mut fetch);
         }
-        for (&input, sums) in last_inputs.iter().zip(last) {
-            let sums = std::array::from_mut(sums);
-            pass::<L, V, 1, HALVES, MINIMUM, RUN>(batch, &[input], &[input], sums, &mut fetch);
+        for (index, (&input, sums)) in last_inputs.iter().zip(last).enumerate() {
+            let (next, sums) = (*last_inputs.get(index + 1).unwrap_or(&input), std::array::from_mut(sums));
+            pass::<L, V, 1, HALVES, MINIMUM, RUN>(batch, &[input], &[next], sums, &mut fetch);
         }
     }
 }

@@ -6,7 +6,8 @@ use std::mem::MaybeUninit;
 use super::integer::{excess, factors, fields, offset, rescale, word};
 use super::simd::unrolled;
 use super::unpack::{Fields, Unpack};
-use super::{Block, LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow};
+use super::{BLOCK, Block, LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow};
+use crate::layout::LANES;
 
 #[inline(always)]
 pub(super) unsafe fn single<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut TileRow) {
@@ -74,9 +75,12 @@ enum Input<'a, S: Simd> {
 /// Asks for a part's share of the lines that come later.
 #[inline(always)]
 fn fetch<S: Simd, U: Unpack>(Fields(s, block): Fields<'_, S>, part: usize) {
-    let lines = block.len().div_ceil(LINE);
+    // Whole bytes are read in order, which the processor follows better by itself.
+    let lines = if block.len() / U::PARTS > BLOCK * LANES { 0 } else { block.len().div_ceil(LINE) };
+    // A long block is not read in order, so all of the next must be there when it starts.
+    let ahead = PREFETCH_BYTES.max(block.len());
     for line in lines * part / U::PARTS..lines * (part + 1) / U::PARTS {
-        s.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line * LINE));
+        s.prefetch(block.as_ptr().wrapping_add(ahead + line * LINE));
     }
 }
 
