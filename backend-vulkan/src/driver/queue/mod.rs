@@ -105,10 +105,8 @@ impl Queue {
                 let info =
                     vk::CommandBufferBeginInfo::default().flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
                 // SAFETY: it has not been submitted since the device was last idle.
-                self.checked(
-                    unsafe { self.context.device.begin_command_buffer(commands, &info) },
-                    "copying",
-                )?;
+                let begun = unsafe { self.context.device.begin_command_buffer(commands, &info) };
+                self.checked(begun, "copying")?;
                 self.transfers_used += 1;
                 self.context.busy.store(true, Ordering::Relaxed);
                 (commands, Hazards::default())
