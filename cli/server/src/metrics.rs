@@ -7,7 +7,7 @@ use plimsoll_backend_api::PAGE_TOKENS;
 
 use crate::lifecycle::Model;
 use crate::lock;
-use crate::protocol::{Activity, Ending, FinishReason, Work};
+use crate::protocol::{Activity, Ending, FinishReason, Streaming, Work};
 
 /// The upper bounds of every histogram, in seconds.
 const BOUNDS: [f64; 16] =
@@ -50,6 +50,10 @@ impl Meter {
         let own = &mut lock(&self.0).activity;
         *own = Activity { work: own.work, ..activity };
         own.work += activity.work;
+    }
+
+    pub(crate) fn streaming(&self) -> Option<Streaming> {
+        lock(&self.0).activity.streaming
     }
 
     pub(crate) fn finished(&self, ending: &Ending) {
@@ -167,6 +171,16 @@ fn by_model(page: &mut Page, rows: &[Row]) {
         row.figures.accepted as f64
     });
     page.for_each(rows, "plimsoll:worker_restarts_total", "Workers that died.", |row, _| row.restarts as f64);
+    let streamed =
+        |of: fn(Streaming) -> u64| move |_: &Row, now: &Activity| now.streaming.map_or(0, of) as f64;
+    page.for_each(
+        rows,
+        "plimsoll:expert_hits_total",
+        "Streamed matrices in a slot.",
+        streamed(|all| all.hits),
+    );
+    page.for_each(rows, "plimsoll:expert_misses_total", "Those that were read.", streamed(|all| all.misses));
+    page.for_each(rows, "plimsoll:expert_read_bytes_total", "Their bytes.", streamed(|all| all.bytes_read));
     page.histogram(rows, "vllm:request_queue_time_seconds", "Time in the queue.", |all| &all.queue);
     page.histogram(rows, "vllm:time_to_first_token_seconds", "Time to the first token.", |all| {
         &all.first_token

@@ -1,6 +1,6 @@
 //! A plan in its JSON form, which is how it crosses the pipe from a worker.
 
-use plimsoll_placement::{GpuId, Settings};
+use plimsoll_placement::{FLAGS, Flag, GpuId, Settings};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
@@ -24,14 +24,24 @@ pub(crate) fn stated(settings: &Settings) -> Map<String, Value> {
     fields(settings).into_iter().filter(|(name, value)| unstated.get(name) != Some(value)).collect()
 }
 
+/// What these flags would be in a request.
+fn as_fields(args: &[String]) -> Option<Map<String, Value>> {
+    let (mut change, mut args) = (Settings::default(), args.iter());
+    while let Some(name) = args.next() {
+        let is_named = |flag: &&Flag| {
+            flag.short == name || name.strip_prefix("--").is_some_and(|long| flag.long.contains(&long))
+        };
+        let is_switch = FLAGS.iter().find(is_named)?.value.is_empty();
+        change.set(name, if is_switch { "on" } else { args.next()? }).ok()?;
+    }
+    Some(stated(&change))
+}
+
 impl Plan {
     pub(crate) fn new(plan: &plimsoll_engine::Plan) -> Self {
         let mut json = serde_json::to_value(plan).unwrap_or_default();
         for (index, remedy) in plan.refusal.iter().flat_map(|refusal| &refusal.remedies).enumerate() {
-            let mut change = Settings::default();
-            if remedy.args.as_chunks().0.iter().all(|[flag, value]| change.set(flag, value).is_ok()) {
-                json["refusal"]["remedies"][index]["fields"] = stated(&change).into();
-            }
+            json["refusal"]["remedies"][index]["fields"] = as_fields(&remedy.args).into();
         }
         Self(json)
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use plimsoll_engine::StreamCounts;
 use plimsoll_placement::Settings;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -223,7 +224,8 @@ pub(crate) struct Options {
     pub(crate) logprobs: Option<usize>,
     /// Whether an answer begins with its prompt.
     pub(crate) echo: bool,
-    pub(crate) shape: Option<Shape>,
+    /// An answer has one of these, if there are any.
+    pub(crate) shapes: Vec<Shape>,
     pub(crate) one_call: bool,
     pub(crate) ignore_eos: bool,
     pub(crate) cache_prompt: bool,
@@ -311,7 +313,26 @@ pub(crate) struct Activity {
     pub(crate) waiting: usize,
     /// Tokens in the pool that running requests need.
     pub(crate) kv_tokens: usize,
+    pub(crate) streaming: Option<Streaming>,
     pub(crate) work: Work,
+}
+
+/// How expert streaming has fared since the worker's last load or change.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]
+pub(crate) struct Streaming {
+    /// The matrices that were in a slot, and those of them that were in a GPU's.
+    pub(crate) hits: u64,
+    pub(crate) gpu_hits: u64,
+    /// The matrices that had to be read.
+    pub(crate) misses: u64,
+    pub(crate) hit_rate: f64,
+    pub(crate) bytes_read: u64,
+}
+
+impl From<StreamCounts> for Streaming {
+    fn from(StreamCounts { hits, gpu_hits, misses, hit_rate, bytes_read, .. }: StreamCounts) -> Self {
+        Self { hits, gpu_hits, misses, hit_rate, bytes_read: bytes_read.0 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -115,19 +115,16 @@ fn tune(stream: &mut TcpStream) {
     let _ = socket.set_tcp_user_timeout(Some(SILENCE));
 }
 
-fn first_order(source: Source, config: &Config) -> Order {
+fn first_order(mut source: Source, config: &Config) -> Order {
     let mut settings = config.flags.clone();
     // They stay the server's, for all of its models to share.
     settings.budgets.clear();
-    Order {
-        name: source.name.clone(),
-        source,
-        settings,
-        companions: [None, None],
-        remember: true,
-        replace: None,
-        is_first: true,
+    let name = source.name.clone();
+    let mut paths = config.model_folders.iter().map(|folder| folder.join(&name));
+    if let Some(path) = paths.find(|path| !source.on_hub && path.exists()) {
+        source.name = path.to_string_lossy().into_owned();
     }
+    Order { name, source, settings, companions: [None, None], remember: true, replace: None, is_first: true }
 }
 
 struct Signals([Signal; 2]);

@@ -174,6 +174,10 @@ impl Run {
             Some(prompt) => vec![self.answer(&mut generator, &conversation, prompt, json)?],
             None => self.chat(&mut generator, &mut conversation, json)?,
         };
+        if let Some(counts) = generator.engine().streaming() {
+            let (share, read) = (counts.hit_rate * 100.0, counts.bytes_read);
+            output::log(format_args!("experts: {share:.1}% were in a slot, and {read} was read"));
+        }
         if !json {
             return Ok(());
         }
@@ -188,6 +192,7 @@ impl Run {
             "allocated": engine.allocated()?,
             "plan": engine.plan(),
             "draft": draft,
+            "streaming": engine.streaming(),
         }))
     }
 

@@ -148,6 +148,20 @@ fn the_metrics_count_what_was_done() {
 }
 
 #[test]
+fn streamed_experts_are_counted_as_run_counts_them() {
+    let sandbox = Sandbox::new(&Spec::mixtral());
+    let run = sandbox.run("run m.gguf --raw -p ab -n 8 --temp 0 --stream-experts on --json").succeeds();
+    let counts = &run.json()["streaming"];
+    assert!(run.stderr.contains("were in a slot") && counts["misses"].as_u64().unwrap() > 0);
+    let server = Server::start(&sandbox, "m.gguf --stream-experts on");
+    server.complete(json!({ "prompt": "ab", "max_tokens": 8, "ignore_eos": false }));
+    let needed =
+        |counts: &Value| counts["hits"].as_u64().unwrap_or(0) + counts["misses"].as_u64().unwrap_or(0);
+    wait_until("all is counted", || needed(&server.model()["streaming"]) == needed(counts));
+    assert_eq!(server.model()["streaming"]["misses"], server.metric("plimsoll:expert_misses_total") as u64);
+}
+
+#[test]
 fn a_hub_model_is_sized_before_it_is_downloaded_and_a_download_can_be_cancelled() {
     let (hub, mut sandbox) = (MockHub::start().unwrap(), Sandbox::new(&Spec::llama()));
     let quant = |(name, encoding)| {
@@ -202,7 +216,9 @@ fn a_hub_model_is_sized_before_it_is_downloaded_and_a_download_can_be_cancelled(
     server.load(json!({ "model": "some/quants:q8_0" })).is("unchanged");
     assert_eq!(server.get("/v1/models/some/quants").ok()["max_model_len"], 96);
     assert_eq!((&inspect()["local"], &inspect()["loaded_as"]), (&json!(true), &json!("some/quants")));
+    fs::write(sandbox.path("shelf/mmproj-F16.gguf"), "").unwrap();
     assert_eq!(labels(), ["deep/s-00001-of-00003.gguf", "some/quants:Q8_0"]);
+    assert_eq!(server.get("/api/models").ok()["projectors"][0]["label"], "mmproj-F16.gguf");
     let other = server.post("/api/validate", json!({ "model": "some/quants:Q4_0" })).ok();
     assert_eq!((&other["action"], &other["plan"]["context"]), (&json!("loaded"), &json!(512)));
 }

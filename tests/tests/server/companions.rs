@@ -7,8 +7,8 @@ use plimsoll_tests::Spec;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::sandbox::{Sandbox, assert_allocates_its_plan};
-use crate::server::{Server, assert_agree, signal};
+use crate::sandbox::{Sandbox, assert_allocates_its_plan, bytes};
+use crate::server::{Server, assert_agree, merged, signal};
 
 #[test]
 fn proposed_tokens_change_the_steps_and_not_the_text() {
@@ -66,7 +66,15 @@ fn a_draft_model_is_judged_from_its_header_and_fetched_with_its_model() {
     let server = Server::start(&sandbox, "m.gguf -md some/draft");
     assert_eq!(server.model()["plan"]["companions"][0]["kind"], "draft_model");
     server.load(json!({ "draft_model": "other/draft" })).is("adjusted");
+    let budget =
+        json!({ "budgets": { "CPU": bytes(&server.model()["plan"], 0, "total") * 2 / 3 }, "context": 512 });
+    let refusal = server.load(budget.clone()).fails(409, "CPU needs")["plan"]["refusal"].clone();
+    let without =
+        refusal["remedies"].as_array().unwrap().iter().find(|remedy| remedy["args"][0] == "--no-draft");
+    assert_eq!(
+        server.load(merged(budget, without.unwrap()["fields"].clone())).is("adjusted")["companions"],
+        json!([])
+    );
     server.load(json!({ "draft_model": "absent.gguf" })).fails(404, "draft_model: absent.gguf");
     server.load(json!({ "draft_model": "", "mtp": true })).fails(400, "mtp: ");
-    assert_eq!(server.load(json!({ "draft_model": "" })).is("adjusted")["companions"], json!([]));
 }

@@ -127,7 +127,8 @@ fn each_prompt_gets_n_answers_and_a_seed_repeats_them() {
 
 #[test]
 fn a_schema_holds_even_a_model_of_noise_to_its_form() {
-    let (_sandbox, server) = start();
+    let sandbox = Sandbox::new(&Spec::llama());
+    let server = Server::start(&sandbox, "m.gguf -c 2048");
     let properties = json!({ "yes": { "type": "boolean" }, "size": { "enum": ["s", "m"] } });
     let schema = json!({ "type": "object", "properties": properties, "required": ["yes", "size"], "additionalProperties": false });
     let format = json!({ "type": "json_schema", "json_schema": { "name": "x", "schema": schema } });
@@ -137,6 +138,18 @@ fn a_schema_holds_even_a_model_of_noise_to_its_form() {
         let object: Value = serde_json::from_str(choice["message"]["content"].as_str().unwrap()).unwrap();
         assert!(object["yes"].is_boolean() && (object["size"] == "s" || object["size"] == "m"), "{object}");
         assert_eq!(choice["finish_reason"], "stop");
+    }
+
+    // Beside a tool, the first token decides between the form and a call. Token 65 is "<".
+    let tools = json!([{ "type": "function", "function": { "name": "f", "parameters": schema } }]);
+    for (bias, reason, text) in
+        [(-100, "stop", "/content"), (100, "tool_calls", "/tool_calls/0/function/arguments")]
+    {
+        let fields = json!({ "response_format": format, "tools": tools, "logit_bias": { "65": bias }, "max_tokens": 400 });
+        let choice = &server.post("/v1/chat/completions", chat(fields)).ok()["choices"][0];
+        assert_eq!(choice["finish_reason"], reason, "{choice}");
+        let text = choice["message"].pointer(text).unwrap().as_str().unwrap();
+        assert!(serde_json::from_str::<Value>(text).unwrap()["yes"].is_boolean());
     }
 }
 

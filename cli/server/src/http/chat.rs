@@ -217,14 +217,12 @@ pub(super) async fn chat(State(service): Shared, Body { json, bytes }: Body) -> 
 
     let mut tools = request.tools.unwrap_or_default();
     let call = choose_tools(&request.tool_choice.unwrap_or_default(), &mut tools)?;
-    if call.is_none() && options.shape.is_some() && !tools.is_empty() {
-        return Err(Error::field(
-            "response_format",
-            "it would rule out every call; set tool_choice, or send no tools",
-        ));
-    }
     options.one_call = request.parallel_tool_calls == Some(false) || matches!(call, Some(Shape::Tool(_)));
-    options.shape = call.or(options.shape);
+    match call {
+        Some(call) => options.shapes = vec![call],
+        None if !options.shapes.is_empty() && !tools.is_empty() => options.shapes.push(Shape::AnyTool),
+        None => {}
+    }
     let mut variables = request.chat_template_kwargs.unwrap_or_default();
     if let Some(effort) = request.reasoning_effort {
         variables.entry("enable_thinking").or_insert((effort != "none").into());

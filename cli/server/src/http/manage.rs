@@ -216,7 +216,7 @@ async fn system(State(service): Shared) -> Result<Json<Value>> {
 
 /// The models on this machine: in `--models-dir`, in the hub's cache, and converted.
 #[utoipa::path(get, path = "/api/models", tag = "models", responses(
-    (status = 200, description = "`models`, and whether the server `downloads` others", body = Object),
+    (status = 200, description = "`models`, `projectors`, and whether the server `downloads` others", body = Object),
     (status = "default", description = "An error", body = ErrorBody)))]
 async fn catalog(State(service): Shared) -> Result<Json<Value>> {
     let mut catalog = service.models.ask(&Command::Catalog(service.shelf.folders.clone())).await?;
@@ -224,7 +224,9 @@ async fn catalog(State(service): Shared) -> Result<Json<Value>> {
         entry["source"] == "hub"
             || entry["model"].as_str().is_some_and(|path| service.shelf.allows(path.as_ref()))
     };
-    catalog["models"].as_array_mut().into_iter().for_each(|models| models.retain(is_allowed));
+    for list in ["models", "projectors"] {
+        catalog[list].as_array_mut().into_iter().for_each(|entries| entries.retain(is_allowed));
+    }
     catalog["downloads"] = (!service.shelf.is_confined).into();
     Ok(Json(catalog))
 }

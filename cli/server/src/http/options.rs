@@ -225,7 +225,7 @@ impl Common {
             max_tokens: newer.or(count("max_tokens", self.max_tokens)?).and_then(|count| count.ok()),
             stop,
             stream: self.stream == Some(true),
-            shape: schema.map(|schema| schema.map_or(Shape::JsonObject, Shape::JsonSchema)),
+            shapes: Vec::from_iter(schema.map(|schema| schema.map_or(Shape::JsonObject, Shape::JsonSchema))),
             ignore_eos: self.ignore_eos == Some(true),
             cache_prompt: self.cache_prompt != Some(false),
             seed: self.seed.filter(|&seed| seed != -1).map(i64::cast_unsigned),

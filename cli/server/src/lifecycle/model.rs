@@ -12,7 +12,7 @@ use utoipa::ToSchema;
 use super::link::Link;
 use crate::metrics::Meter;
 use crate::plan::{Plan, fields};
-use crate::protocol::{Located, Resident};
+use crate::protocol::{Located, Resident, Streaming};
 use crate::{Error, Result, lock};
 
 pub(crate) struct Model {
@@ -83,6 +83,7 @@ pub(crate) struct ModelStatus {
     plan: Plan,
     /// Each device's `id`, and the `total` that its allocator has held.
     allocated: Value,
+    streaming: Option<Streaming>,
     /// Its worker's process id.
     pid: Option<u32>,
     /// How often its worker has died and been started again.
@@ -166,6 +167,7 @@ impl Model {
             effective: fields(&facts.plan.effective(&facts.settings)),
             plan: facts.plan.clone(),
             allocated: facts.allocated.clone(),
+            streaming: self.meter.streaming(),
             pid,
             restarts: facts.restarts,
             requests: self.users.borrow().all,

@@ -1,6 +1,5 @@
 //! One answer as it is written: from each row of logits to a token, and from tokens to text and calls.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use plimsoll_engine::{
@@ -34,7 +33,8 @@ pub(super) struct Answer {
     sampler: Sampler,
     /// Once a diffusion model has begun it.
     denoiser: Option<Denoiser>,
-    matcher: Option<Matcher>,
+    /// One for each form that the answer can still take; none if it is free.
+    matchers: Vec<Matcher>,
     parser: ReplyParser,
     stops: Stops,
     at_start: bool,
@@ -44,20 +44,20 @@ pub(super) struct Answer {
     pub(super) unsent: Delta,
 }
 
-fn off_format(error: plimsoll_grammar::Error) -> Error {
+fn off_format(error: impl std::fmt::Display) -> Error {
     Kind::Failed.because(format_args!("the answer cannot keep to its format: {error}"))
 }
 
 impl Answer {
     /// `number` is its place among the answers to its prompt, which sets its seed apart.
-    pub(super) fn new(rules: Arc<Rules>, number: usize, matcher: Option<Matcher>) -> Self {
+    pub(super) fn new(rules: Arc<Rules>, number: usize, matchers: Vec<Matcher>) -> Self {
         let mut sampling = rules.sampling.clone();
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(number as u64));
         Self {
             sampler: Sampler::new(sampling.clone()),
             sampling,
             denoiser: None,
-            matcher,
+            matchers,
             parser: rules.reply.parser(),
             stops: Stops::new(rules.stop.clone()),
             at_start: rules.is_chat,
@@ -100,7 +100,7 @@ impl Answer {
             return Ok(Some(FinishReason::Length));
         }
         let (token, logits) =
-            if rules.sampling.is_greedy() && self.matcher.is_none() && rules.logprobs.is_none() {
+            if rules.sampling.is_greedy() && self.matchers.is_empty() && rules.logprobs.is_none() {
                 (engine.greedy(row)?, None)
             } else {
                 let logits = engine.logits(row)?;
@@ -138,27 +138,40 @@ impl Answer {
         logits: Option<&[f32]>,
     ) -> Result<Option<FinishReason>> {
         let rules = self.rules.clone();
-        if tokenizer.is_end(token) && (self.matcher.is_some() || !rules.ignore_eos) {
+        if tokenizer.is_end(token) && (!self.matchers.is_empty() || !rules.ignore_eos) {
             return Ok(Some(self.end(FinishReason::Stop)));
         }
-        self.matcher.as_mut().map(|matcher| matcher.accept(token)).transpose().map_err(off_format)?;
+        self.matchers.iter_mut().try_for_each(|matcher| matcher.accept(token)).map_err(off_format)?;
         self.tokens.push(token);
         self.score(tokenizer, logits, token);
 
         let events = self.parser.push_token(tokenizer, token);
         Ok(if self.take(events) {
             Some(self.or_calls(FinishReason::Stop))
-        } else if self.matcher.as_ref().is_some_and(Matcher::is_complete) {
+        } else if !self.matchers.is_empty() && self.matchers.iter().all(Matcher::is_complete) {
             Some(self.end(FinishReason::Stop))
         } else {
             (rules.max_tokens == Some(self.tokens.len())).then(|| self.end(FinishReason::Length))
         })
     }
 
+    /// Chooses among the tokens that any form allows, and drops the forms that do not allow the choice.
     fn sample(&mut self, logits: &[f32]) -> Result<u32> {
-        let mut logits = Cow::Borrowed(logits);
-        self.matcher.as_mut().map(|matcher| matcher.mask(logits.to_mut())).transpose().map_err(off_format)?;
-        Ok(self.sampler.sample(&logits, &self.tokens))
+        let mask = |matcher: &mut Matcher| {
+            let mut own = logits.to_vec();
+            matcher.mask(&mut own).map(|()| own).map_err(off_format)
+        };
+        let masked = self.matchers.iter_mut().map(mask).collect::<Result<Vec<_>>>()?;
+        let either =
+            |one: Vec<f32>, other: Vec<f32>| one.into_iter().zip(other).map(|(a, b)| a.max(b)).collect();
+        let allowed = masked.iter().cloned().reduce(either);
+        let token = self.sampler.sample(allowed.as_deref().unwrap_or(logits), &self.tokens);
+        let mut allows = masked.iter().map(|own| own[token as usize].is_finite());
+        self.matchers.retain(|_| allows.next() == Some(true));
+        if self.matchers.is_empty() && !masked.is_empty() {
+            return Err(off_format("no token can follow"));
+        }
+        Ok(token)
     }
 
     /// Lets out all that was held back, and returns the reason to report.

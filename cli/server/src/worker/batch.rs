@@ -283,6 +283,11 @@ impl<'a> Batch<'a> {
         let feeds: Vec<Feed<'_>> = shares.iter().map(feed).collect();
         match self.engine.step(&feeds) {
             Err(error @ EngineError::ContextFull { .. }) => return self.relieve(error),
+            // A streamed expert could not be read. The engine is sound, and other tasks may not need it.
+            Err(error @ EngineError::Io { .. }) => {
+                let error = Error::from(error);
+                return self.retire(shares.iter().map(|share| (share.running, Err(error.clone()))).collect());
+            }
             outcome => outcome?,
         }
         feeds.iter().for_each(|feed| self.slots.extend(feed.sequence as usize, feed.tokens));
@@ -429,7 +434,8 @@ impl<'a> Batch<'a> {
             let taken = self.context().next_multiple_of(PAGE).saturating_sub(self.engine.room() as usize);
             // Running tasks may share pages, and caches take pages that are free for the asking.
             let kv_tokens = self.running.iter().map(|running| self.held(running)).sum::<usize>().min(taken);
-            let activity = Activity { running, waiting, kv_tokens, work: std::mem::take(&mut self.work) };
+            let (streaming, work) = (self.engine.streaming().map(Into::into), std::mem::take(&mut self.work));
+            let activity = Activity { running, waiting, kv_tokens, streaming, work };
             self.outbox.queue(0, &Event::Activity(activity));
             (self.reported, self.urgent) = ((Instant::now(), running, waiting), true);
         }

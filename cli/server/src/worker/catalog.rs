@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 const DEPTH: usize = 5;
 const ENTRIES: usize = 50_000;
 
-pub(super) fn list(folders: &[PathBuf]) -> Vec<Value> {
+pub(super) fn list(folders: &[PathBuf]) -> Value {
     let (mut models, mut left) = (Vec::new(), ENTRIES);
     for folder in folders {
         walk(folder, folder, "folder", &mut left, &mut models);
@@ -22,6 +22,14 @@ pub(super) fn list(folders: &[PathBuf]) -> Vec<Value> {
             for quant in listing.quants().iter().filter(|quant| is_cached(&quant.files)) {
                 let name = format!("{repo}:{}", quant.name);
                 models.push(entry(&name, &name, "hub", "gguf", quant.size()));
+            }
+            for file in listing
+                .files()
+                .iter()
+                .filter(|file| is_projector(&file.path) && is_cached(std::slice::from_ref(file)))
+            {
+                let name = format!("{repo}:{}", file.path);
+                models.push(entry(&name, &name, "hub", "gguf", file.size));
             }
             let is_weights =
                 |file: &&RemoteFile| file.path.ends_with(".safetensors") && !file.path.contains('/');
@@ -35,7 +43,15 @@ pub(super) fn list(folders: &[PathBuf]) -> Vec<Value> {
     if let Some(converted) = Home::from_env().map(|home| home.models()) {
         walk(&converted, &converted, "converted", &mut left, &mut models);
     }
-    models
+    let (projectors, models): (Vec<_>, Vec<_>) =
+        models.into_iter().partition(|entry| entry["label"].as_str().is_some_and(is_projector));
+    json!({ "models": models, "projectors": projectors })
+}
+
+/// Telling by its header would mean opening every file.
+fn is_projector(path: &str) -> bool {
+    let file = path.rsplit(['/', ':']).next().unwrap_or(path).to_lowercase();
+    file.contains("mmproj") && file.ends_with(".gguf")
 }
 
 fn entry(model: &str, label: &str, source: &str, format: &str, bytes: u64) -> Value {
@@ -74,7 +90,7 @@ fn walk(root: &Path, folder: &Path, source: &str, left: &mut usize, models: &mut
         }
         if path.is_dir() && path.components().count() - root.components().count() < DEPTH {
             walk(root, path, source, left, models);
-        } else if has(path, "gguf") && !file.to_lowercase().contains("mmproj") {
+        } else if has(path, "gguf") {
             let shards = plimsoll_gguf::shard_names(name).unwrap_or_else(|| vec![name.into()]);
             let bytes: Option<u64> = shards.iter().map(|shard| size(shard.as_ref())).sum();
             let whole = bytes.filter(|_| shards[0] == name);

@@ -100,24 +100,24 @@ impl Vocabulary {
             }
         };
         let rules = Arc::new(self.rules(&options, reply)?);
-        let constraint = options.shape.map(|shape| match shape {
+        let constraints = options.shapes.into_iter().map(|shape| match shape {
             Shape::JsonObject => ("response_format", Constraint::JsonObject),
             Shape::JsonSchema(schema) => ("response_format", Constraint::JsonSchema(schema)),
             Shape::AnyTool => ("tool_choice", Constraint::AnyTool),
             Shape::Tool(name) => ("tool_choice", Constraint::Tool(name)),
         });
+        let (constraints, mut tasks) = (Vec::from_iter(constraints), Vec::new());
         let unsupported =
-            constraint.as_ref().map(|(field, _)| *field).or(options.logprobs.map(|_| "logprobs"));
+            constraints.first().map(|(field, _)| *field).or(options.logprobs.map(|_| "logprobs"));
         if let Some(field) = unsupported.filter(|_| self.is_diffusion.load(Ordering::Relaxed)) {
             return Err(Error::field(field, "a diffusion model does not support it"));
         }
-        let mut tasks = Vec::new();
         for (prompt, number) in prompts.iter().flat_map(|prompt| (0..options.n).map(move |n| (prompt, n))) {
-            let matcher = constraint.as_ref().map(|(field, constraint)| {
+            let matchers = constraints.iter().map(|(field, constraint)| {
                 let matcher = self.grammars.matcher(&self.tokenizer, constraint, &rules.reply);
                 matcher.map_err(|error| Error::field(field, error))
             });
-            let mut answer = Answer::new(rules.clone(), number, matcher.transpose()?);
+            let mut answer = Answer::new(rules.clone(), number, matchers.collect::<Result<_>>()?);
             if options.echo {
                 answer.unsent.content = self.tokenizer.decode(prompt);
                 answer.score(&self.tokenizer, None, prompt[0]);

@@ -56,7 +56,7 @@ impl<'a> Planner<'a> {
         let failed = |error| Kind::Failed.because(error);
         match command {
             Command::System(residents) => self.system(&residents),
-            Command::Catalog(folders) => Ok(json!({ "models": catalog::list(&folders) })),
+            Command::Catalog(folders) => Ok(catalog::list(&folders)),
             Command::Inspect(source) => Ok(inspect(&*self.open(&source, false)?)),
             Command::Judge(question) => serde_json::to_value(judge::judge(self, &question)?).map_err(failed),
             Command::Fetch(sources) => {
@@ -141,6 +141,7 @@ fn inspect(opened: &Opened) -> Value {
         "tensor_bytes": header.tensor_bytes(),
         "shards": header.shards().len(),
         "has_template": text("tokenizer.chat_template").is_some_and(|template| !template.is_empty()),
+        "has_mtp": header.tensors().iter().any(|tensor| tensor.name().contains(".nextn.")),
         "local": file.is_some(),
         "quants": quants,
         "problem": problem.map(|error| error.to_string()),
