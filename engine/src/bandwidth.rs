@@ -53,7 +53,7 @@ impl Host {
         let each: Vec<[usize; SPELLS]> = thread::scope(|scope| {
             let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
             let workers: Vec<_> = (0..threads).map(spawn).collect::<Option<_>>()?;
-            workers.into_iter().map(|worker| worker.join().ok()).collect()
+            workers.into_iter().map(|worker| worker.join().ok()).collect::<Option<_>>()
         })?;
         let mut totals: [usize; SPELLS] =
             std::array::from_fn(|spell| each.iter().map(|counts| counts[spell]).sum());

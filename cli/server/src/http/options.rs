@@ -132,8 +132,8 @@ struct NamedSchema {
 pub(super) enum Texts {
     Text(String),
     Tokens(Vec<u32>),
-    ManyTexts(Vec<String>),
-    ManyTokens(Vec<Vec<u32>>),
+    Strings(Vec<String>),
+    TokenLists(Vec<Vec<u32>>),
 }
 
 impl Texts {
@@ -141,8 +141,8 @@ impl Texts {
         match self {
             Self::Text(text) => vec![Input::Text(text)],
             Self::Tokens(tokens) => vec![Input::Tokens(tokens)],
-            Self::ManyTexts(texts) => texts.into_iter().map(Input::Text).collect(),
-            Self::ManyTokens(lists) => lists.into_iter().map(Input::Tokens).collect(),
+            Self::Strings(texts) => texts.into_iter().map(Input::Text).collect(),
+            Self::TokenLists(lists) => lists.into_iter().map(Input::Tokens).collect(),
         }
     }
 }

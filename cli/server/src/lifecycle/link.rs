@@ -181,7 +181,9 @@ async fn read(mut child: Child, stdout: ChildStdout, shared: Arc<Shared>, meter:
                 Ok((_, Event::Activity(activity))) => meter.iter().for_each(|meter| meter.report(activity)),
                 Ok((call, event)) => {
                     let listeners = lock(&shared.listeners);
-                    let _ = listeners.as_ref().and_then(|all| all.get(&call)).map(|own| own.send(event));
+                    if let Some(own) = listeners.as_ref().and_then(|all| all.get(&call)) {
+                        let _ = own.send(event);
+                    }
                 }
                 Err(_) => return,
             }

@@ -82,7 +82,7 @@ fn drop_absent_gpus(host: &Host, stated: &Settings, kept: &mut Settings, notes: 
         only
     };
     let mut ids = kept.gpu_ids.take().unwrap_or_default();
-    let survey = ids.iter().any(|id| only(id).needs_gpus()).then(|| host.survey()).unwrap_or_default();
+    let survey = if ids.iter().any(|id| only(id).needs_gpus()) { host.survey() } else { Default::default() };
     ids.retain(|id| {
         let is_here = only(id).named_gpus(&survey.devices).is_ok();
         let name = match id {
