@@ -29,7 +29,9 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
 
     let own_head = model.tensor("output.weight");
     let tied = model.tensor(EMBEDDING).filter(|_| own_head.is_none() && kind != Kind::Encoder);
-    let predicted = if kind == Kind::Encoder { ubatch } else { request.outputs.into() };
+    // A diffusion model predicts every position of a step, unless the request was made for one and says how many.
+    let predicted =
+        if kind == Kind::Decoder || request.workload.diffusion { request.outputs.into() } else { ubatch };
     let logits = floats(own_head.or(tied).map_or(0, rows)) * predicted;
     // What is looked up for each layer travels beside the residual stream, through every block.
     let per_layer = sorted.lookups.iter().filter(|table| table.name().starts_with("per_layer_"));

@@ -107,7 +107,7 @@ fn every_setting_can_come_from_a_weaker_source() {
         "--memory-mode auto -c 1 -ngl 2 -ncmoe 3 -ts 4 -sm none -mg 5 -dev 6 -ot a=CPU -ctk f32 -ctv f32 -nkvo \
          -b 7 -ub 8 -np 9 -t 10 -fit on -fitt 11 -fitc 12 --mlock --stream-experts on --budget CPU=1 --backend x \
          --ctx-checkpoints 13 --borrow-gpu 14 -md d -devd 0 -ngld 15 --draft-max 16 --mtp --prompt-lookup \
-         --mmproj p --no-mmproj-offload",
+         --mmproj p --no-mmproj-offload --image-min-tokens 17 --image-max-tokens 18",
     );
     assert!(json!(all).as_object().unwrap().values().all(|value| !value.is_null()));
     assert_eq!(Settings::default().or(all.clone()), all);
