@@ -36,14 +36,21 @@ fn an_answer_is_the_one_that_llama_cpp_gives() {
         let steps = "--diffusion-steps 24 --diffusion-block-length 1";
         let ours = sandbox.json(&format!("run m.gguf -p ab -n 18 --temp 0 {steps}"));
         let arguments = format!("-m m.gguf -p ab -ub 24 -c 256 -t 1 --top-k 1 {steps}");
-        let theirs =
-            Command::new(&program).current_dir(sandbox.path("")).args(arguments.split(' ')).output().unwrap();
+        let theirs = || {
+            let output = Command::new(&program)
+                .current_dir(sandbox.path(""))
+                .args(arguments.split(' '))
+                .output()
+                .unwrap();
+            [output.stdout, output.stderr].concat()
+        };
         // Tokens from 5 on are bytes.
         let answer = Vec::from_iter(
             ours["tokens"].as_array().unwrap().iter().map(|token| (token.as_u64().unwrap() - 5) as u8),
         );
-        let printed = [theirs.stdout, theirs.stderr].concat();
-        assert!(printed.windows(18).any(|bytes| bytes == answer), "{name}: {answer:?}");
+        // It logs its answer from another thread, and on a busy machine may end before that is written.
+        let agrees = |printed: Vec<u8>| printed.windows(18).any(|bytes| bytes == answer);
+        assert!((0..60).any(|_| agrees(theirs())), "{name}: {answer:?}");
     }
 }
 
