@@ -14,7 +14,9 @@ pub(crate) fn summary(plan: &Plan) -> String {
         let budget = if device.checked { budget.to_string() } else { "an unknown budget".into() };
         format!("{id} {total} of {budget} (weights {weights}, KV {kv}, scratch {scratch})")
     });
-    format!("plan: {}, context {}, {}", plan.architecture, plan.context, used.collect::<Vec<_>>().join(", "))
+    let streamed = (!plan.expert_slots.is_empty()).then(|| format!("about {} tokens/s", speed(plan)));
+    let parts: Vec<String> = used.chain(streamed).collect();
+    format!("plan: {}, context {}, {}", plan.architecture, plan.context, parts.join(", "))
 }
 
 /// The whole plan.
@@ -32,7 +34,10 @@ pub(crate) fn chart(plan: &Plan) -> Vec<String> {
     for (index, run) in plan.layers.iter().enumerate() {
         rows.push(vec![if index == 0 { "layers".into() } else { String::new() }, layers(run, blocks)]);
     }
-    let slots = plan.expert_slots.iter().map(|slots| format!("{} of {}", slots.count, slots.slot_bytes));
+    let slots = plan
+        .expert_slots
+        .iter()
+        .map(|slots| format!("{} of {} on {}", slots.count, slots.slot_bytes, slots.device));
     let mut row =
         |label: &str, text: String| rows.extend((!text.is_empty()).then(|| vec![label.into(), text]));
     row("slots", slots.collect::<Vec<_>>().join(", "));
