@@ -171,15 +171,20 @@ impl<D: Dot> Simd for Avx2<D> {
         let values = values.as_chunks::<8>().0;
         // SAFETY: `self` proves the instruction set, and the transmute is between 32 bytes of integers.
         unsafe {
-            let sign = self.splat(-0.0);
-            let mut largest = self.splat(0.0);
+            // Magnitudes are compared as integers, among which a NaN is the largest. As a float it would be dropped.
+            let magnitude = self.splat_int(i32::MAX);
+            let mut largest = self.splat_int(0);
             for values in values {
                 let x = self.load(values);
                 let pairs = self.add(x, _mm256_permute_ps::<0b1011_0001>(x));
-                largest =
-                    self.max(largest, self.max(_mm256_andnot_ps(sign, x), _mm256_andnot_ps(sign, pairs)));
+                let x = self.and(self.float_to_bits(x), magnitude);
+                let pairs = self.and(self.float_to_bits(pairs), magnitude);
+                largest = _mm256_max_epi32(largest, _mm256_max_epi32(x, pairs));
             }
-            let (scale, inverse) = block_scale(self.max_lanes(largest));
+            let four = _mm_max_epi32(_mm256_castsi256_si128(largest), _mm256_extracti128_si256::<1>(largest));
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b0100_1110>(four));
+            let one = _mm_max_epi32(two, _mm_shuffle_epi32::<0b1011_0001>(two));
+            let (scale, inverse) = block_scale(f32::from_bits(_mm_cvtsi128_si32(one).cast_unsigned()));
             let mut rounded = [self.splat_int(0); 4];
             for (rounded, values) in rounded.iter_mut().zip(values) {
                 *rounded = _mm256_cvtps_epi32(self.mul(self.load(values), self.splat(inverse)));

@@ -190,6 +190,17 @@ mod tests {
         }
     }
 
+    #[test]
+    fn a_nan_anywhere_in_a_block_reaches_its_scale() {
+        for kernels in Kernels::names().flat_map(Kernels::named) {
+            for at in 0..BLOCK {
+                let mut x = [1.0; BLOCK];
+                x[at] = f32::NAN;
+                assert!(quantized(kernels, &x)[0].scale.is_nan(), "value {at} on {}", kernels.name);
+            }
+        }
+    }
+
     const UNPROVEN: Kernels = Kernels { name: "unproven", proven: false, ..PORTABLE };
 
     /// The portable product, 1% off in the last input whenever there are `INPUTS` of them.

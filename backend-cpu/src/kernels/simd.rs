@@ -138,6 +138,7 @@ pub(super) trait Simd: Lanes {
     fn float_to_bits(self, x: Self::F) -> Self::I;
     fn bits_to_float(self, x: Self::I) -> Self::F;
 
+    /// A NaN among the values makes the scale NaN, so that it reaches the logits.
     fn quantize(self, values: &[f32; BLOCK]) -> Block;
 
     /// `e^x` to about two units in the last place, and a tiny positive number below `x = -87`.
