@@ -6,16 +6,10 @@
 use super::{BLOCK, Block};
 
 /// Repeats the body for each index below a constant of at most eight. The compiler leaves loops as long as the
-/// kernels' rolled, and their arrays then stay out of the registers. Two indices are short for two plain loops.
+/// kernels' rolled, and their arrays then stay out of the registers.
 macro_rules! unrolled {
     ($index:ident < $count:expr, $body:block) => {
         unrolled!(@ $index, $count, $body, 0 1 2 3 4 5 6 7)
-    };
-    ($outer:ident < $outer_count:expr, $inner:ident < $inner_count:expr, $body:block) => {
-        #[allow(clippy::needless_range_loop, reason = "the body indexes several arrays")]
-        for $outer in 0..$outer_count {
-            for $inner in 0..$inner_count $body
-        }
     };
     (@ $index:ident, $count:expr, $body:block, $($value:literal)*) => {{
         const { assert!($count <= 8) };
