@@ -75,6 +75,8 @@ fn of_number(name: &str, value: &Value, arguments: &Arguments) -> Result<Value> 
         Value::Undefined => return invalid("an undefined value is not a number"),
         _ => "",
     };
+    // Past 19 digits, reading a float can take arithmetic on long numbers.
+    budget::spend(if digits.len() > 19 { 500 } else { 0 })?;
     let float = value.as_float().or_else(|| digits.parse().ok());
     match name {
         "abs" => operators::arithmetic("*", value, &Value::Int(if float < Some(0.0) { -1 } else { 1 })),
@@ -98,7 +100,12 @@ fn of_number(name: &str, value: &Value, arguments: &Arguments) -> Result<Value> 
                 Some("ceil") => Value::Float((x * scale).ceil() / scale),
                 Some("floor") => Value::Float((x * scale).floor() / scale),
                 _ if value.as_int().is_some() => value.clone(),
-                _ => Value::Float(format!("{x:.places$}").parse().unwrap_or(x)),
+                _ => {
+                    // Exact digits are slow to work out, and a large float has hundreds.
+                    let rounded = format!("{x:.places$}");
+                    budget::spend(2 * rounded.len())?;
+                    Value::Float(rounded.parse().unwrap_or(x))
+                }
             })
         }
     }

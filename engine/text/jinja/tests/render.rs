@@ -83,6 +83,8 @@ fn hostile_templates_end_in_an_error() {
         ("{{ ('a\n' * 999) | indent(99999) }}".into(), &bytes),
         ("{{ ('a' * 99999).strip('b' * 99999 ~ 'a') }}".into(), &steps),
         ("{{ range(9999) | unique | list }}".into(), &steps),
+        ("{{ ([1e308] * 999) | map('round', 30) | first }}".into(), &steps),
+        ("{{ (['1.7976931348623158079e308'] * 999) | map('float') | first }}".into(), &steps),
         ("{% set a %}{% for i in range(999) %}{{ 'a' * 9999 }}{% endfor %}{% endset %}".into(), &bytes),
         ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}".into(), &steps),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}".into(), &Error::Depth(1000)),
