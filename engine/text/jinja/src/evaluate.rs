@@ -20,7 +20,7 @@ impl Machine {
             Expression::Int(number) => Ok(Value::Int(*number)),
             Expression::Float(number) => Ok(Value::Float(*number)),
             Expression::Str(text) => Value::string(text, Origin::Template),
-            Expression::Variable(name) => Ok(scope.get(name).unwrap_or_else(|| functions::named(name))),
+            Expression::Variable(name) => Ok(scope.get(name)?.unwrap_or_else(|| functions::named(name))),
             Expression::List(items) => Value::list(items.iter().map(evaluate)),
             Expression::Tuple(items) => Value::sequence(Shape::Tuple, items.iter().map(evaluate)),
             Expression::Dict(pairs) => {

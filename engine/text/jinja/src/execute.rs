@@ -168,7 +168,7 @@ fn assign(target: &Target, value: Value, scope: &Scope) -> Result<()> {
     budget::spend(1)?;
     match target {
         Target::Variable(name) => scope.set(name, value),
-        Target::Attribute(owner, name) => match scope.get(owner) {
+        Target::Attribute(owner, name) => match scope.get(owner)? {
             Some(Value::Namespace(namespace)) => namespace.set(name, value),
             _ => invalid(format!("{owner} is not a namespace")),
         },

@@ -9,7 +9,7 @@ const SYMBOLS: [&str; 25] = [
     "**", "//", "==", "!=", "<=", ">=", "+", "-", "*", "/", "%", "~", "<", ">", "=", "(", ")", "[", "]", "{",
     "}", ".", ",", ":", "|",
 ];
-/// Looking up a name counts as one step, so it has to be short.
+/// Setting or matching a name counts as one step, so it has to be short.
 pub const LONGEST_NAME: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]

@@ -136,7 +136,7 @@ pub fn attribute(value: &Value, name: &str) -> Result<Value> {
                 .find(|(key, _)| matches!(key, Value::Str(key) if ***key == *name))
                 .map(|(_, value)| value.clone())
         }
-        Value::Namespace(namespace) => namespace.get(name),
+        Value::Namespace(namespace) => namespace.get(name)?,
         Value::Loop(list, at) => loop_attribute(&list.items, *at, name),
         _ => None,
     };

@@ -88,8 +88,17 @@ impl Scope {
         Ok(Rc::new(Self { variables: RefCell::default(), parent: parent.cloned(), held }))
     }
 
-    pub fn get(&self, name: &str) -> Option<Value> {
-        self.variables.borrow().get(name).cloned().or_else(|| self.parent.as_ref()?.get(name))
+    /// The name is hashed for each scope that is searched. Past a few short ones, that costs steps.
+    pub fn get(&self, name: &str) -> Result<Option<Value>> {
+        let (mut scope, mut searched) = (self, 1);
+        loop {
+            let found = scope.variables.borrow().get(name).cloned();
+            match &scope.parent {
+                Some(parent) if found.is_none() => scope = &**parent,
+                _ => return budget::spend(searched * (16 + name.len()) / 128).map(|()| found),
+            }
+            searched += 1;
+        }
     }
 
     pub fn set(&self, name: &Name, value: Value) -> Result<()> {

@@ -103,6 +103,14 @@ fn hostile_templates_end_in_an_error() {
 }
 
 #[test]
+fn a_search_through_many_scopes_costs_steps() {
+    let lookups = format!("{{% for i in range(2000) %}}{{{{ {} }}}}{{% endfor %}}", "n".repeat(256));
+    assert_eq!(render(&lookups, &[]).unwrap().text, "");
+    let nested = ["{% with a = 1 %}".repeat(90), lookups, "{% endwith %}".repeat(90)].concat();
+    assert_eq!(render(&nested, &[]), Err(Error::Steps(LIMITS.steps)));
+}
+
+#[test]
 fn a_loop_over_none_is_empty() {
     assert_eq!(render("{% for a in none %}a{% else %}b{% endfor %}", &[]).unwrap().text, "b");
 }
