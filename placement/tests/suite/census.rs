@@ -1,4 +1,4 @@
-//! A real model of 370 GiB on the 119.6 GiB device where it once loaded for 26 minutes and then failed.
+//! The sizes of a real model of 370 GiB, on a device of 119.6 GiB that can only stream it.
 
 use plimsoll_placement::{Bytes, DeviceKind, HOST, Outline, Part, Role, SlotClass};
 

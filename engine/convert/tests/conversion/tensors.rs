@@ -1,4 +1,4 @@
-//! Each architecture's names, layouts and metadata.
+//! The names, layouts and metadata of Llama, Mixtral and Granite's MoE. `families` has the other classes.
 
 use plimsoll_convert::FileType;
 use plimsoll_gguf::Encoding;
