@@ -29,7 +29,7 @@ impl Child {
     pub fn start_under(launcher: &[&str], folder: impl AsRef<Path>, part: &str) -> Self {
         let mut command = Command::new(launcher[0]);
         command.args(&launcher[1..]).arg(env::current_exe().unwrap());
-        command.args(["--exact", "children::play", "--nocapture"]);
+        command.args(["--exact", "children::play", "--ignored", "--nocapture"]);
         command.env("HOLDS_TEST_FOLDER", folder.as_ref()).env("HOLDS_TEST_PART", part);
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let (input, output) = (process.stdin.take().unwrap(), process.stdout.take().unwrap());
@@ -63,8 +63,9 @@ fn say_and_wait(words: impl std::fmt::Display) {
     io::stdin().read_line(&mut String::new()).unwrap();
 }
 
-/// A child's `main`. Run as an ordinary test, it does nothing.
+/// A child's `main`.
 #[test]
+#[ignore = "other tests run it as a child process"]
 fn play() {
     let Ok(part) = env::var("HOLDS_TEST_PART") else { return };
     let ledger = Ledger::new(env::var_os("HOLDS_TEST_FOLDER").unwrap().into());
