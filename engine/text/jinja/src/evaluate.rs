@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use crate::arguments::Arguments;
 use crate::execute::Machine;
+use crate::scope::Scope;
 use crate::syntax::{Argument, Expression, Link};
-use crate::value::{Arguments, Scope, Shape, Value};
+use crate::value::{Shape, Value};
 use crate::{Origin, Result, budget, filters, functions, invalid, methods, operators, predicates};
 
 impl Machine {

@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use crate::arguments::Arguments;
+use crate::scope::Scope;
 use crate::syntax::{Action, For, Macro, Name, Statement, Target};
 use crate::text::Text;
-use crate::value::{Arguments, Items, Scope, Shape, Value};
+use crate::value::{Items, Shape, Value};
 use crate::{Data, Error, Origin, Rendered, Result, budget, invalid, print};
 
 /// How deep blocks, expressions and calls may nest while they run.

@@ -2,10 +2,11 @@
 
 use std::cmp::Ordering;
 
+use crate::arguments::{Arguments, flag, given, required};
 use crate::operators::{self, index_of};
 use crate::strings::{self, is_space};
 use crate::text::Text;
-use crate::value::{Arguments, Shape, Value, flag, given, required};
+use crate::value::{Shape, Value};
 use crate::{Origin, Result, budget, invalid, methods, predicates, print};
 
 pub fn apply(name: &str, value: &Value, arguments: &Arguments) -> Result<Value> {

@@ -2,10 +2,12 @@
 
 use std::fmt::Write;
 
+use crate::arguments::Arguments;
 use crate::execute::Machine;
 use crate::lexer::LONGEST_NAME;
+use crate::scope::Scope;
 use crate::syntax::Name;
-use crate::value::{Arguments, Scope, Value};
+use crate::value::Value;
 use crate::{Error, Origin, Result, budget, invalid, print};
 
 const NAMES: [&str; 5] = ["dict", "namespace", "raise_exception", "range", "strftime_now"];

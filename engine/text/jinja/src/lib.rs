@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod arguments;
 mod budget;
 mod evaluate;
 mod execute;
@@ -13,6 +14,7 @@ mod operators;
 mod parser;
 mod predicates;
 mod print;
+mod scope;
 mod strings;
 mod syntax;
 mod text;

@@ -1,9 +1,10 @@
 //! Python's methods. Those that would change their receiver are absent, as in Jinja's immutable sandbox.
 
+use crate::arguments::{Arguments, flag, given, required};
 use crate::operators::index_of;
 use crate::strings::{self, is_space};
 use crate::text::Text;
-use crate::value::{Arguments, Shape, Value, flag, given, position, required};
+use crate::value::{Shape, Value, position};
 use crate::{Result, invalid};
 
 #[rustfmt::skip]

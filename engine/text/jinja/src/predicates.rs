@@ -1,6 +1,7 @@
 //! Jinja's tests, as in `value is defined`.
 
-use crate::value::{Arguments, Shape, Value};
+use crate::arguments::Arguments;
+use crate::value::{Shape, Value};
 use crate::{Result, invalid, methods, operators, print};
 
 pub fn holds(name: &str, value: &Value, arguments: &Arguments) -> Result<bool> {

@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use unicode_general_category::{GeneralCategory, get_general_category};
 
+use crate::arguments::{Arguments, flag, given};
 use crate::text::Text;
-use crate::value::{Arguments, Shape, Value, flag, given};
+use crate::value::{Shape, Value};
 use crate::{Origin, Result, filters, invalid, operators, strings};
 
 /// Appends `str(value)`.

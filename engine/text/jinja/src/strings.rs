@@ -1,7 +1,8 @@
 //! Operations on strings that filters and methods share. All of them keep the origins.
 
+use crate::arguments::Arguments;
 use crate::text::Text;
-use crate::value::{Arguments, Value};
+use crate::value::Value;
 use crate::{Result, budget, invalid, print};
 
 /// Python also counts the four ASCII separators as white space.

@@ -1,14 +1,12 @@
 //! The values that a template computes with, which behave as Python's do.
 
-use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hashbrown::HashMap;
-
 use crate::budget::{self, Held};
-use crate::syntax::{Macro, Name};
+use crate::scope::Scope;
+use crate::syntax::Macro;
 use crate::text::Text;
 use crate::{Data, Error, Origin, Result, invalid};
 
@@ -72,46 +70,6 @@ impl<T> Items<T> {
 impl Items<Value> {
     pub fn new(source: impl IntoIterator<Item = Result<Value>>) -> Result<Rc<Self>> {
         Self::collect(source, Value::depth)
-    }
-}
-
-/// Variables, or the attributes of a namespace.
-pub struct Scope {
-    variables: RefCell<HashMap<Name, Value>>,
-    parent: Option<Rc<Scope>>,
-    held: RefCell<Held>,
-}
-
-impl Scope {
-    pub fn new(parent: Option<&Rc<Self>>) -> Result<Rc<Self>> {
-        let held = Held::new(size_of::<Self>())?.into();
-        Ok(Rc::new(Self { variables: RefCell::default(), parent: parent.cloned(), held }))
-    }
-
-    /// The name is hashed for each scope that is searched. Past a few short ones, that costs steps.
-    pub fn get(&self, name: &str) -> Result<Option<Value>> {
-        let (mut scope, mut searched) = (self, 1);
-        loop {
-            let found = scope.variables.borrow().get(name).cloned();
-            match &scope.parent {
-                Some(parent) if found.is_none() => scope = &**parent,
-                _ => return budget::spend(searched * (16 + name.len()) / 128).map(|()| found),
-            }
-            searched += 1;
-        }
-    }
-
-    pub fn set(&self, name: &Name, value: Value) -> Result<()> {
-        let old = self.variables.borrow_mut().insert(name.clone(), value);
-        if old.is_some() {
-            Ok(())
-        } else {
-            self.held.borrow_mut().grow(size_of::<(Name, Value)>() + name.len())
-        }
-    }
-
-    pub fn clear(&self) {
-        self.variables.take();
     }
 }
 
@@ -349,46 +307,4 @@ fn first_difference<'a>(a: &'a [Value], b: &'a [Value]) -> Result<Option<(&'a Va
         }
     }
     Ok(None)
-}
-
-/// What a function, filter or method is called with.
-#[derive(Clone, Default)]
-pub struct Arguments {
-    pub positional: Vec<Value>,
-    pub named: Vec<(Name, Value)>,
-}
-
-impl Arguments {
-    /// The argument for each of these parameters, by position or by name.
-    pub fn bind<const N: usize>(&self, names: [&str; N]) -> Result<[Option<&Value>; N]> {
-        if self.positional.len() > N {
-            return invalid(format!("expected at most {N} arguments, found {}", self.positional.len()));
-        }
-        let mut bound = std::array::from_fn(|at| self.positional.get(at));
-        for (name, value) in &self.named {
-            match names.iter().position(|known| **known == **name) {
-                Some(at) if bound[at].is_none() => bound[at] = Some(value),
-                _ => return invalid(format!("unexpected argument {name}")),
-            }
-        }
-        Ok(bound)
-    }
-
-    /// The only argument.
-    pub fn one(&self) -> Result<&Value> {
-        required(self.bind([""])?[0])
-    }
-}
-
-pub fn required(argument: Option<&Value>) -> Result<&Value> {
-    argument.map_or_else(|| invalid("an argument is missing"), Ok)
-}
-
-/// An argument that was given, and not as `None`.
-pub fn given(argument: Option<&Value>) -> Option<&Value> {
-    argument.filter(|value| !matches!(value, Value::None))
-}
-
-pub fn flag(argument: Option<&Value>) -> bool {
-    argument.is_some_and(Value::is_true)
 }
