@@ -94,7 +94,9 @@ fn of_number(name: &str, value: &Value, arguments: &Arguments) -> Result<Value> 
         }
         _ => {
             let [precision, method] = arguments.bind(["precision", "method"])?;
-            let places = precision.map_or(Ok(0), Value::int)?.clamp(0, 30) as usize;
+            let Ok(places) = usize::try_from(precision.map_or(Ok(0), Value::int)?.min(30)) else {
+                return invalid("round does not take a negative precision");
+            };
             let Some(x) = value.as_float() else { return invalid(format!("cannot round {}", value.kind())) };
             let scale = 10f64.powi(places as i32);
             Ok(match method.map(Value::text).transpose()?.map(|method| &***method) {

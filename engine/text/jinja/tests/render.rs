@@ -111,6 +111,12 @@ fn a_search_through_many_scopes_costs_steps() {
 }
 
 #[test]
+fn rounding_to_tens_is_refused_and_not_ignored() {
+    let error = render("{{ 1234 | round(-2) }}", &[]).unwrap_err().to_string();
+    assert!(error.contains("negative precision"), "{error}");
+}
+
+#[test]
 fn a_loop_over_none_is_empty() {
     assert_eq!(render("{% for a in none %}a{% else %}b{% endfor %}", &[]).unwrap().text, "b");
 }
