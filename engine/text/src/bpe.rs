@@ -1,11 +1,14 @@
 //! Byte-level BPE, as in GPT-2: text is split into words, and each word's bytes are merged by rank.
 
+use std::hint::black_box;
+
 use hashbrown::HashMap;
 use plimsoll_gguf::{Array, Header};
 
 use crate::error::shortened;
 use crate::merge::{Join, Merger};
 use crate::split::Rules;
+use crate::texts::{BATCH, Texts};
 use crate::vocabulary::{MERGES, Vocabulary, element};
 use crate::{Error, limits};
 
@@ -39,17 +42,27 @@ pub(crate) type Merges = HashMap<(u32, u32), Join>;
 /// past the end of `vocabulary`.
 pub(crate) fn read_merges(header: &Header, vocabulary: &mut Vocabulary) -> Result<Merges, Error> {
     let merges: Array = header.require(MERGES)?;
-    let (mut joins, mut joined) = (HashMap::with_capacity(merges.len()), Vec::new());
-    for (rank, merge) in (0..).zip(merges.iter()) {
-        let merge: &[u8] = element(MERGES, merge)?;
-        let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
-        let (left, right) = (&merge[..space], &merge[space + 1..]);
-        joined.clear();
-        joined.extend_from_slice(left);
-        joined.extend_from_slice(right);
-        let [left, right, id] = [left, right, &joined].map(|text| vocabulary.texts.intern(text));
-        if !vocabulary.class(id).is_some_and(|class| class.is_reserved()) {
-            joins.entry((left, right)).or_insert(Join { rank, id });
+    let (mut joins, mut left_over) = (Merges::with_capacity(merges.len()), (0..).zip(merges.iter()));
+    let (mut ranks, mut texts) = (Vec::new(), Texts::default());
+    for _ in 0..merges.len().div_ceil(BATCH) {
+        ranks.clear();
+        texts.clear();
+        for (rank, merge) in left_over.by_ref().take(BATCH) {
+            let merge: &[u8] = element(MERGES, merge)?;
+            let Some(space) = (1..merge.len()).find(|&at| merge[at] == b' ') else { continue };
+            let halves = [&merge[..space], &merge[space + 1..]];
+            ranks.push(rank);
+            halves.iter().for_each(|half| _ = texts.push(half));
+            texts.push_with(|joined| halves.iter().for_each(|half| joined.extend_from_slice(half)));
+        }
+        let ids = vocabulary.texts.intern_all(&texts);
+        let (triples, _) = ids.as_chunks();
+        // This brings their part of the table into the cache.
+        black_box(triples.iter().filter(|&&[left, right, _]| joins.contains_key(&(left, right))).count());
+        for (&rank, &[left, right, id]) in ranks.iter().zip(triples) {
+            if !vocabulary.class(id).is_some_and(|class| class.is_reserved()) {
+                joins.entry((left, right)).or_insert(Join { rank, id });
+            }
         }
     }
     Ok(joins)

@@ -1,8 +1,13 @@
 //! Many short byte strings in one allocation.
 
 use std::hash::BuildHasher;
+use std::hint::black_box;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
+
+/// How many entries of a table are looked for together. A large table is in no cache, and look-ups that wait for
+/// nothing but memory overlap.
+pub(crate) const BATCH: usize = 256;
 
 /// Byte strings, numbered in the order in which they were added.
 ///
@@ -25,6 +30,20 @@ impl Texts {
         &self.bytes[start as usize..end as usize]
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.len() as u32).map(|id| self.get(id))
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.ends.clear();
+    }
+
+    /// Adds `text`, and returns its number.
+    pub fn push(&mut self, text: &[u8]) -> u32 {
+        self.push_with(|bytes| bytes.extend_from_slice(text))
+    }
+
     /// Adds the string that `write` appends, and returns its number.
     pub fn push_with(&mut self, write: impl FnOnce(&mut Vec<u8>)) -> u32 {
         write(&mut self.bytes);
@@ -41,8 +60,18 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn with_capacity(count: usize) -> Self {
-        Self { texts: Texts::default(), ids: HashTable::with_capacity(count), hasher: Default::default() }
+    /// Of two equal strings, the later one is found.
+    pub fn new(texts: Texts) -> Self {
+        let count = texts.len() as u32;
+        let mut index =
+            Self { ids: HashTable::with_capacity(texts.len()), texts, hasher: Default::default() };
+        for first in (0..count).step_by(BATCH) {
+            let ids = first..count.min(first + BATCH as u32);
+            let hashes = Vec::from_iter(ids.clone().map(|id| index.hasher.hash_one(index.get(id))));
+            black_box(index.guesses(&hashes));
+            ids.zip(hashes).for_each(|(id, hash)| index.insert(id, hash));
+        }
+        index
     }
 
     pub fn get(&self, id: u32) -> &[u8] {
@@ -53,21 +82,59 @@ impl Index {
         self.ids.find(self.hasher.hash_one(text), |&id| self.texts.get(id) == text).copied()
     }
 
-    /// Gives `text` the next number. Of two equal strings, the later one is found.
-    pub fn push(&mut self, text: &[u8]) -> u32 {
-        let id = self.texts.push_with(|bytes| bytes.extend_from_slice(text));
-        let Self { texts, ids, hasher } = self;
-        ids.entry(
-            hasher.hash_one(text),
-            |&old| texts.get(old) == text,
-            |&old| hasher.hash_one(texts.get(old)),
-        )
-        .insert(id);
-        id
-    }
-
     /// The number of `text`, which is added if it is new.
     pub fn intern(&mut self, text: &[u8]) -> u32 {
-        self.find(text).unwrap_or_else(|| self.push(text))
+        self.find(text).unwrap_or_else(|| {
+            let id = self.texts.push(text);
+            self.insert(id, self.hasher.hash_one(text));
+            id
+        })
+    }
+
+    /// The same for each of `batch` in turn.
+    pub fn intern_all(&mut self, batch: &Texts) -> Vec<u32> {
+        let guesses = self.guesses(&Vec::from_iter(batch.iter().map(|text| self.hasher.hash_one(text))));
+        let settle = |(text, guess): (&[u8], Option<u32>)| {
+            guess.filter(|&id| self.get(id) == text).unwrap_or_else(|| self.intern(text))
+        };
+        batch.iter().zip(guesses).map(settle).collect()
+    }
+
+    /// For each hash, a string that may have it. This brings their part of the table into the cache.
+    fn guesses(&self, hashes: &[u64]) -> Vec<Option<u32>> {
+        hashes.iter().map(|&hash| self.ids.find(hash, |_| true).copied()).collect()
+    }
+
+    fn insert(&mut self, id: u32, hash: u64) {
+        let Self { texts, ids, hasher } = self;
+        ids.entry(hash, |&old| texts.get(old) == texts.get(id), |&old| hasher.hash_one(texts.get(old)))
+            .insert(id);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn batches_number_strings_as_a_plain_map_does() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut words = |count: usize| {
+            let mut texts = Texts::default();
+            (0..count).for_each(|_| _ = texts.push(rng.u32(..8000).to_string().as_bytes()));
+            texts
+        };
+        let first = words(10 * BATCH + 7);
+        let mut plain: HashMap<Vec<u8>, u32> = first.iter().map(Vec::from).zip(0..).collect();
+        let (mut count, mut index) = (first.len() as u32, Index::new(first));
+        for batch in (0..40).map(|_| words(BATCH)) {
+            for (text, id) in batch.iter().zip(index.intern_all(&batch)) {
+                assert_eq!(id, *plain.entry(text.into()).or_insert(count));
+                count += u32::from(id == count);
+            }
+        }
+        assert!(plain.iter().all(|(text, &id)| index.find(text) == Some(id) && index.get(id) == text));
     }
 }

@@ -2,7 +2,7 @@
 
 use plimsoll_gguf::{Array, FromValue, Header, MetadataError, Value};
 
-use crate::texts::Index;
+use crate::texts::{Index, Texts};
 use crate::{Error, limits};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
@@ -76,7 +76,7 @@ impl Vocabulary {
             }
         }
 
-        let mut texts = Index::with_capacity(tokens.len());
+        let mut texts = Texts::default();
         for (id, token) in tokens.iter().enumerate() {
             match element::<&[u8]>(TOKENS, token)? {
                 // An empty special token would match everywhere, so it gets llama.cpp's stand-in.
@@ -84,7 +84,7 @@ impl Vocabulary {
                 text => texts.push(text),
             };
         }
-        Ok(Self { texts, classes })
+        Ok(Self { texts: Index::new(texts), classes })
     }
 
     pub fn len(&self) -> usize {
