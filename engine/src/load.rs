@@ -257,12 +257,7 @@ impl Loader<'_> {
         let mut done = 0;
         for (device, address, weight, file, source) in pending {
             for expert in 0..weight.experts.max(1) {
-                uploader.upload(
-                    &mut self.devices.all[device],
-                    (weight, file, source),
-                    expert,
-                    (address, expert),
-                )?;
+                uploader.upload(&mut self.devices.all[device], (weight, file, source), expert, address)?;
                 done += matrix(weight);
                 progress(done, total);
             }

@@ -127,7 +127,7 @@ impl Runner {
                         if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] }
                     {
                         let device = &mut self.devices.all[*device];
-                        self.uploader.upload(device, (weight, *file, source), expert, (*address, expert))?;
+                        self.uploader.upload(device, (weight, *file, source), expert, *address)?;
                     }
                     shard.check().map_err(|error| Error::Io { file: shard.name.clone(), error })?;
                 }

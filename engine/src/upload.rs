@@ -91,14 +91,14 @@ impl Uploader {
         Ok(())
     }
 
-    /// Puts one matrix of `source` into a slot of the weight at `address`. Through the mapping, all of a tensor's
-    /// experts must come, in order.
+    /// Puts one matrix of `source` into its own slot of the weight at `address`. Through the mapping, all of a
+    /// tensor's experts must come, in order.
     pub(crate) fn upload(
         &mut self,
         device: &mut Opened,
         (weight, file, source): (&Weight, File, &Source),
         expert: u32,
-        (address, slot): (Address, u32),
+        address: Address,
     ) -> Result<()> {
         if source.transposed {
             return self.upload_transposed(device, (weight, file, &source.tensor), address);
@@ -118,7 +118,7 @@ impl Uploader {
                 }
                 None => &mapping.as_ref()[range.clone()],
             };
-            device.call(|device| device.load_weight(weight, address, &extent.rows(slot, bytes)))?;
+            device.call(|device| device.load_weight(weight, address, &extent.rows(expert, bytes)))?;
             // Releasing interrupts every other thread, so small experts are released several at a time.
             let start = self.unreleased.take().unwrap_or(range.start);
             if expert + 1 < weight.experts && range.end.abs_diff(start) < CHUNK_BYTES {
