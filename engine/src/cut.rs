@@ -3,7 +3,7 @@
 //! After the handover, a device's scratch buffer has this stage's values that pass between pieces and its
 //! transient caches, and last the pieces' own working memory.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use plimsoll_backend_api::graph::{CacheId, Graph, Op, Segment, ValueId};
 use plimsoll_backend_api::host::{Lowered, Plugin};
@@ -22,6 +22,8 @@ pub(crate) struct Target {
     pub(crate) id: String,
     pub(crate) plugin: Plugin,
     pub(crate) profile: String,
+    /// The first of the request's devices that has the same backend and profile.
+    pub(crate) first_alike: usize,
 }
 
 /// Consecutive ops on one device.
@@ -37,7 +39,7 @@ impl Piece {
     pub(crate) fn new(
         graph: &Graph,
         members: &[ValueId],
-        (device, Target { id, plugin, profile }): (usize, &Target),
+        (device, Target { id, plugin, profile, .. }): (usize, &Target),
         limits: &Limits,
     ) -> Result<Self> {
         let segment = graph.segment(members).map_err(Error::on(id))?;
@@ -70,6 +72,10 @@ pub(crate) struct Cut {
 /// A device, and consecutive ops for it.
 type Run = (usize, Vec<ValueId>);
 
+/// The ops of one graph that targets have said they run. The first of like targets stands for them all.
+#[derive(Default)]
+pub(crate) struct Supported(HashSet<(usize, ValueId)>);
+
 pub(crate) struct Cutter<'a> {
     pub(crate) request: &'a Request,
     pub(crate) targets: &'a [Target],
@@ -79,7 +85,13 @@ pub(crate) struct Cutter<'a> {
 
 impl Cutter<'_> {
     /// `devices` has one entry for each op. `home` is the device that may be borrowed for the host's experts.
-    pub(crate) fn cut(&self, stage: &Stage, devices: &[usize], home: usize) -> Result<Cut> {
+    pub(crate) fn cut(
+        &self,
+        stage: &Stage,
+        devices: &[usize],
+        home: usize,
+        supported: &mut Supported,
+    ) -> Result<Cut> {
         let graph = &stage.graph;
         let mut cut = Cut {
             pieces: Vec::new(),
@@ -89,7 +101,8 @@ impl Cutter<'_> {
             scratch: vec![Bytes::ZERO; self.targets.len()],
             cpu_ops: Vec::new(),
         };
-        for (device, members) in overlapped(graph, self.runs(stage, devices, home, &mut cut.cpu_ops)?) {
+        let runs = self.runs(stage, devices, home, supported, &mut cut.cpu_ops)?;
+        for (device, members) in overlapped(graph, runs) {
             let mut piece =
                 Piece::new(graph, &members, (device, &self.targets[device]), &self.member.limits)?;
             for &value in piece.boundary().filter(|&&value| Handed::of(stage, value).is_none()) {
@@ -124,11 +137,12 @@ impl Cutter<'_> {
         stage: &Stage,
         devices: &[usize],
         home: usize,
+        supported: &mut Supported,
         cpu_ops: &mut Vec<String>,
     ) -> Result<Vec<Run>> {
         let mut runs: Vec<Run> = Vec::new();
         for (value, op) in stage.graph.nodes().filter(|(_, op)| !op.is_input()) {
-            let device = self.able_device(stage, value, devices[value.index()], cpu_ops)?;
+            let device = self.able_device(stage, value, devices[value.index()], supported, cpu_ops)?;
             // Reads start after the router and are waited for between pieces. So that they overlap with work, what
             // follows the router is a piece, and so is the last product, unless a GPU may share the network.
             let waits_for = |members: &[ValueId]| {
@@ -173,15 +187,24 @@ impl Cutter<'_> {
         stage: &Stage,
         value: ValueId,
         wanted: usize,
+        supported: &mut Supported,
         cpu_ops: &mut Vec<String>,
     ) -> Result<usize> {
-        let (Target { id, plugin, profile }, op) = (&self.targets[wanted], stage.graph.op(value));
+        let (Target { id, plugin, profile, first_alike }, op) =
+            (&self.targets[wanted], stage.graph.op(value));
+        let key = (*first_alike, value);
+        if supported.0.contains(&key) {
+            return Ok(wanted);
+        }
         match stage.graph.segment(&[value]).and_then(|alone| plugin.supports(profile, &alone.graph)) {
-            Ok(()) => Ok(wanted),
+            Ok(()) => {
+                supported.0.insert(key);
+                Ok(wanted)
+            }
             Err(error) if error.kind() != ErrorKind::UNSUPPORTED => Err(Error::on(id)(error)),
             Err(_) if wanted != HOST => {
                 cpu_ops.push(op.name().into());
-                self.able_device(stage, value, HOST, cpu_ops)
+                self.able_device(stage, value, HOST, supported, cpu_ops)
             }
             Err(error) => {
                 let tensor = op

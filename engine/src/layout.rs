@@ -14,7 +14,7 @@ use plimsoll_placement::{
     self as placement, Bytes, Charge, Choice, Home, Placement, Placing, Request, Role, Table,
 };
 
-use crate::cut::{Cut, Cutter, Target};
+use crate::cut::{Cut, Cutter, Supported, Target};
 use crate::files::{File, Files};
 use crate::loan::Terms;
 use crate::locate::Locator;
@@ -51,8 +51,11 @@ impl Priced for Layout {
 impl Layout {
     pub(crate) fn new(files: Files<'_>, plugins: &Plugins, request: &Request) -> Result<Self> {
         let members = members(files, request)?;
-        let targets =
-            request.devices.iter().map(|device| target(plugins, device)).collect::<Result<Vec<_>>>()?;
+        let targets = request
+            .devices
+            .iter()
+            .map(|device| target(plugins, request, device))
+            .collect::<Result<Vec<_>>>()?;
         let (staged, shared) = census(&members);
         let size = |tensor: &Tensor| Bytes(tensor.bytes());
         let model_bytes = Bytes(files.model.tensor_bytes());
@@ -101,13 +104,16 @@ fn stage_of(member: &Member, index: usize, divided: bool) -> &Stage {
     &member.sharded.as_ref().filter(|_| divided).unwrap_or(&member.model).stages[index]
 }
 
-fn target(plugins: &Plugins, device: &placement::Device) -> Result<Target> {
+fn target(plugins: &Plugins, request: &Request, device: &placement::Device) -> Result<Target> {
     let plugin = probe::plugin(plugins, &device.backend)?.clone();
     let profile = match &device.profile {
         Some(profile) => profile.clone(),
         None => plugin.profiles().map_err(Error::on(&device.id))?.into_iter().next().unwrap_or_default(),
     };
-    Ok(Target { id: device.id.clone(), plugin, profile })
+    let differs =
+        |other: &&placement::Device| (&other.backend, &other.profile) != (&device.backend, &device.profile);
+    let first_alike = request.devices.iter().take_while(differs).count();
+    Ok(Target { id: device.id.clone(), plugin, profile, first_alike })
 }
 
 /// The tensors that are used of the model's file, and the parts of any file that are used more than once.
@@ -127,8 +133,13 @@ fn census(members: &[Member]) -> (HashSet<&str>, Vec<(File, &Source)>) {
     (staged, shared)
 }
 
-/// One graph's cuts, by the device of each op and the stage's home.
-type Cuts = HashMap<(Vec<usize>, usize), Arc<Cut>>;
+/// What is known of one graph.
+#[derive(Default)]
+struct Cuts {
+    /// By the device of each op and the stage's home.
+    made: HashMap<(Vec<usize>, usize), Arc<Cut>>,
+    supported: Supported,
+}
 
 struct Placer<'a> {
     request: &'a Request,
@@ -189,14 +200,15 @@ impl<'a> Placer<'a> {
             (*owner, other.role, &other.graph, &other.sides)
                 == (member, stage.role, &stage.graph, &stage.sides)
         };
-        let index = self.cuts.iter().position(alike).unwrap_or(self.cuts.len());
+        // A stage of a new shape is the last for all its placings.
+        let index = self.cuts.iter().rposition(alike).unwrap_or(self.cuts.len());
         if index == self.cuts.len() {
-            self.cuts.push((member, stage, HashMap::new()));
+            self.cuts.push((member, stage, Cuts::default()));
         }
-        let cuts = &mut self.cuts[index].2;
-        if !cuts.contains_key(&key) {
-            cuts.insert(key.clone(), Arc::new(self.cutters[member].cut(stage, &key.0, key.1)?));
+        let Cuts { made, supported } = &mut self.cuts[index].2;
+        if !made.contains_key(&key) {
+            made.insert(key.clone(), Arc::new(self.cutters[member].cut(stage, &key.0, key.1, supported)?));
         }
-        Ok(Arc::clone(&cuts[&key]))
+        Ok(Arc::clone(&made[&key]))
     }
 }

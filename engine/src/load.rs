@@ -42,7 +42,7 @@ pub(crate) fn load(
     opened.extend(still_open);
 
     let mut devices = Vec::new();
-    for (Target { id, plugin, profile }, usage) in layout.targets.iter().zip(&placement.usage) {
+    for (Target { id, plugin, profile, .. }, usage) in layout.targets.iter().zip(&placement.usage) {
         let open = || opened.remove(id).map_or_else(|| plugin.open(id, profile, request.threads), Ok);
         let mut device = (usage.total() != Bytes::ZERO).then(open).transpose().map_err(Error::on(id))?;
         let memory = device.as_mut().map(|device| device.memory()).transpose().map_err(Error::on(id))?;
