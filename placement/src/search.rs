@@ -288,14 +288,14 @@ fn advance(ends: &[Vec<Link>], cuts: &[usize], lane: &Lane<'_>, spill: Spill, go
     next
 }
 
-/// Drops trades until [`MOST_TRADES`] are left: each time the one that gains least over the next slower. The fastest
-/// and the slowest stay.
+/// Drops trades until [`MOST_TRADES`] are left: each time the one that leaves the narrowest gap in time between its
+/// neighbours. The fastest and the slowest stay.
 fn thin(trades: &mut Vec<Link>) {
     if trades.len() > MOST_TRADES {
         trades.sort_by_key(|link| link.path.rank);
     }
     while trades.len() > MOST_TRADES {
-        let gain = |&index: &usize| trades[index + 1].path.rank.0 - trades[index].path.rank.0;
-        trades.remove((1..trades.len() - 1).min_by_key(gain).unwrap_or(1));
+        let gap = |&index: &usize| trades[index + 1].path.rank.0 - trades[index - 1].path.rank.0;
+        trades.remove((1..trades.len() - 1).min_by_key(gap).unwrap_or(1));
     }
 }

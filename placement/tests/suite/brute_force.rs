@@ -147,3 +147,28 @@ fn a_placement_that_streams_less_wins_where_misses_outweigh_a_faster_card() {
         }
     }
 }
+
+/// Each layer that moves to the fast card is quicker, and sends more of that card's experts to the host.
+#[test]
+fn of_many_trades_32_are_followed_and_they_are_spread_from_the_leanest_to_the_fastest() {
+    let model = Model::dense(80, 30).with_tensors(0, Bytes::mib(30), 512, 1);
+    let mut cards = machine(1 << 20, &[2400, 20_000]);
+    (cards[1].bandwidth, cards[2].bandwidth) = (Some(Bytes::gib(4000)), Some(Bytes::gib(200)));
+    // A stated split is a single trade, which no bound touches.
+    let split =
+        |layers| Placed::new(&model, &cards, &format!("-c 256 -ts {layers},{}", 81 - layers)).placement;
+    let trades = Vec::from_iter((20..=80).map(split).map(|trade| (trade.need[0], trade.generate_tps)));
+    assert!(trades.is_sorted_by(|a, b| a.0 < b.0 && a.1 < b.1), "{trades:?}");
+
+    let mut speeds = Vec::new();
+    for (index, &(need, best)) in trades.iter().enumerate() {
+        cards[0].free = need;
+        let found = Placed::new(&model, &cards, "-c 256").placement;
+        let near = trades[index.saturating_sub(3)].1;
+        assert!(found.over.is_none() && (near..=best).contains(&found.generate_tps), "{index}: {found:?}");
+        speeds.push(found.generate_tps);
+    }
+    assert!(speeds.is_sorted() && speeds.last() == trades.last().map(|(_, fastest)| fastest));
+    speeds.dedup();
+    assert_eq!(speeds.len(), 32);
+}
