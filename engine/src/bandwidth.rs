@@ -12,6 +12,7 @@ use std::{fs, thread};
 use memmap2::MmapMut;
 use plimsoll_placement::{Bytes, Device};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 const VERSION: u32 = 1;
 
@@ -102,9 +103,9 @@ pub(crate) struct Bandwidths {
     bytes_per_second: BTreeMap<String, Bytes>,
 }
 
-#[derive(Deserialize)]
-struct Versioned {
-    version: u64,
+/// Null if the file is absent or damaged.
+fn stored(path: &Path) -> Value {
+    fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
 }
 
 fn key(device: &Device, threads: u32) -> String {
@@ -114,7 +115,7 @@ fn key(device: &Device, threads: u32) -> String {
 impl Bandwidths {
     /// A file that is absent or damaged holds no figures, and the planner uses its defaults.
     pub(crate) fn read(path: &Path) -> Self {
-        fs::read(path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default()
+        Self::deserialize(stored(path)).unwrap_or_default()
     }
 
     pub(crate) fn of(&self, device: &Device, threads: u32) -> Option<Bytes> {
@@ -128,11 +129,11 @@ impl Bandwidths {
         bytes_per_second: Bytes,
     ) -> io::Result<()> {
         // The rest of a later version may not parse.
-        let stored = fs::read(path).ok().and_then(|bytes| serde_json::from_slice::<Versioned>(&bytes).ok());
-        if stored.is_some_and(|stored| stored.version > VERSION.into()) {
+        let stored = stored(path);
+        if stored["version"].as_u64() > Some(VERSION.into()) {
             return Err(io::Error::other("a later version of plimsoll wrote it"));
         }
-        let mut all = Self::read(path);
+        let mut all = Self::deserialize(stored).unwrap_or_default();
         all.version = VERSION;
         all.bytes_per_second.insert(key(device, threads), bytes_per_second);
         let folder = path.parent().unwrap_or(Path::new("."));
