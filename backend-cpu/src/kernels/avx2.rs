@@ -67,7 +67,6 @@ impl<D: Dot> Lanes for Avx2<D> {
         @unsafe fn read_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
         @unsafe fn read_int(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
         @unsafe fn write(to: *mut f32, x: __m256) -> () { _mm256_storeu_ps(to, x) }
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn splat(x: f32) -> __m256 { _mm256_set1_ps(x) }
         fn splat_int(x: i32) -> __m256i { _mm256_set1_epi32(x) }

@@ -7,7 +7,7 @@ use super::integer::{Products, factors, fields, offset, run, word};
 use super::patch::{Patch, add_patch};
 use super::simd::unrolled;
 use super::unpack::{Fields, Unpack};
-use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, TILE_ROWS, Tile, TileRow};
+use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, TILE_ROWS, Tile, TileRow, prefetch};
 use crate::layout::LANES;
 
 /// The parts that are unpacked at once.
@@ -174,7 +174,7 @@ unsafe fn pass<
         }
         for next in next {
             for line in 0..STAGED_PARTS * size_of::<Block>() / LINE {
-                l.prefetch(next.wrapping_add(batch.first * size_of::<Block>() + line * LINE));
+                prefetch(next.wrapping_add(batch.first * size_of::<Block>() + line * LINE));
             }
         }
         for (index, part) in batch.parts.iter().enumerate() {
@@ -182,7 +182,7 @@ unsafe fn pass<
                 let end = fetch.done + fetch.step;
                 while fetch.done < end {
                     unrolled!(group < TILE_GROUPS, {
-                        l.prefetch(batch.ahead.0[group].wrapping_add(fetch.done))
+                        prefetch(batch.ahead.0[group].wrapping_add(fetch.done))
                     });
                     fetch.done += LINE;
                 }

@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use plimsoll_backend_api::Encoding;
 
 use super::simd::unrolled;
-use super::{LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow};
+use super::{LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow, prefetch};
 use crate::layout::LANES;
 
 /// A stored number.
@@ -100,9 +100,7 @@ unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
         for first in (0..lines).step_by(32) {
             for row in if FETCH { &rows[..] } else { &[] } {
                 for line in 0..32 * size_of::<T>() / LINE {
-                    s.prefetch(
-                        row.wrapping_add(first).cast::<u8>().wrapping_add(PREFETCH_BYTES + line * LINE),
-                    );
+                    prefetch(row.wrapping_add(first).cast::<u8>().wrapping_add(PREFETCH_BYTES + line * LINE));
                 }
             }
             unrolled!(vector < 4, { add_columns(s, &mut totals, rows, inputs, first + 8 * vector) });

@@ -50,7 +50,7 @@ pub(super) unsafe fn few<S: Simd, U: Unpack, const N: usize>(tile: &Tile<'_>, su
                 let mut blocks = Blocks([fields::<S, U>(s, weights[first], block); GROUPS], PhantomData::<U>);
                 unrolled!(group < GROUPS, {
                     blocks.0[group] = fields::<S, U>(s, weights[first + group], block);
-                    fetch::<S, U>(s, &weights, block, first + group, 0);
+                    fetch::<U>(&weights, block, first + group, 0);
                 });
                 add_patch::<S, _, GROUPS, N>(s, (&blocks, offset::<S, U>()), x, sums, first * LANES);
             }

@@ -9,7 +9,7 @@ use std::mem::MaybeUninit;
 
 use super::batch::{self, Batch, Part};
 use super::unpack::{Fields, Form, Unpack};
-use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, Tile, TileRow, few, prefetch_bytes};
+use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, Tile, TileRow, few, prefetch, prefetch_bytes};
 use crate::layout::LANES;
 
 /// The scale of a block whose largest value or pair is `largest`, and the factor that quantizes it.
@@ -144,18 +144,12 @@ pub(super) unsafe fn fields<'a, S: Simd, U: Unpack>(s: S, group: *const u8, bloc
 
 /// Asks for the lines that come later, a share with each part of each group's block.
 #[inline(always)]
-pub(super) fn fetch<S: Simd, U: Unpack>(
-    s: S,
-    weights: &[*const u8; TILE_GROUPS],
-    block: usize,
-    group: usize,
-    part: usize,
-) {
+pub(super) fn fetch<U: Unpack>(weights: &[*const u8; TILE_GROUPS], block: usize, group: usize, part: usize) {
     let bytes = U::ENCODING.block_bytes() * LANES;
     let next = block * bytes + prefetch_bytes(U::ENCODING);
     if const { U::PARTS == 1 } {
         for line in 0..bytes.div_ceil(LINE) {
-            s.prefetch(weights[group].wrapping_add(next + line * LINE));
+            prefetch(weights[group].wrapping_add(next + line * LINE));
         }
         return;
     }
@@ -164,7 +158,7 @@ pub(super) fn fetch<S: Simd, U: Unpack>(
     let (quarter, lines) = (bytes / TILE_GROUPS, bytes.div_ceil(TILE_GROUPS * LINE) * TILE_GROUPS);
     let start = next + group * quarter;
     for line in lines * part / U::PARTS..lines * (part + 1) / U::PARTS {
-        s.prefetch(weights[line % TILE_GROUPS].wrapping_add(start + line / TILE_GROUPS * LINE));
+        prefetch(weights[line % TILE_GROUPS].wrapping_add(start + line / TILE_GROUPS * LINE));
     }
 }
 

@@ -65,9 +65,6 @@ impl Lanes for Neon {
 
     methods! {
         @unsafe fn write(to: *mut f32, x: F) -> () { to.cast::<F>().write_unaligned(x) }
-        fn prefetch(address: *const u8) -> () {
-            asm!("prfm pldl1keep, [{0}]", in(reg) address, options(readonly, nostack, preserves_flags));
-        }
         fn splat(x: f32) -> F { [vdupq_n_f32(x); 2] }
         fn splat_int(x: i32) -> I { [vdupq_n_u32(x.cast_unsigned()); 2] }
     }

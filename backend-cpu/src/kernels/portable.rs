@@ -43,8 +43,6 @@ impl<const N: usize> Lanes for Portable<N> {
         @unsafe fn write(to: *mut f32, x: [f32; N]) -> () { to.cast::<[f32; N]>().write(x) }
     }
 
-    fn prefetch(self, _: *const u8) {}
-
     fn splat(self, x: f32) -> [f32; N] {
         [x; N]
     }

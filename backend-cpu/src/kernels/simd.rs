@@ -58,8 +58,6 @@ pub(super) trait Lanes: Copy {
     unsafe fn read_f16(self, from: *const u16) -> Self::F;
     unsafe fn read_int(self, from: *const i32) -> Self::I;
     unsafe fn write(self, to: *mut f32, x: Self::F);
-    /// Asks for the cache line at `address`, which need not be valid.
-    fn prefetch(self, address: *const u8);
 
     fn splat(self, x: f32) -> Self::F;
     fn splat_int(self, x: i32) -> Self::I;

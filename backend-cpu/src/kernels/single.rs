@@ -22,7 +22,7 @@ pub(super) unsafe fn single<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut Tile
                 let mut cells = [(fields::<S, U>(s, tile.weights[0], block), 0); TILE_GROUPS];
                 unrolled!(group < TILE_GROUPS, {
                     cells[group].0 = fields::<S, U>(s, tile.weights[group], block);
-                    fetch::<S, U>(s, &weights, block, group, 0);
+                    fetch::<U>(&weights, block, group, 0);
                 });
                 let dots = dots::<S, U, TILE_GROUPS>(s, cells, Input::Packed(&x[0]));
                 let input = input_factors::<S, U>(s, &x[0], 0);
@@ -86,7 +86,7 @@ fn add_parts<S: Simd, U: Unpack, const N: usize>(
     let mut cells = [(fields.afresh(), first); N];
     unrolled!(n < N, {
         cells[n].1 += n;
-        fetch::<S, U>(fields.0, weights, block, group, first + n);
+        fetch::<U>(weights, block, group, first + n);
     });
     let dots = dots::<S, U, N>(fields.0, cells, Input::Spread(x));
     unrolled!(n < N, {

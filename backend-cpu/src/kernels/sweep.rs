@@ -4,7 +4,7 @@ use half::f16;
 use plimsoll_backend_api::Encoding;
 
 use super::simd::unrolled;
-use super::{LINE, Lanes, Panel, Simd, Sweep};
+use super::{LINE, Lanes, Panel, Simd, Sweep, prefetch};
 
 /// The columns of a full patch: a page of keys.
 const COLUMNS: usize = 32;
@@ -122,7 +122,7 @@ unsafe fn patch<L: Lanes, T, const R: usize, const V: usize>(
         for first in (0..whole).step_by(UNROLLED) {
             if !sweep.next.is_null() {
                 for line in 0..UNROLLED * V * L::WIDTH * size_of::<T>() / LINE {
-                    l.prefetch(fetch.wrapping_add(first * V * L::WIDTH * size_of::<T>() + line * LINE));
+                    prefetch(fetch.wrapping_add(first * V * L::WIDTH * size_of::<T>() + line * LINE));
                 }
             }
             unrolled!(k < UNROLLED, {

@@ -94,7 +94,6 @@ impl Lanes for Avx512 {
         @unsafe fn read_f16(from: *const u16) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) }
         @unsafe fn read_int(from: *const i32) -> __m512i { _mm512_loadu_si512(from.cast()) }
         @unsafe fn write(to: *mut f32, x: __m512) -> () { _mm512_storeu_ps(to, x) }
-        fn prefetch(address: *const u8) -> () { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
 
         fn splat(x: f32) -> __m512 { _mm512_set1_ps(x) }
         fn splat_int(x: i32) -> __m512i { _mm512_set1_epi32(x) }
