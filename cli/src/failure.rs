@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::process::ExitCode;
 
-use plimsoll_engine::Error;
+use plimsoll_engine::{Cause, Error};
 use serde_json::{Value, json};
 
 use crate::{chart, output};
@@ -63,29 +63,14 @@ impl From<Error> for Failure {
         if let Error::Companion { what, error } = error {
             return Self::from(*error).about(what);
         }
-        let status = match &error {
-            Error::Refused(plan) => {
-                return Self { refused: Some(json!(plan).into()), ..Status::Refused.because(&error) };
-            }
-            Error::Model(plimsoll_model::Error::NoMtp) => Status::Usage,
-            Error::Settings(_) | Error::NoBackend { .. } | Error::ContextFull { .. } | Error::Input(_) => {
-                Status::Usage
-            }
-            Error::LeftOut { .. } | Error::NoTemplate | Error::Model(plimsoll_model::Error::CacheType(_)) => {
-                Status::Usage
-            }
-            Error::Text(plimsoll_text::Error::Refused(_) | plimsoll_text::Error::Invalid { .. }) => {
-                Status::Usage
-            }
-            Error::Estimate(error) if error.is_bad_setting() => Status::Usage,
-            Error::Model(_)
-            | Error::Estimate(_)
-            | Error::Unsupported { .. }
-            | Error::Text(_)
-            | Error::NotFinite => Status::Unreadable,
+        let status = match error.blame() {
+            Cause::Request => Status::Usage,
+            Cause::Memory => Status::Refused,
+            Cause::Model => Status::Unreadable,
             _ => Status::Failed,
         };
-        status.because(error)
+        let refused = if let Error::Refused(plan) = &error { Some(json!(plan).into()) } else { None };
+        Self { refused, ..status.because(error) }
     }
 }
 

@@ -94,7 +94,46 @@ pub enum Error {
     NotFinite,
 }
 
+/// What an [`Error`] is to be blamed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The caller's settings or input.
+    Request,
+    /// Memory: the load does not fit, or a hold forbids it.
+    Memory,
+    /// A model's file, which is damaged or cannot be run.
+    Model,
+    /// A device or a disk.
+    Machine,
+}
+
 impl Error {
+    /// What it is to be blamed on.
+    pub fn blame(&self) -> Cause {
+        use plimsoll_model::Error::{CacheType, NoMtp};
+        use plimsoll_text::Error::{Invalid, Refused};
+        match self {
+            Self::Companion { error, .. } => error.blame(),
+            Self::Refused(_) => Cause::Memory,
+            Self::Settings(_)
+            | Self::LeftOut { .. }
+            | Self::NoBackend { .. }
+            | Self::ContextFull { .. }
+            | Self::Input(_)
+            | Self::NoTemplate
+            | Self::Model(NoMtp | CacheType(_))
+            | Self::Text(Refused(_) | Invalid { .. }) => Cause::Request,
+            Self::Estimate(error) if error.is_bad_setting() => Cause::Request,
+            Self::Model(_)
+            | Self::Estimate(_)
+            | Self::Unsupported { .. }
+            | Self::Text(_)
+            | Self::NotFinite => Cause::Model,
+            Self::Holds(_) | Self::Io { .. } | Self::Device { .. } => Cause::Machine,
+        }
+    }
+
     /// Whether the model is sound, and only this engine cannot run it. Such a model still gets an estimate.
     pub(crate) fn leaves_an_estimate(&self) -> bool {
         use plimsoll_model::Error::{Architecture, Feature, ProjectorType};

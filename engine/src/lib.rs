@@ -45,7 +45,7 @@ mod vision;
 pub use bandwidth::BandwidthMeter;
 pub use diffusion::{Denoiser, Pass, Schedule};
 pub use engine::{Allocated, Engine};
-pub use error::Error;
+pub use error::{Cause, Error};
 pub use feed::{Feed, Logits};
 pub use files::Files;
 pub use generate::{Completion, Generator, Stop};

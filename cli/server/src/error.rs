@@ -5,6 +5,7 @@ use std::fmt::Display;
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use plimsoll_engine::Cause;
 use plimsoll_placement::SettingsError;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -190,17 +191,19 @@ impl From<SettingsError> for Error {
 
 impl From<plimsoll_engine::Error> for Error {
     fn from(error: plimsoll_engine::Error) -> Self {
-        use plimsoll_engine::Error::*;
+        use plimsoll_engine::Error::{Companion, Model, NotFinite, Refused, Settings};
         let kind = match error {
             Refused(plan) => return Self::refused(Plan::new(&plan)),
             Settings(error) => return error.into(),
             Companion { what, error } => return Self::from(*error).about(what),
             Model(plimsoll_model::Error::NoMtp) => return Self::field("mtp", error),
-            NoBackend { .. } | LeftOut { .. } | ContextFull { .. } | Input(_) | NoTemplate => Kind::Invalid,
-            Model(plimsoll_model::Error::CacheType(_)) => Kind::Invalid,
-            Estimate(ref error) if error.is_bad_setting() => Kind::Invalid,
-            Model(_) | Estimate(_) | Unsupported { .. } | Text(_) => Kind::Unreadable,
-            _ => Kind::Failed,
+            // The model has loaded, so the request that met this is not a bad one.
+            NotFinite => Kind::Failed,
+            _ => match error.blame() {
+                Cause::Request => Kind::Invalid,
+                Cause::Model => Kind::Unreadable,
+                _ => Kind::Failed,
+            },
         };
         kind.because(error)
     }
