@@ -70,6 +70,7 @@ fn every_route_takes_and_gives_what_the_schema_says() {
     let calls = [
         ("/", None),
         ("/health", None),
+        ("/v1/health", None),
         ("/metrics", None),
         ("/openapi.json", None),
         ("/v1/models", None),

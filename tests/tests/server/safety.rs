@@ -60,10 +60,8 @@ fn every_route_that_the_schema_does_not_open_needs_the_key() {
             let is_refused =
                 |headers: &[(&str, &str)]| server.send(&method, &path, headers, body).status == 401;
             let is_open = operation.get("security").is_some();
-            assert!(
-                !is_open || !["/api", "/v1", "/metrics"].iter().any(|keyed| path.starts_with(keyed)),
-                "{path}"
-            );
+            let is_keyed = ["/api", "/v1", "/metrics"].iter().any(|keyed| path.starts_with(keyed));
+            assert_eq!(is_open, !is_keyed || path == "/v1/health", "{path}");
             for wrong in ["", "Bearer", "Bearer secre", "Bearer secrets", "Basic secret"] {
                 assert_eq!(is_refused(&[("authorization", wrong)]), !is_open, "{path}");
             }

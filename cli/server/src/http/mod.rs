@@ -97,7 +97,10 @@ pub(crate) fn router(service: Arc<Service>) -> Router {
         .routes(routes!(scrape))
         .merge(manage::routes())
         .route_layer(middleware::from_fn_with_state(service.clone(), access::check_key));
-    let open = OpenApiRouter::with_openapi(Api::openapi()).routes(routes!(health)).routes(routes!(schema));
+    let open = OpenApiRouter::with_openapi(Api::openapi())
+        .routes(routes!(health))
+        .routes(routes!(health_v1))
+        .routes(routes!(schema));
     let (router, mut api) = open.merge(page::routes()).merge(keyed).split_for_parts();
 
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
@@ -129,6 +132,14 @@ pub(crate) fn router(service: Arc<Service>) -> Router {
 async fn health(State(service): Shared) -> impl IntoResponse {
     let health = *lock(&service.health);
     (if health == Health::Ok { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(health))
+}
+
+/// The same as `/health`, for clients whose base address ends in `/v1`.
+#[utoipa::path(get, path = "/v1/health", tag = "service", security(()), responses(
+    (status = 200, description = "The server is up", body = Health),
+    (status = 503, description = "The model on its command line is still loading", body = Health)))]
+async fn health_v1(service: Shared) -> impl IntoResponse {
+    health(service).await
 }
 
 /// This document.
