@@ -12,6 +12,31 @@ use crate::server::{
     Server, assert_agree, completion, endless, freeze, is_alive, merged, signal, wait_until, with_gpus,
 };
 
+fn children(server: &Server) -> Vec<u32> {
+    let list = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", server.child.id()));
+    list.unwrap_or_default().split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+}
+
+/// Kills the only model's worker, and freezes the next before it has loaded. Returns that one.
+fn hang_a_restart(sandbox: &Sandbox, server: &Server) -> u32 {
+    // No load is admitted while the ledger is locked.
+    let ledger = std::fs::File::open(sandbox.path("home/holds/ledger.lock")).unwrap();
+    ledger.lock().unwrap();
+    let (before, mut next) = (children(server), None);
+    signal(server.worker(), Signal::KILL);
+    let is_new_worker = |pid: &u32| {
+        let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        !before.contains(pid) && name == "plimsoll-worker\n"
+    };
+    wait_until("it restarts", || {
+        next = children(server).into_iter().find(is_new_worker);
+        next.is_some()
+    });
+    freeze(next.unwrap());
+    ledger.unlock().unwrap();
+    next.unwrap()
+}
+
 #[test]
 fn a_dead_worker_comes_back_with_its_effective_settings() {
     let spec = Spec { context: 8192, ..Spec::llama() };
@@ -54,6 +79,27 @@ fn a_worker_that_cannot_come_back_is_tried_until_it_can() {
 }
 
 #[test]
+fn a_restart_that_hangs_gives_way_to_a_load_and_is_tried_again() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    std::fs::copy(sandbox.path("m.gguf"), sandbox.path("other.gguf")).unwrap();
+    let server = Server::start(&sandbox, "m.gguf --drain-timeout 0");
+    let hung = hang_a_restart(&sandbox, &server);
+    server.post("/api/load", json!({ "model": "other.gguf" })).is("loaded");
+    assert!(!is_alive(hung));
+    wait_until("it is back", || server.models()[0]["state"] == "ready");
+    server.complete(json!({ "model": "m.gguf" }));
+}
+
+#[test]
+fn a_model_whose_restart_hangs_can_be_unloaded() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let server = Server::start(&sandbox, "m.gguf --drain-timeout 0");
+    let hung = hang_a_restart(&sandbox, &server);
+    server.post("/api/unload", json!({ "model": "m.gguf" })).ok();
+    assert!(!is_alive(hung) && server.models().is_empty());
+}
+
+#[test]
 fn a_driver_that_crashes_takes_down_only_its_own_model() {
     let sandbox = with_gpus(&Spec::llama(), "64M,panics");
     std::fs::copy(sandbox.path("m.gguf"), sandbox.path("host.gguf")).unwrap();
@@ -73,10 +119,7 @@ fn workers_end_with_a_server_that_is_killed() {
     for is_stopped in [false, true] {
         let mut server = Server::start(&sandbox, "m.gguf");
         server.get("/api/system").ok();
-        let tasks = format!("/proc/{0}/task/{0}/children", server.child.id());
-        let children = std::fs::read_to_string(tasks).unwrap_or_default();
-        let workers: Vec<u32> =
-            children.split_whitespace().map(|pid| pid.parse().unwrap()).chain([server.worker()]).collect();
+        let workers = [children(&server), vec![server.worker()]].concat();
         if is_stopped {
             freeze(server.worker());
         }

@@ -105,7 +105,7 @@ impl Models {
             let open = Command::Open(order.source.clone(), order.companions.clone());
             load.unless_cancelled(self.planner.ask::<()>(&open, self.is_offline(order))).await?;
             load.enter("waiting");
-            let turn = load.unless_cancelled(async { Ok(self.turn.lock().await) }).await?;
+            let turn = load.unless_cancelled(async { Ok(self.urgently(self.turn.lock()).await) }).await?;
             load.enter("planning");
             let verdict = load.unless_cancelled(self.judge(order)).await;
             self.planner.dismiss().await;

@@ -28,6 +28,8 @@ pub(crate) struct Models {
     loads: watch::Sender<Vec<Arc<Load>>>,
     /// Whoever changes which workers hold memory has this, from the verdict to the end.
     turn: tokio::sync::Mutex<()>,
+    /// Each load or unload that waits for the turn has a receiver of this.
+    waiters: watch::Sender<()>,
     planner: Planner,
     flags: Settings,
     first: OnceLock<First>,
@@ -46,8 +48,8 @@ struct First {
 
 impl Models {
     pub(crate) fn new(flags: Settings, offline: bool, drain: Duration) -> Arc<Self> {
-        let (loaded, loads, turn, first) = Default::default();
-        Arc::new(Self { loaded, loads, turn, planner: Planner::default(), flags, first, offline, drain })
+        let (loaded, loads, turn, waiters, planner, first) = Default::default();
+        Arc::new(Self { loaded, loads, turn, waiters, planner, flags, first, offline, drain })
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Model>> {
@@ -126,8 +128,8 @@ impl Models {
 
     /// Ends a model once its requests have finished, and any load of it. Returns when its memory is free.
     pub(crate) async fn unload(&self, name: &str) -> Result {
-        let cancelled = self.cancel(Some(name)).await;
-        let _turn = self.turn.lock().await;
+        let cancelled = self.urgently(self.cancel(Some(name))).await;
+        let _turn = self.urgently(self.turn.lock()).await;
         let model = match self.find(Some(name)) {
             Err(_) if cancelled > 0 => return Ok(()),
             found => found?,

@@ -1,6 +1,6 @@
 //! Starts a model's worker again, after it has died or a load has failed in its place.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use super::Models;
@@ -12,6 +12,10 @@ use crate::{Kind, Result, lock, log};
 /// The pause before a restart doubles while workers die young or cannot start.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
 const YOUNG: Duration = Duration::from_secs(2);
+/// However short the time for draining, a restart may be silent for this long before it gives way.
+const LEAST_SILENCE: Duration = Duration::from_secs(5);
+/// How often a restart looks for someone to give way to.
+const GLANCE: Duration = Duration::from_millis(100);
 
 fn longer(pause: Duration) -> Duration {
     (pause * 2).clamp(PAUSES.0, PAUSES.1)
@@ -56,6 +60,31 @@ impl Models {
         });
     }
 
+    /// Waits for something that a restart can hold up. One that has hung gives way meanwhile.
+    pub(super) async fn urgently<T>(&self, wait: impl Future<Output = T>) -> T {
+        let _waiter = self.waiters.subscribe();
+        wait.await
+    }
+
+    /// Has a worker load its model again. A slow disk or compiler can keep it silent for any time, so it is given up
+    /// only when someone waits.
+    async fn reload(&self, link: Arc<Link>, command: &Command) -> Result<Loaded> {
+        let (patience, heard) = (self.drain.max(LEAST_SILENCE), Mutex::new(Instant::now()));
+        let is_in_the_way = || self.waiters.receiver_count() > 0 && lock(&heard).elapsed() >= patience;
+        let give_way = async {
+            while !is_in_the_way() {
+                tokio::time::sleep(GLANCE).await;
+            }
+            Kind::Unavailable
+                .because(format_args!("its worker was silent for {patience:?}, and others were waiting"))
+        };
+        tokio::select! {
+            biased;
+            loaded = link.ask(command, |_| *lock(&heard) = Instant::now()) => loaded,
+            error = give_way => Err(error),
+        }
+    }
+
     /// Starts a worker with the model's effective settings. The caller has the turn.
     pub(super) async fn revive(self: &Arc<Self>, model: &Arc<Model>, pause: Duration) -> Result {
         let facts = model.facts().clone();
@@ -65,8 +94,7 @@ impl Models {
         (same_context.context, same_layers.gpu_memory_mode) = (effective.context, None);
         let choices = vec![same_context, facts.bounded, same_layers];
         let command = Command::Load { files: facts.files, choices, like: Some(facts.plan.clone()) };
-        let started = Link::for_model(&model.meter, |link| async move { link.ask(&command, drop).await });
-        match started.await {
+        match Link::for_model(&model.meter, |link| self.reload(link, &command)).await {
             Ok((link, Loaded { plan, allocated })) => {
                 let mut facts = model.facts();
                 if !facts.plan.same_layout(&plan) {
