@@ -9,7 +9,7 @@ use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use plimsoll_convert::{FileType, REVISION, convert, is_input_file};
+use plimsoll_convert::{FileType, REVISION, convert, input_files};
 use plimsoll_engine::Home;
 
 use super::{Watcher, announce_notes, watch};
@@ -47,22 +47,12 @@ impl Converted {
     pub(super) fn of_folder(folder: &Path, file_type: FileType) -> Result<Self> {
         let unreadable = |error| Status::Unreadable.because(format_args!("{}: {error}", folder.display()));
         let folder = folder.canonicalize().map_err(unreadable)?;
-        let mut files = Vec::new();
-        let top: Vec<_> =
-            folder.read_dir().map_err(unreadable)?.flatten().map(|entry| entry.path()).collect();
-        let nested =
-            top.iter().flat_map(|path| path.read_dir()).flatten().flatten().map(|entry| entry.path());
-        for path in nested.chain(top.iter().cloned()) {
-            let parts = path.strip_prefix(&folder).unwrap_or(&path).iter().map(|part| part.to_string_lossy());
-            let parts = Vec::from_iter(parts);
-            let name = parts.join("/");
-            // An index may name any shard at the top.
-            let is_read = is_input_file(&name) || (parts.len() == 1 && name.ends_with(".safetensors"));
-            if let Some(file) = path.metadata().ok().filter(|_| is_read) {
-                let changed = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-                files.push(format!("{name} {} {}", file.len(), changed.unwrap_or_default().as_nanos()));
-            }
-        }
+        let state = |(name, path): (String, PathBuf)| {
+            let file = path.metadata().ok()?;
+            let changed = file.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            Some(format!("{name} {} {}", file.len(), changed.unwrap_or_default().as_nanos()))
+        };
+        let mut files = Vec::from_iter(input_files(&folder).filter_map(state));
         files.sort();
         let model = folder.file_name().unwrap_or_default().to_string_lossy();
         Self::new(&model, folder.as_os_str().as_encoded_bytes(), files.join("\n"), file_type)

@@ -48,13 +48,16 @@ pub(crate) fn is_plain_name(name: &str) -> bool {
     Path::new(name).file_name().is_some_and(|last| last == name) && !name.contains(char::is_control)
 }
 
-/// The files in `folder` that a conversion reads by their names. An index may name further shards.
-pub(crate) fn input_files(folder: &Path) -> impl Iterator<Item = PathBuf> {
+/// The files in `folder` that a conversion may read, in no order, each with its name as [`is_input_file`] takes it.
+/// All safetensors at the top are among them, since an index may name any.
+pub fn input_files(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> {
     let listed = [folder.to_owned(), folder.join(NAMED_TEMPLATES)].map(|folder| folder.read_dir());
     let paths = listed.into_iter().flatten().flatten().flatten().map(|entry| entry.path());
-    paths.filter(move |path| {
-        let parts = path.strip_prefix(folder).unwrap_or(path).iter().map(|part| part.to_string_lossy());
-        is_input_file(&Vec::from_iter(parts).join("/"))
+    paths.filter_map(move |path| {
+        let parts = path.strip_prefix(folder).ok()?.iter().map(|part| part.to_string_lossy());
+        let name = Vec::from_iter(parts).join("/");
+        let is_weights = name.ends_with(".safetensors") && !name.contains('/');
+        (is_weights || is_input_file(&name)).then_some((name, path))
     })
 }
 

@@ -24,7 +24,7 @@ use plimsoll_gguf::{Gguf, Metadata, Ranged, TensorSpec, Writer};
 
 pub use error::Error;
 pub use file_type::{FileType, UnknownFileType};
-pub use folder::is_input_file;
+pub use folder::{input_files, is_input_file};
 pub use output::Output;
 
 use crate::architecture::Model;
@@ -82,7 +82,7 @@ fn is_input(folder: &Path, recipe: &Recipe, path: &Path) -> bool {
     let (true, Ok(path)) = (folder.is_dir(), path.canonicalize()) else { return false };
     let views = recipe.tensors.iter().flat_map(|tensor| tensor.values.views());
     let shards: BTreeSet<&Path> = views.map(|view| &*view.source.input.path).collect();
-    let mut inputs = folder::input_files(folder).chain(shards.into_iter().map(Path::to_owned));
+    let mut inputs = input_files(folder).map(|(_, path)| path).chain(shards.into_iter().map(Path::to_owned));
     inputs.any(|input| input.canonicalize().is_ok_and(|input| input == path))
 }
 
