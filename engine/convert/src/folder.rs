@@ -124,6 +124,9 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
 
 /// The contents of a JSON file, if it exists.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    let Some(text) = read_text(path)? else { return Ok(None) };
-    serde_json::from_str(&text).map(Some).map_err(|error| Error::invalid(path, format!("bad JSON: {error}")))
+    read_text(path)?.map(|text| parse_json(path, &text)).transpose()
+}
+
+pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {
+    serde_json::from_str(text).map_err(|error| Error::invalid(path, format!("bad JSON: {error}")))
 }

@@ -106,12 +106,7 @@ pub(crate) fn describe(
     added.into_iter().for_each(|token| vocabulary.add(token));
     let listed = vocabulary.tokens.last_key_value().map(|(id, _)| id.saturating_add(1));
     let size = config.count("vocab_size", listed)?;
-    if size > MAX_TOKENS {
-        return Err(Error::invalid(
-            folder,
-            format!("the vocabulary has {size} tokens, and the limit is {MAX_TOKENS}"),
-        ));
-    }
+    check_count(folder, size as usize)?;
     if last_learned >= size {
         return Err(
             config.invalid(format!("vocab_size is {size}, but the tokenizer has ids up to {last_learned}"))
@@ -151,6 +146,14 @@ pub(crate) fn describe(
     metadata
         .set("tokenizer.ggml.token_type", tokens.iter().map(|token| token.kind as i32).collect::<Vec<_>>());
     settings.describe(&tokens, framing.unwrap_or(by_default), metadata)
+}
+
+fn check_count(path: &Path, tokens: usize) -> Result<(), Error> {
+    if tokens > MAX_TOKENS as usize {
+        let problem = format!("the vocabulary has {tokens} tokens, and the limit is {MAX_TOKENS}");
+        return Err(Error::invalid(path, problem));
+    }
+    Ok(())
 }
 
 /// Whether the tokenizer puts a special token before a text, and one after it.

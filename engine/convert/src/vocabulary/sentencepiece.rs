@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use prost::Message;
+use prost::{DecodeError, Message};
 
-use super::{Algorithm, Kind, Token, Vocabulary};
+use super::{Algorithm, Kind, Token, Vocabulary, check_count};
 use crate::{Error, folder};
 
 #[derive(Message)]
@@ -15,6 +15,13 @@ struct Model {
     trainer: Option<Trainer>,
     #[prost(message, optional, tag = "3")]
     normalizer: Option<Normalizer>,
+}
+
+/// The pieces without their fields, which takes no memory.
+#[derive(Message)]
+struct Census {
+    #[prost(message, repeated, tag = "1")]
+    pieces: Vec<()>,
 }
 
 #[derive(Message)]
@@ -43,7 +50,9 @@ struct Normalizer {
 pub(super) fn read(path: &Path) -> Result<Option<Vocabulary>, Error> {
     let Some(bytes) = folder::read(path)? else { return Ok(None) };
     let foreign = |why: &str| Error::invalid(path, format!("not a SentencePiece model: {why}"));
-    let model = Model::decode(bytes.as_slice()).map_err(|error| foreign(&error.to_string()))?;
+    let damaged = |error: DecodeError| foreign(&error.to_string());
+    check_count(path, Census::decode(bytes.as_slice()).map_err(damaged)?.pieces.len())?;
+    let model = Model::decode(bytes.as_slice()).map_err(damaged)?;
     // The trainer's settings follow the pieces, so a file that was cut between two pieces lacks them.
     let trainer = model.trainer.ok_or_else(|| foreign("it is empty or truncated"))?;
     let unsupported = |name| Err(Error::unsupported(path, format!("SentencePiece's {name} model"), &["BPE"]));

@@ -1,14 +1,15 @@
 //! tokenizer.json: byte-level BPE, or SentencePiece's BPE with byte fallback.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::pre_tokenizer::{self, steps};
-use super::{Added, Algorithm, Framing, Kind, Token, Vocabulary};
+use super::{Added, Algorithm, Framing, Kind, Token, Vocabulary, check_count};
 use crate::{Error, folder};
 
 #[derive(Deserialize)]
@@ -53,6 +54,51 @@ enum Merge {
     Pair(String, String),
 }
 
+/// How many tokens the file lists. Reading them would take many times the file's size in memory.
+#[derive(Deserialize)]
+struct Census {
+    #[serde(default)]
+    added_tokens: Count,
+    model: ModelCensus,
+}
+
+#[derive(Deserialize)]
+struct ModelCensus {
+    vocab: Count,
+}
+
+/// The length of an object or of a list.
+#[derive(Default)]
+struct Count(usize);
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(Self(0))
+    }
+}
+
+impl<'de> Visitor<'de> for Count {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object or a list")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while entries.next_entry::<IgnoredAny, IgnoredAny>()?.is_some() {
+            self.0 += 1;
+        }
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
+        while items.next_element::<IgnoredAny>()?.is_some() {
+            self.0 += 1;
+        }
+        Ok(self)
+    }
+}
+
 impl Merge {
     fn halves(&self) -> Option<(&str, &str)> {
         match self {
@@ -64,7 +110,12 @@ impl Merge {
 
 impl TokenizerJson {
     pub(crate) fn read(path: &Path) -> Result<Option<Self>, Error> {
-        folder::read_json(path)
+        let Some(text) = folder::read_text(path)? else { return Ok(None) };
+        // What is wrong with a file that cannot be counted is left for the full reading to say.
+        if let Ok(Census { added_tokens, model }) = serde_json::from_str(&text) {
+            check_count(path, added_tokens.0.max(model.vocab.0))?;
+        }
+        folder::parse_json(path, &text).map(Some)
     }
 
     pub(crate) fn is_byte_level(&self) -> bool {

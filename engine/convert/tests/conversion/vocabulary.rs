@@ -175,6 +175,18 @@ fn a_damaged_or_unigram_sentencepiece_model_is_refused() {
     }
 }
 
+/// Each token here is faulty, which only reading it would show.
+#[test]
+fn too_many_tokens_are_refused_before_any_is_read() {
+    let (count, refusal) = ((1 << 21) + 1, "the vocabulary has 2097153 tokens, and the limit is 2097152");
+    assert_refused(Folder::new().put("tokenizer.model", [1 << 3 | 2, 0].repeat(count)), refusal);
+    let ids = vec![r#""":0"#; count].join(",");
+    assert_refused(
+        Folder::new().put("tokenizer.json", format!(r#"{{"model":{{"vocab":{{{ids}}}}}}}"#)),
+        refusal,
+    );
+}
+
 #[test]
 fn byte_fallback_gets_its_scores_from_the_order_of_the_merges() {
     let folder = Folder::new();
