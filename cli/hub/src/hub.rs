@@ -130,6 +130,7 @@ impl Hub {
     fn tree(&self, name: &RepoName, commit: &str) -> Result<Vec<RemoteFile>, Error> {
         let (what, mut files, mut seen) = (name.place(), Vec::new(), HashSet::new());
         let mut next = Some(self.api(name, &format!("tree/{commit}?recursive=true"))?);
+        let mut name_bytes = 0;
         while let Some(url) = next {
             if seen.len() == limits::PAGES || !seen.insert(url.clone()) {
                 return Err(Error::malformed(&what, "its pages do not end"));
@@ -137,10 +138,16 @@ impl Hub {
             let entries: Vec<TreeEntry>;
             (entries, next) = self.page(&url, &what, false)?;
             for entry in entries {
-                files.extend(entry.into_file().map_err(|reason| Error::malformed(&what, reason))?);
-            }
-            if files.len() > limits::FILES {
-                return Err(Error::malformed(&what, format!("it lists over {} files", limits::FILES)));
+                let file = entry.into_file().map_err(|reason| Error::malformed(&what, reason))?;
+                name_bytes += file.as_ref().map_or(0, |file| file.path.len());
+                files.extend(file);
+                if files.len() > limits::FILES {
+                    return Err(Error::malformed(&what, format!("it lists over {} files", limits::FILES)));
+                }
+                if name_bytes > limits::NAME_BYTES {
+                    let reason = format!("the names of its files have over {} bytes", limits::NAME_BYTES);
+                    return Err(Error::malformed(&what, reason));
+                }
             }
         }
         Ok(files)

@@ -31,6 +31,8 @@ pub mod limits {
     pub const REDIRECTS: usize = 10;
     /// Files in one repository.
     pub const FILES: usize = 1 << 18;
+    /// Bytes in the names of all of a repository's files.
+    pub const NAME_BYTES: usize = 64 << 20;
     /// Pages in one listing.
     pub const PAGES: usize = 1 << 10;
     /// Bytes in one JSON answer.

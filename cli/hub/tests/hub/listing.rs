@@ -107,6 +107,18 @@ fn answers_that_cannot_be_trusted_are_refused() {
 }
 
 #[test]
+fn pages_of_long_names_do_not_add_up_without_end() {
+    let (world, path) = (World::new(), "a".repeat(plimsoll_hub::limits::NAME_BYTES / 3 + 1));
+    let page = format!(r#"[{{"type":"file","oid":"{CONFIG_HASH}","path":"{path}"}}]"#);
+    world.mock.inject("/tree/", ALWAYS, Fault::Body(page.into()));
+    for cursor in 1..=3 {
+        world.mock.inject("/tree/", cursor, Fault::Header("Link", format!("<?{cursor}>; rel=next")));
+    }
+    let message = world.hub().list(&name(REPO)).map(drop).unwrap_err().to_string();
+    assert!(message.ends_with("the names of its files have over 67108864 bytes"), "{message}");
+}
+
+#[test]
 fn an_endpoint_may_have_a_path_and_must_be_an_address() {
     let world = World::new();
     let with = |endpoint: String| Hub::new(changed(world.config(), |config| config.endpoint = endpoint));
