@@ -289,3 +289,13 @@ fn what_does_not_belong_is_named() {
         run("-p a --mmproj p.gguf").fails(4, words);
     }
 }
+
+#[test]
+fn too_many_images_are_refused_before_any_is_read() {
+    let (sandbox, images) =
+        (sandbox(&Spec { architecture: "qwen3vl", ..Spec::llama() }), "--image absent.png ".repeat(64));
+    sandbox.run(&format!("run m.gguf --mmproj p.gguf -p a {images}")).fails(2, "absent.png");
+    sandbox
+        .run(&format!("run m.gguf --mmproj p.gguf -p a {images} --image a.png"))
+        .fails(2, "a.png: it is past the limit of 64 images");
+}

@@ -40,7 +40,7 @@ impl Speaker {
         match (line, line.strip_prefix("/image ")) {
             ("", _) => {}
             ("/clear", _) => (self.conversation.turns, self.conversation.shown) = Default::default(),
-            (_, Some(path)) => self.conversation.show(path.trim().as_ref())?,
+            (_, Some(path)) => self.conversation.show(&[path.trim().into()])?,
             (said, None) => return self.take_turn(said, is_typed).map(Some),
         }
         Ok(None)

@@ -1,6 +1,6 @@
 //! What has been said and shown to `run`, and how it becomes a prompt.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use plimsoll_engine::{Image, Images, Picture, Text, image_limits};
@@ -35,16 +35,23 @@ pub(super) struct Conversation {
 }
 
 impl Conversation {
-    /// Adds an image to the user's next turn.
-    pub(super) fn show(&mut self, path: &Path) -> Result {
-        let refuse =
-            |why: &dyn std::fmt::Display| Status::Usage.because(format_args!("{}: {why}", path.display()));
-        let images =
-            self.images.ok_or_else(|| refuse(&"an image needs a projector; name one with --mmproj"))?;
-        if self.shown.len() == image_limits::IMAGES {
-            return Err(refuse(&format_args!("it is past the limit of {} images", image_limits::IMAGES)));
+    /// Adds images to the user's next turn. They are counted before any is decoded.
+    pub(super) fn show(&mut self, paths: &[PathBuf]) -> Result {
+        let refuse = |path: &Path, why: &dyn std::fmt::Display| {
+            Status::Usage.because(format_args!("{}: {why}", path.display()))
+        };
+        if let Some(path) = paths.get(image_limits::IMAGES - self.shown.len()) {
+            return Err(refuse(
+                path,
+                &format_args!("it is past the limit of {} images", image_limits::IMAGES),
+            ));
         }
-        self.shown.push(images.picture(&Image::open(path).map_err(|error| refuse(&error))?));
+        for path in paths {
+            let images = self
+                .images
+                .ok_or_else(|| refuse(path, &"an image needs a projector; name one with --mmproj"))?;
+            self.shown.push(images.picture(&Image::open(path).map_err(|error| refuse(path, &error))?));
+        }
         Ok(())
     }
 

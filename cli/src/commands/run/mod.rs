@@ -92,7 +92,7 @@ impl Run {
             let companions = Companions::find(settings)?;
             let projector = companions.beside(header).projector;
             conversation.images = projector.map(|file| Images::new(file, settings)).transpose()?;
-            self.image.iter().try_for_each(|path| conversation.show(path))?;
+            conversation.show(&self.image)?;
         }
         let prompt = said.map(|said| conversation.ask(said, usize::MAX)).transpose()?;
         if let Some(prompt) = &prompt {
