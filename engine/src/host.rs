@@ -16,7 +16,7 @@ use crate::engine::Loaded;
 use crate::estimate::estimate;
 use crate::files::Files;
 use crate::layout::Layout;
-use crate::probe::{self, Probed, Survey};
+use crate::probe::{self, Listing, Probed, Survey};
 use crate::{Engine, Error, Home, Result, diffusion, load, vision};
 
 /// This machine: its plugins, and the folder where it keeps holds and measurements.
@@ -93,7 +93,7 @@ impl Host {
     pub fn cpu(&self) -> Result<Device> {
         let mut settings = Settings::default();
         settings.backend = Some("cpu".into());
-        Ok(self.probe(&settings, &[])?.resolve(&settings)?.devices.swap_remove(HOST))
+        Ok(self.probe(&settings, Listing::default(), &[])?.resolve(&settings)?.devices.swap_remove(HOST))
     }
 
     /// The ledger of holds, if there is a home.
@@ -123,7 +123,7 @@ impl Host {
         processes: &[u32],
     ) -> Result<Plan> {
         // In the same order as `admit`.
-        let (mut leases, mut probed) = (self.leases()?, self.probe(settings, &[])?);
+        let (mut leases, mut probed) = (self.leases()?, self.probe(settings, Listing::default(), &[])?);
         without_processes(&mut leases, processes)
             .iter()
             .for_each(|leaver| leaver.credit(&mut probed.devices));
@@ -147,7 +147,25 @@ impl Host {
     ///
     /// Only headers are read, so the files need not have their weights until [`Admission::load`].
     pub fn admit<'a>(&self, files: impl Into<Files<'a>>, settings: &Settings) -> Result<Admission<'a>> {
-        self.admit_in_place_of(None, files.into(), settings)
+        self.admit_listed(files, settings, Listing::default())
+    }
+
+    /// Runs `work`, such as building a tokenizer, while other threads start the GPU drivers that `settings` call for.
+    /// Their listing is for an [`admit_listed`](Self::admit_listed) that follows at once.
+    pub fn list_beside<T>(&self, settings: &Settings, work: impl FnOnce() -> T) -> (Listing, T) {
+        Listing::of_gpus(&self.plugins, settings, work)
+    }
+
+    /// As [`admit`](Self::admit), without asking again the backends that are in `listing`, unless memory is held.
+    ///
+    /// A GPU is still asked for its free memory once it is open, and the lesser figure counts.
+    pub fn admit_listed<'a>(
+        &self,
+        files: impl Into<Files<'a>>,
+        settings: &Settings,
+        listing: Listing,
+    ) -> Result<Admission<'a>> {
+        self.admit_in_place_of(None, files.into(), settings, listing)
     }
 
     /// Changes a loaded model's context or placement in place. Only the tensors and caches that change are moved,
@@ -162,7 +180,7 @@ impl Host {
         settings: &Settings,
         progress: &mut dyn FnMut(u64, u64),
     ) -> Result<()> {
-        let admission = self.admit_in_place_of(Some(engine), files.into(), settings)?;
+        let admission = self.admit_in_place_of(Some(engine), files.into(), settings, Listing::default())?;
         *engine = load::load(admission, engine.empty(), progress)?;
         Ok(())
     }
@@ -172,12 +190,14 @@ impl Host {
         old: Option<&Engine>,
         files: Files<'a>,
         settings: &Settings,
+        listing: Listing,
     ) -> Result<Admission<'a>> {
         let mut notes = Vec::new();
         let locked = unless_unwritable(self.ledger().map(|ledger| ledger.lock()), &mut notes)?;
         // Holds are read first: memory that a load takes meanwhile is then counted twice, and not missed.
         let mut leases = locked.as_ref().map_or_else(|| self.leases(), |locked| Ok(locked.held()?))?;
-        let mut probed = self.probe(settings, &old.map(Engine::open_devices).unwrap_or_default())?;
+        let listing = if leases.is_empty() { listing } else { Listing::default() };
+        let mut probed = self.probe(settings, listing, &old.map(Engine::open_devices).unwrap_or_default())?;
         if let Some(old) = old {
             without_own(&mut leases, old.holds()).credit(&mut probed.devices);
         }
@@ -208,8 +228,8 @@ impl Host {
         Ok(self.ledger().map(|ledger| ledger.held()).transpose()?.unwrap_or_default())
     }
 
-    fn probe(&self, settings: &Settings, open: &[&str]) -> Result<Probed> {
-        let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024), open)?;
+    fn probe(&self, settings: &Settings, listing: Listing, open: &[&str]) -> Result<Probed> {
+        let mut probed = probe::probe(&self.plugins, settings, threads(settings).min(1024), listing, open)?;
         self.add_bandwidths(&mut probed.devices, settings);
         Ok(probed)
     }

@@ -58,7 +58,7 @@ pub use plimsoll_guard::{Hold, Plan};
 pub use plimsoll_placement::{Bytes, Device, Settings};
 pub use plimsoll_text::{Chat, Event, Message, Prompt, Tokenizer};
 pub use plimsoll_vision::{Image, Picture, is_image_token, limits as image_limits};
-pub use probe::Survey;
+pub use probe::{Listing, Survey};
 pub use sampling::{Sampler, Sampling, likeliest, log_normalizer};
 pub use speculate::{DraftCounts, Speculator};
 pub use stream::StreamCounts;

@@ -1,8 +1,8 @@
 //! Asks the plugins what devices there are, and opens the GPUs that a plan may use.
 
 use std::collections::HashMap;
-use std::thread;
 use std::time::Duration;
+use std::{panic, thread};
 
 use plimsoll_backend_api::host::{self, Plugin, Plugins};
 use plimsoll_backend_api::{self as api, DeviceInfo, ErrorKind};
@@ -22,6 +22,36 @@ pub struct Survey {
     pub devices: Vec<Device>,
     /// For each backend that found no driver, what it said.
     pub failures: HashMap<String, String>,
+}
+
+/// What some backends have said of their devices. The default has asked none.
+#[derive(Debug, Default)]
+pub struct Listing(HashMap<String, api::Result<Vec<Device>>>);
+
+impl Listing {
+    /// Asks each of `plugins` on a thread of its own while `work` runs, since a driver is slow to start.
+    fn beside<'a, T>(plugins: impl Iterator<Item = &'a Plugin>, work: impl FnOnce() -> T) -> (Self, T) {
+        thread::scope(|scope| {
+            // One whose thread cannot start is asked when its answer is needed.
+            let ask = |plugin: &'a Plugin| {
+                let list = || (plugin.name().to_owned(), devices_of(plugin));
+                thread::Builder::new().spawn_scoped(scope, list).ok()
+            };
+            let (asked, done) = (Vec::from_iter(plugins.filter_map(ask)), work());
+            let answers =
+                asked.into_iter().map(|asked| asked.join().unwrap_or_else(|p| panic::resume_unwind(p)));
+            (Self(answers.collect()), done)
+        })
+    }
+
+    /// Asks the GPU backends that `settings` call for, while `work` runs.
+    pub(crate) fn of_gpus<T>(plugins: &Plugins, settings: &Settings, work: impl FnOnce() -> T) -> (Self, T) {
+        Self::beside(gpu_plugins(plugins, settings), work)
+    }
+
+    fn take(&mut self, plugin: &Plugin) -> api::Result<Vec<Device>> {
+        self.0.remove(plugin.name()).unwrap_or_else(|| devices_of(plugin))
+    }
 }
 
 /// The machine as one request sees it.
@@ -93,16 +123,22 @@ pub(crate) fn plugin<'a>(plugins: &'a Plugins, name: &str) -> Result<&'a Plugin>
     plugins.get(name).ok_or_else(|| Error::NoBackend { name: name.into(), reason: reason.into() })
 }
 
-/// The devices of a backend that must work.
-fn required(plugins: &Plugins, name: &str) -> Result<Vec<Device>> {
-    devices_of(plugin(plugins, name)?)
-        .map_err(|error| Error::NoBackend { name: name.into(), reason: error.to_string() })
+fn gpu_plugins<'a>(plugins: &'a Plugins, settings: &Settings) -> impl Iterator<Item = &'a Plugin> {
+    let (needed, named) = (settings.needs_gpus(), settings.named_backend());
+    let is_wanted =
+        move |name: &str| needed && name != "cpu" && named.as_ref().is_none_or(|named| named == name);
+    plugins.loaded.iter().filter(move |plugin| is_wanted(plugin.name()))
+}
+
+/// The error of a backend that must work.
+fn unusable(name: &str) -> impl Fn(api::Error) -> Error {
+    move |error| Error::NoBackend { name: name.into(), reason: error.to_string() }
 }
 
 pub(crate) fn survey(plugins: &Plugins) -> Survey {
-    let mut survey = Survey::default();
+    let (mut survey, (mut listing, ())) = (Survey::default(), Listing::beside(plugins.loaded.iter(), || ()));
     for plugin in &plugins.loaded {
-        match devices_of(plugin) {
+        match listing.take(plugin) {
             Ok(devices) => survey.devices.extend(devices),
             Err(error) => drop(survey.failures.insert(plugin.name().into(), error.to_string())),
         }
@@ -112,20 +148,27 @@ pub(crate) fn survey(plugins: &Plugins) -> Survey {
 }
 
 /// Touches no driver that the settings do not call for. What was named must work; the rest may drop out.
-/// The devices that the caller has `open` are not opened again.
-pub(crate) fn probe(plugins: &Plugins, settings: &Settings, threads: u32, open: &[&str]) -> Result<Probed> {
-    let mut probed = Probed { devices: required(plugins, "cpu")?, ..Probed::default() };
-    let backend = settings.named_backend();
+/// The backends in `listing` are not asked again, and the devices that the caller has `open` are not opened again.
+pub(crate) fn probe(
+    plugins: &Plugins,
+    settings: &Settings,
+    threads: u32,
+    mut listing: Listing,
+    open: &[&str],
+) -> Result<Probed> {
+    let devices = devices_of(plugin(plugins, "cpu")?).map_err(unusable("cpu"))?;
+    let (mut probed, backend) = (Probed { devices, ..Probed::default() }, settings.named_backend());
     backend.as_deref().map(|name| plugin(plugins, name)).transpose()?;
     if !settings.needs_gpus() {
         return Ok(probed);
     }
-    if let Some(name) = &backend {
-        probed.devices.extend(required(plugins, name)?);
-    }
-    for plugin in plugins.loaded.iter().filter(|plugin| backend.is_none() && plugin.name() != "cpu") {
-        match devices_of(plugin) {
+    let unasked = gpu_plugins(plugins, settings).filter(|plugin| !listing.0.contains_key(plugin.name()));
+    let (Listing(more), ()) = Listing::beside(unasked, || ());
+    listing.0.extend(more);
+    for plugin in gpu_plugins(plugins, settings) {
+        match listing.take(plugin) {
             Ok(devices) => probed.devices.extend(devices),
+            Err(error) if backend.is_some() => return Err(unusable(plugin.name())(error)),
             // A plugin without its driver is an ordinary install, and not worth a note on every run.
             Err(error) if error.kind() == ErrorKind::UNAVAILABLE => {}
             Err(error) => probed.notes.push(format!("the {} backend is left out: {error}", plugin.name())),

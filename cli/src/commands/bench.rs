@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use clap::{Args, value_parser};
 use plimsoll_backend_api::PAGE_TOKENS;
-use plimsoll_engine::{BandwidthMeter, Engine, Feed, Logits};
+use plimsoll_engine::{BandwidthMeter, Engine, Feed, Listing, Logits};
 use serde::Serialize;
 use serde_json::json;
 
@@ -107,7 +107,7 @@ impl Bench {
             }
             settings.parallel = settings.parallel.max(Some(sequences));
         }
-        let mut engine = load(&host, &model, &header, &settings)?;
+        let mut engine = load(&host, Listing::default(), &model, &header, &settings)?;
         let (plan, file) = (engine.plan().clone(), model.fetch()?);
 
         let mut rng = fastrand::Rng::with_seed(0);

@@ -17,7 +17,7 @@ mod tests;
 mod tokenize;
 
 use clap::{Parser, Subcommand};
-use plimsoll_engine::{Engine, Error, Gguf, Host, Settings};
+use plimsoll_engine::{Engine, Error, Gguf, Host, Listing, Settings};
 use serde_json::json;
 
 use crate::model::{Companions, Model, has_weights};
@@ -128,14 +128,21 @@ fn make_room(
 }
 
 /// Admits and loads the model whose `header` this is. What cannot fit or run is refused before it is fetched.
-fn load(host: &Host, model: &Model, header: &Gguf, settings: &Settings) -> Result<Engine> {
+fn load(
+    host: &Host,
+    mut listing: Listing,
+    model: &Model,
+    header: &Gguf,
+    settings: &Settings,
+) -> Result<Engine> {
     let mut companions = Companions::find(settings)?;
     if !has_weights(header) || !companions.are_at_hand() {
-        drop(host.admit(companions.beside(header), settings)?);
+        drop(host.admit_listed(companions.beside(header), settings, std::mem::take(&mut listing))?);
     }
     let fetched = if has_weights(header) { None } else { Some(Gguf::open(model.fetch()?)?) };
     companions.fetch()?;
-    let admission = host.admit(companions.beside(fetched.as_ref().unwrap_or(header)), settings)?;
+    let admission =
+        host.admit_listed(companions.beside(fetched.as_ref().unwrap_or(header)), settings, listing)?;
     output::log(chart::summary(admission.plan()));
     admission.plan().notes.iter().for_each(|note| output::log(format_args!("note: {note}")));
     Ok(output::with_progress("loading", false, |progress| admission.load(progress))?)

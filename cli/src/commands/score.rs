@@ -42,12 +42,13 @@ impl Score {
             return Err(Status::Usage.because("--json and --logits cannot both have stdout"));
         }
         let model = self.model.find()?;
-        let header = model.header()?;
-        let tokens = self.tokens(&header, &mut settings).map_err(blame_model(&header))?;
+        let (header, host) = (model.header()?, crate::host());
+        let (listing, tokens) = host.list_beside(&settings.clone(), || self.tokens(&header, &mut settings));
+        let tokens = tokens.map_err(blame_model(&header))?;
         settings.workload.outputs = Some(ROWS);
         let mut sink = self.logits.as_deref().map(Sink::create).transpose()?;
 
-        let mut engine = load(&crate::host(), &model, &header, &settings)?;
+        let mut engine = load(&host, listing, &model, &header, &settings)?;
         let (mut following, mut surprise) = (tokens.iter().skip(1), 0.0);
         engine.score(0, &tokens, |logits| {
             surprise += following

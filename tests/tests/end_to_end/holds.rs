@@ -1,7 +1,8 @@
 //! Living beside a training job, and beside other loads.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command};
+use std::time::{Duration, Instant};
 
 use plimsoll_tests::Spec;
 
@@ -66,4 +67,22 @@ fn of_several_loads_that_race_for_the_same_memory_one_is_admitted() {
     assert!(verdicts[3].starts_with("plan: "), "{verdicts:?}");
     racers.iter_mut().for_each(|racer| drop(racer.wait()));
     sandbox.run(&chat).succeeds();
+}
+
+/// GPUs are listed while the input is read, which is before the holds are.
+#[test]
+fn gpus_that_were_listed_early_are_listed_again_if_memory_has_been_held_since() {
+    let mut sandbox = Sandbox::new(&Spec::llama());
+    let mut score = sandbox.gpus("64M").command("score m.gguf --file -").spawn().unwrap();
+    let started = Instant::now();
+    while sandbox.events() != ["probe"] {
+        assert!(started.elapsed() < Duration::from_secs(120), "{:?}", sandbox.events());
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    let mut job = start(sandbox.command("hold --device CPU --bytes 1M"));
+    let before = sandbox.events().len();
+    score.stdin.as_mut().unwrap().write_all(b"ab").unwrap();
+    assert!(score.wait_with_output().unwrap().status.success());
+    assert_eq!(sandbox.events()[before..], ["probe", "open Sim0"]);
+    job.wait().unwrap();
 }

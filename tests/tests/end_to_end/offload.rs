@@ -142,6 +142,7 @@ fn no_gpu_is_touched_when_none_is_wanted() {
     sandbox.gpus("64M");
     for flags in ["-ngl 0", "-dev none", "--backend cpu"] {
         assert_eq!(sandbox.logits(2, flags).1["devices"].as_array().unwrap().len(), 1);
+        sandbox.json(&format!("run m.gguf -p a -n 1 {flags}"));
     }
     sandbox.json("plan m.gguf --gpu cuda:24G --ram 8G");
     assert_eq!(sandbox.events(), [""; 0]);

@@ -61,11 +61,12 @@ impl Run {
         let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
         let said = self.file.as_deref().map(input::read_text).transpose()?.or(self.prompt.clone());
         let model = self.model.find()?;
-        let header = model.header()?;
-        let (schedule, mut conversation, prompt) =
-            self.prepare(&header, said.as_deref(), &mut settings).map_err(blame_model(&header))?;
+        let (header, host) = (model.header()?, crate::host());
+        let (listing, prepared) =
+            host.list_beside(&settings.clone(), || self.prepare(&header, said.as_deref(), &mut settings));
+        let (schedule, mut conversation, prompt) = prepared.map_err(blame_model(&header))?;
 
-        let mut generator = Generator::new(load(&crate::host(), &model, &header, &settings)?, sampling);
+        let mut generator = Generator::new(load(&host, listing, &model, &header, &settings)?, sampling);
         generator.set_schedule(schedule);
         conversation.images = generator.engine().images();
         let mut speaker = Speaker { generator, conversation, limit: self.limit(), is_quiet: json };
