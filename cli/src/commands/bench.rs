@@ -108,7 +108,7 @@ impl Bench {
             settings.parallel = settings.parallel.max(Some(sequences));
         }
         let mut engine = load(&host, Listing::default(), &model, &header, &settings)?;
-        let (plan, file) = (engine.plan().clone(), model.fetch()?);
+        let plan = engine.plan().clone();
 
         let mut rng = fastrand::Rng::with_seed(0);
         let tokens: Vec<u32> = (0..depth as usize + longest * sequences as usize)
@@ -122,7 +122,7 @@ impl Bench {
         for _ in 0..self.repetitions {
             ours.push(round(&mut engine, work, &tokens)?);
             meter.iter_mut().for_each(BandwidthMeter::read);
-            theirs.extend(peer.as_ref().map(|peer| peer.round(&file, work, &plan)).transpose()?);
+            theirs.extend(peer.as_ref().map(|peer| peer.round(&model.fetch()?, work, &plan)).transpose()?);
         }
         let bytes_per_token = engine.bytes_per_token();
         drop(engine);

@@ -139,7 +139,7 @@ fn load(
     if !has_weights(header) || !companions.are_at_hand() {
         drop(host.admit_listed(companions.beside(header), settings, std::mem::take(&mut listing))?);
     }
-    let fetched = if has_weights(header) { None } else { Some(Gguf::open(model.fetch()?)?) };
+    let fetched = if has_weights(header) { None } else { Some(model.open_whole()?) };
     companions.fetch()?;
     let admission =
         host.admit_listed(companions.beside(fetched.as_ref().unwrap_or(header)), settings, listing)?;

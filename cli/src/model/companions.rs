@@ -35,7 +35,7 @@ impl Companions {
     /// Downloads and converts those that are only headers.
     pub(crate) fn fetch(&mut self) -> Result {
         for (model, header) in self.0.iter_mut().flatten().filter(|(_, header)| !has_weights(header)) {
-            *header = Gguf::open(model.fetch()?)?;
+            *header = model.open_whole()?;
         }
         Ok(())
     }

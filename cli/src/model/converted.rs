@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 use plimsoll_convert::{FileType, REVISION, convert, input_files};
-use plimsoll_engine::Home;
+use plimsoll_engine::{Gguf, Home};
 
 use super::{Watcher, announce_notes, watch};
 use crate::{Failure, Result, Status, output};
@@ -68,7 +68,7 @@ impl Converted {
 
     /// The file, converted from the folder that `source` gives if it is not there yet. It replaces older states.
     pub(super) fn make(
-        self,
+        &self,
         watcher: Watcher<'_>,
         source: impl FnOnce() -> Result<PathBuf>,
     ) -> Result<PathBuf> {
@@ -77,16 +77,35 @@ impl Converted {
             return Ok(path);
         }
         fs::create_dir_all(&self.folder).map_err(|error| Failure::unwritable(&self.folder, &error))?;
-        let (source, label) = (source()?, format!("to {}", self.file_type));
+        let source = source()?;
         let _turn = self.take_turn();
         if !path.is_file() {
-            announce_notes(&source)?;
-            watch(watcher, "converting", &label, |progress| {
-                convert(&source, &path, self.file_type, progress)
-            })?;
+            self.write(watcher, &source, &path)?;
             self.delete_older();
         }
         Ok(path)
+    }
+
+    /// As [`make`](Self::make), and opens it. If the cache cannot take it, it goes to a temporary file, which lasts
+    /// for as long as it is open.
+    pub(super) fn open(&self, source: &Path) -> Result<Gguf> {
+        let failure = match self.make(None, || Ok(source.into())) {
+            Err(failure) if failure.status == Status::Failed => failure,
+            made => return Ok(Gguf::open(made?)?),
+        };
+        output::log(format_args!("note: {}; converting to a temporary file instead", failure.message));
+        // Only a name is made, so an interrupted conversion leaves nothing.
+        let name = tempfile::Builder::new().prefix("plimsoll-").rand_bytes(16).make(|_| Ok(()));
+        let file = name.map_err(|error| Failure::unwritable(&std::env::temp_dir(), &error))?;
+        self.write(None, source, file.path()).map_err(|second| second.about(&failure.message))?;
+        Ok(Gguf::open(file.path())?)
+    }
+
+    fn write(&self, watcher: Watcher<'_>, source: &Path, path: &Path) -> Result {
+        announce_notes(source)?;
+        let label = format!("to {}", self.file_type);
+        watch(watcher, "converting", &label, |progress| convert(source, path, self.file_type, progress))?;
+        Ok(())
     }
 
     /// Waits for any other process that converts this model. Without a lock, both do, and the result is the same.

@@ -145,6 +145,15 @@ impl Model {
         }
     }
 
+    /// The model with its weights, for one that is not [at hand](Self::at_hand). A conversion need not be cached.
+    pub(crate) fn open_whole(&self) -> Result<Gguf> {
+        match self {
+            Self::Folder(folder) => Converted::of_folder(folder, DEFAULT_TYPE)?.open(folder),
+            Self::Repository(repository) => repository.open_whole(),
+            Self::File(_) | Self::Url(_) => Ok(Gguf::open(self.original()?)?),
+        }
+    }
+
     /// Downloads and converts whatever is not cached, and returns the GGUF file.
     pub(crate) fn fetch(&self) -> Result<PathBuf> {
         self.fetch_watched(None)

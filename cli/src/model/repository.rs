@@ -108,6 +108,11 @@ impl Repository {
         }
     }
 
+    pub(super) fn open_whole(&self) -> Result<Gguf> {
+        let original = self.original(None)?;
+        if self.needs_converting() { self.converted()?.open(&original) } else { Ok(Gguf::open(original)?) }
+    }
+
     pub(super) fn header(&self) -> Result<Gguf> {
         match self.listing.gguf(&self.name) {
             Some(quant) => self.quant_header(&quant),

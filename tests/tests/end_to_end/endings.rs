@@ -294,7 +294,6 @@ fn a_disk_that_is_really_full_is_named_and_left_empty() {
         ("hf", "run some/model -p ab", "not enough disk space in"),
         ("hf", "serve some/model --port 0", "not enough disk space in"),
         ("out", "convert some/model -o out/m.gguf", "No space left"),
-        ("home", "run some/model -p ab", "No space left"),
         ("home", "serve some/model --port 0", "No space left"),
     ] {
         assert_eq!(
@@ -303,4 +302,33 @@ fn a_disk_that_is_really_full_is_named_and_left_empty() {
             "{arguments}"
         );
     }
+    // It has room for a hold, and none for the converted model.
+    let outcome = on_small_disk("home", "\"$0\" run some/model -p ab -n 0").succeeds();
+    assert!(outcome.stderr.contains("No space left") && outcome.stdout.trim().is_empty(), "{outcome:?}");
+}
+
+#[test]
+fn a_home_that_cannot_be_written_stops_no_load() {
+    let (hub, mut sandbox) = online();
+    fs::create_dir(sandbox.path("tmp")).unwrap();
+    fs::create_dir(sandbox.path("folder")).unwrap();
+    hub.publish("some/model", checkpoint(1));
+    checkpoint(1)
+        .iter()
+        .for_each(|(name, bytes)| fs::write(sandbox.path("folder").join(name), bytes).unwrap());
+    let run = |sandbox: &Sandbox, model: &str| {
+        sandbox.run(&format!("run {model} -p ab -n 4 --temp 0 --json")).succeeds()
+    };
+    let expected = run(&sandbox, "folder").json();
+    // Nothing can be made under a file, not even by root.
+    sandbox.set("TMPDIR", "tmp").set("PLIMSOLL_HOME", "folder/config.json");
+    for model in ["folder", "some/model"] {
+        let outcome = run(&sandbox, model);
+        assert_eq!(outcome.json()["tokens"], expected["tokens"]);
+        for note in ["converting to a temporary file", "other loads cannot see this one"] {
+            assert!(outcome.stderr.contains(note), "{outcome:?}");
+        }
+        assert_eq!(names(&sandbox, "tmp"), [""; 0]);
+    }
+    sandbox.run("bench folder -p 2 -n 0 -r 1").succeeds();
 }
