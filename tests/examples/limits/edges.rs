@@ -48,8 +48,7 @@ pub fn print(program: &Path, wanted: &str) {
     for (name, limit, case) in CASES.into_iter().filter(|(name, ..)| name.contains(wanted)) {
         let [at, past] = [limit, limit + 1].map(|size| {
             let bench = Bench::new(program);
-            let cost = bench.run(&case(&bench, size), 1);
-            format!("{:.2} s, {} MiB, status {}", cost.seconds, cost.peak_mib, cost.status)
+            bench.run(&case(&bench, size), 1)
         });
         println!("| {name} | {at} | {past} |");
     }

@@ -1,18 +1,23 @@
 //! What a `plimsoll` program spends at its limits, and how its time grows: the tables of docs/limits.md.
 //!
 //!     cargo run -p plimsoll-tests --example limits -- target/release/plimsoll edges [WORDS]
+//!     cargo run -p plimsoll-tests --example limits -- target/release/plimsoll refusals [WORDS]
 //!     cargo run -p plimsoll-tests --example limits -- target/release/plimsoll growth [WORDS [MODEL.gguf]]
 //!
 //! It needs GNU time. Only the rows whose names have WORDS are run. MODEL gives the vocabulary that text is timed with.
 
 mod edges;
 mod growth;
+mod refusals;
+mod requests;
 
-use std::fs;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{fmt, fs};
 
 use plimsoll_gguf::{Encoding, Metadata};
+use plimsoll_hub::mock::MockHub;
 use plimsoll_tests::{Contents, Spec};
 use tempfile::TempDir;
 
@@ -24,15 +29,23 @@ struct Cost {
     peak_mib: u64,
 }
 
-/// A folder in which the program runs.
+impl fmt::Display for Cost {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2} s, {} MiB, status {}", self.seconds, self.peak_mib, self.status)
+    }
+}
+
+/// A folder in which the program runs, and a hub of its own.
 struct Bench {
     program: PathBuf,
     folder: TempDir,
+    hub: MockHub,
 }
 
 impl Bench {
     fn new(program: &Path) -> Self {
-        let bench = Self { program: program.into(), folder: TempDir::new().unwrap() };
+        let bench =
+            Self { program: program.into(), folder: TempDir::new().unwrap(), hub: MockHub::start().unwrap() };
         bench.put("stdin", "");
         bench
     }
@@ -50,12 +63,23 @@ impl Bench {
         contents.write_sparse(&self.path("m.gguf")).unwrap();
     }
 
+    /// `program`, with this folder and this hub.
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(&self.folder).env("PLIMSOLL_HOME", self.path("home"));
+        command
+            .env("HF_HOME", self.path("hf"))
+            .env("HF_ENDPOINT", self.hub.endpoint())
+            .env_remove("HF_TOKEN");
+        command
+    }
+
     /// Runs the program `times` over, and takes the mean.
     fn run(&self, arguments: &str, times: u32) -> Cost {
-        let repeat = r#"ulimit -n 8192; for _ in $(seq "$0"); do "$@" <stdin >/dev/null 2>&1; done"#;
-        let mut command = Command::new("time");
+        let repeat = r#"ulimit -n 8192; for _ in $(seq "$0"); do "$@" <stdin >/dev/null 2>stderr; done"#;
+        let mut command = self.command("time");
         command.args(["-q", "-f", "%U %S %M", "sh", "-c", repeat, &times.to_string()]).arg(&self.program);
-        command.args(arguments.split(' ')).current_dir(&self.folder).env("PLIMSOLL_HOME", self.path("home"));
+        command.args(arguments.split(' '));
         let output = command.output().expect("GNU time is installed");
         let report = String::from_utf8_lossy(&output.stderr);
         let figures =
@@ -105,11 +129,14 @@ fn vocabulary(tokens: usize, merges: usize) -> Contents {
 
 fn main() {
     let arguments = Vec::from_iter(std::env::args().skip(1));
-    let [program, table, rest @ ..] = &arguments[..] else { panic!("usage: limits PROGRAM edges|growth") };
+    let [program, table, rest @ ..] = &arguments[..] else {
+        panic!("usage: limits PROGRAM edges|refusals|growth")
+    };
     let real = |path: &String| fs::canonicalize(path).expect(path);
     let wanted = rest.first().map_or("", String::as_str);
     match table.as_str() {
         "edges" => edges::print(&real(program), wanted),
+        "refusals" => refusals::print(&real(program), wanted),
         "growth" => growth::print(&real(program), wanted, rest.get(1).map(real).as_deref()),
         other => panic!("there is no table {other:?}"),
     }
