@@ -92,6 +92,24 @@ pub(super) fn add(cases: &mut Cases) {
         let name = format!("heads-{heads}-on-{kv_heads}-size-{key_size}-{value_size}");
         add(name, short(), Layer { shape, ..plain }, value_size % 8 == 0);
     }
+    // Backends often have kernels of their own for these sizes, one for prompts and one for generation.
+    for (size, keys, values, window) in [
+        (64, F16, F16, None),
+        (64, Q4_0, BF16, Some(45)),
+        (128, Q8_0, F16, Some(100)),
+        (256, F16, Q8_0, None),
+    ] {
+        let layer = Layer {
+            shape: [4, 2, size, size],
+            keys,
+            values: Some(values),
+            window,
+            sinks: window.and(Some(F32)),
+            ..plain
+        };
+        let steps = ragged(&[[70, 0, 0], [1, 2, 0], [131, 0, 67], [65, 0, 0], [1, 1, 1], [5, 0, 1]]);
+        add(format!("usual-heads-{size}-{keys}-{values}"), steps, layer, true);
+    }
     let types = [F32, F16, Q8_0, Q4_0];
     for (keys, values) in types
         .into_iter()
@@ -162,14 +180,21 @@ fn several_ops(cases: &mut Cases) {
         pages[2] = pages[0];
         trial.run(subject)
     });
-    for keys in [F16, Q8_0] {
+    for (keys, size) in [(F16, 64), (Q8_0, 32)] {
         // A window of one stores the past cheaply. The sink must count once however the past is cut up.
         let mut steps = ragged(&[[[0, 0, 420]; 10].as_slice(), &[[0, 0, 1], [2, 0, 1], [0, 0, 9]]].concat());
         steps.push(vec![span(0, 1023, 1)]);
         cases.graph(format!("Attention/long-context-{keys}"), steps, move |sample| {
             (sample.program_ops, sample.prefill) = (1, 10);
-            let op =
-                Layer { keys, values: Some(keys), window: Some(1), sinks: Some(F32), ..plain }.op(sample);
+            let op = Layer {
+                shape: [2, 1, size, size],
+                keys,
+                values: Some(keys),
+                window: Some(1),
+                sinks: Some(F32),
+                ..plain
+            }
+            .op(sample);
             sample.output(op.clone(), Tolerance::HALF);
             sample.output(sharer(op.clone(), None), Tolerance::HALF);
             sample.output(sharer(op, Some(1000)), Tolerance::HALF);
@@ -185,6 +210,7 @@ fn looking_ahead(cases: &mut Cases) {
         ("to-the-end-of-the-span", Layer { shape: [2, 2, 72, 72], ..plain }, &[1000.0][..]),
         ("by-any-distance", plain, odd),
         ("in-a-window", Layer { window: Some(9), sinks: Some(F32), ..plain }, odd),
+        ("usual-heads", Layer { shape: [4, 1, 64, 64], ..plain }, odd),
         ("Q8_0", Layer { keys: Q8_0, values: Some(Q8_0), ..plain }, odd),
     ];
     for (name, layer, distances) in variants {
