@@ -24,6 +24,9 @@ pub(crate) const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 /// The most that is read into memory from one file. The largest real tokenizers are an eighth of this.
 pub(crate) const SMALL_FILE_BYTES: u64 = 256 << 20;
 
+/// The most values in a JSON file other than the tokenizer. Each takes many times its text in memory.
+const MOST_VALUES: usize = 1 << 20;
+
 /// Whether a conversion reads the file of this name, at the top of a model's repository.
 pub fn is_input_file(name: &str) -> bool {
     let settings = [CONFIG, GENERATION_CONFIG, CHAT_TEMPLATE, PROCESSOR_TEMPLATE];
@@ -122,9 +125,18 @@ pub(crate) fn read_text(path: &Path) -> Result<Option<String>, Error> {
     Ok(Some(text))
 }
 
-/// The contents of a JSON file, if it exists.
+/// The contents of a JSON file of settings or names, if it exists.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    read_text(path)?.map(|text| parse_json(path, &text)).transpose()
+    let Some(text) = read_text(path)? else { return Ok(None) };
+    // One of these comes before each value. Those inside strings are too few to matter.
+    let values = text.bytes().filter(|byte| b",[{".contains(byte)).count();
+    if values > MOST_VALUES {
+        return Err(Error::invalid(
+            path,
+            format!("it has about {values} values, and the limit is {MOST_VALUES}"),
+        ));
+    }
+    parse_json(path, &text).map(Some)
 }
 
 pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T, Error> {

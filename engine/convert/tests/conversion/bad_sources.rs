@@ -73,6 +73,8 @@ fn missing_and_foreign_files_are_named() {
     saved().remove("model.safetensors").assert_refused("there is no model.safetensors");
     saved().remove("tokenizer.json").assert_refused("there is no tokenizer.json");
     saved().put("config.json", "{\"a\": ").assert_refused("config.json: bad JSON");
+    let crowded = format!("{{\"a\": [{}0]}}", "0,".repeat((1 << 20) - 1));
+    saved().put("config.json", crowded).assert_refused("about 1048577 values, and the limit is 1048576");
     saved().put("config.json", b"\xff\xfe{\0").assert_refused("config.json: it is not UTF-8 text");
     saved().put("tokenizer.json", pointer).assert_refused("tokenizer.json: it is a Git LFS pointer");
     saved().put("model.safetensors", pointer).assert_refused("model.safetensors: it is a Git LFS pointer");
