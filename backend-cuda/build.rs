@@ -9,8 +9,9 @@ use plimsoll_gpu_kernels::{Module, Nvrtc};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// The architectures at which the kernels' text changes. A newer card runs the newest one's PTX.
-const USUAL: [u32; 4] = [70, 75, 80, 90];
+/// The architectures at which the kernels' text changes. A newer card runs the newest one's PTX, but for that
+/// with the suffix, which is Hopper's alone.
+const USUAL: [(u32, &str); 5] = [(70, ""), (75, ""), (80, ""), (90, ""), (90, "a")];
 
 /// The compiler and the targets. Compiling takes minutes, so a debug build does it only when asked.
 fn choose() -> Result<Option<(Nvrtc, Vec<String>)>> {
@@ -23,8 +24,9 @@ fn choose() -> Result<Option<(Nvrtc, Vec<String>)>> {
         Err(_) if env::var("PROFILE")? != "release" => Ok(None),
         // The oldest compiler's PTX loads on the most drivers.
         Err(_) => Ok(Nvrtc::find().min_by_key(|nvrtc| nvrtc.version).map(|nvrtc| {
-            let known = USUAL.iter().filter(|usual| nvrtc.architectures.contains(usual));
-            let targets = known.map(|architecture| format!("compute_{architecture}")).collect();
+            let known = USUAL.iter().filter(|(usual, _)| nvrtc.architectures.contains(usual));
+            let targets =
+                known.map(|(architecture, suffix)| format!("compute_{architecture}{suffix}")).collect();
             (nvrtc, targets)
         })),
     }

@@ -38,18 +38,17 @@ macro_rules! within {
 impl Stream {
     pub(crate) fn open(card: &Card) -> Result<Self> {
         let (images, context) = (Images::for_card(card)?, Context::retain(card)?);
-        let traits = Traits {
-            identity: format!("{} {}", card.identity(), images.identity()),
-            compiler: images.are_compiled().then(|| images.identity()),
-            multiprocessors: card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: card
-                .attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-                .min(SHARED_BYTES),
-            captures: true,
-            // Kernels that were compiled for an older card do not wait for their inputs.
-            overlaps: images.architecture() >= 90 && card.driver >= OVERLAPPING_DRIVER,
-            context: context.handle,
-        };
+        let mut traits = Traits::default();
+        traits.identity = format!("{} {}", card.identity(), images.identity());
+        traits.compiler = images.are_compiled().then(|| images.identity());
+        traits.multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
+        traits.shared_bytes =
+            card.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.min(SHARED_BYTES);
+        traits.captures = true;
+        // Kernels that were compiled for an older card do not wait for their inputs.
+        traits.overlaps = images.architecture() >= 90 && card.driver >= OVERLAPPING_DRIVER;
+        traits.matrices = images.matrices();
+        traits.context = context.handle;
         // A stream that ignores the default one, so that no other library's use of that breaks a capture.
         let mut stream = ptr::null_mut();
         context.enter(|| {

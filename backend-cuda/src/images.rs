@@ -1,6 +1,7 @@
 //! Where a card's kernels come from: this library, or NVRTC.
 
 use plimsoll_backend_api::{Error, ErrorKind, Result};
+use plimsoll_gpu_common::Matrices;
 use plimsoll_gpu_common::kernels::{Module, Nvrtc};
 
 use crate::system::Card;
@@ -20,14 +21,16 @@ pub(crate) struct Images {
 }
 
 fn architecture_of(target: &str) -> u32 {
-    target.rsplit('_').next().and_then(|number| number.parse().ok()).unwrap_or(u32::MAX)
+    target.rsplit('_').next().and_then(|number| number.trim_end_matches('a').parse().ok()).unwrap_or(u32::MAX)
 }
 
 /// Whether a driver loads what a compiler made for `target` on a card. PTX needs a driver as new as its compiler,
-/// and machine code one of the same major version.
+/// and machine code one of the same major version. A target that ends in `a` has instructions that later cards lack.
 fn loads(target: &str, compiler: (u32, u32), card: u32, driver: (u32, u32)) -> bool {
     if target.starts_with("sm") {
         architecture_of(target) == card && compiler.0 <= driver.0
+    } else if target.ends_with('a') {
+        architecture_of(target) == card && compiler <= driver
     } else {
         architecture_of(target) <= card && compiler <= driver
     }
@@ -67,6 +70,14 @@ impl Images {
         architecture_of(&self.target)
     }
 
+    pub(crate) fn matrices(&self) -> Matrices {
+        match self.architecture() {
+            90 if self.target.ends_with('a') => Matrices::Warpgroups,
+            75.. => Matrices::Warps,
+            _ => Matrices::Other,
+        }
+    }
+
     pub(crate) fn identity(&self) -> String {
         format!("{} {:?}", self.target, self.nvrtc.as_ref().map_or(EMBEDDED.0, |nvrtc| nvrtc.version))
     }
@@ -98,6 +109,8 @@ mod tests {
         assert!(loads("compute_90", (12, 9), 120, (12, 9)));
         assert!(!loads("compute_90", (12, 9), 90, (12, 8)));
         assert!(!loads("compute_90", (12, 9), 89, (13, 0)));
+        assert!(loads("compute_90a", (12, 9), 90, (12, 9)));
+        assert!(!loads("compute_90a", (12, 9), 120, (12, 9)));
         assert!(loads("sm_90", (13, 5), 90, (13, 0)));
         assert!(!loads("sm_90", (13, 0), 90, (12, 9)));
         assert!(!loads("sm_90", (12, 9), 100, (13, 0)));

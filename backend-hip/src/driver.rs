@@ -45,18 +45,14 @@ impl Stream {
             (system::compiler()?, system::architecture(device)?, system::describe(device)?);
         let (mut version, mut stream) = (0, ptr::null_mut());
         call!(hipRuntimeGetVersion(&mut version))?;
-        let traits = Traits {
-            identity: format!(
-                "{} {} {} {architecture} {version} {}",
-                card.name, card.uuid, card.pci, clang.version
-            ),
-            compiler: Some(format!("{architecture} {}", clang.version)),
-            multiprocessors: system::attribute(device, hipDeviceAttributeMultiprocessorCount)?,
-            shared_bytes: 64 << 10,
-            captures: version >= CAPTURING_RUNTIME,
-            overlaps: false,
-            context: Handle(device as usize),
-        };
+        let mut traits = Traits::default();
+        traits.identity =
+            format!("{} {} {} {architecture} {version} {}", card.name, card.uuid, card.pci, clang.version);
+        traits.compiler = Some(format!("{architecture} {}", clang.version));
+        traits.multiprocessors = system::attribute(device, hipDeviceAttributeMultiprocessorCount)?;
+        traits.shared_bytes = 64 << 10;
+        traits.captures = version >= CAPTURING_RUNTIME;
+        traits.context = Handle(device as usize);
         system::enter(device, || call!(hipStreamCreateWithFlags(&mut stream, hiprt::hipStreamNonBlocking)))?;
         Ok(Self { device, stream: Handle::of(stream), clang, architecture, traits })
     }

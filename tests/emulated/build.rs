@@ -1,6 +1,6 @@
 //! Compiles the kernels for the host, if there is a C++ compiler.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use plimsoll_gpu_kernels::{Module, source};
@@ -33,7 +33,10 @@ fn main() {
     }
     let platform = "#include \"platform.h\"\n";
     let kernels = source(platform, &Module::all()) + "#include \"faults.h\"\n";
-    let machine = compiler().opt_level(3).file(Path::new("machine/machine.cpp")).compile_intermediates();
+    let machine = compiler()
+        .opt_level(3)
+        .files(["machine/machine.cpp", "machine/instructions.cpp"])
+        .compile_intermediates();
     // Nothing names the kernels: they list themselves as the library loads.
     compiler()
         .file(write("kernels.cpp", &kernels))

@@ -27,7 +27,7 @@ const FAILED: &[u8] = b"failed";
 const TOLERANCE: f64 = 0.03;
 
 /// The pages of the one sequence, out of order.
-const PAGES: [u32; 4] = [2, 0, 3, 1];
+const PAGES: [u32; 9] = [2, 0, 3, 1, 8, 5, 4, 7, 6];
 
 /// What is known of one card.
 pub(crate) struct Checks {
@@ -39,9 +39,10 @@ pub(crate) struct Checks {
 
 impl Checks {
     pub(crate) fn new(id: &str, version: &str, traits: &Traits) -> Self {
-        // A pass without graphs or overlap says nothing about a run with them.
-        let Traits { identity, captures, overlaps, .. } = traits;
-        let key = format!("{identity} {captures} {overlaps} {version} {}", env!("CARGO_PKG_VERSION"));
+        // A pass without graphs, overlap or some kernels says nothing about a run with them.
+        let Traits { identity, captures, overlaps, matrices, .. } = traits;
+        let key =
+            format!("{identity} {captures} {overlaps} {matrices:?} {version} {}", env!("CARGO_PKG_VERSION"));
         Self { id: id.into(), key, passed: HashSet::new(), failure: None }
     }
 
@@ -106,6 +107,8 @@ impl Trial {
         match module {
             Module::Core => trial.core()?,
             Module::Encoding(encoding) => trial.products(encoding)?,
+            Module::Heads(size) => trial.heads(size)?,
+            _ => return Err(Error::unsupported("they have no check")),
         }
         Ok(trial)
     }
@@ -153,41 +156,43 @@ impl Trial {
         self.graph.push(Op::Route { logits, count, normalize, sigmoid, bias, gains, groups, groups_used })
     }
 
+    /// Attention with one KV head, of keys in halves and values in bytes.
+    fn attend(&mut self, [x, k, v]: [ValueId; 3], size: u32) -> Result<ValueId> {
+        let frequencies = (0..16).map(|pair| 0.7f32.powi(pair)).collect();
+        let (halves, factors, magnitude, positions) = (true, None, 1.0, None);
+        let q = self.graph.push(Op::Rope {
+            x,
+            head_size: size,
+            frequencies,
+            halves,
+            factors,
+            magnitude,
+            positions,
+        })?;
+        let keys = self.graph.cache(Cache::paged(0, Encoding::F16, 1, size))?;
+        let values = Some(self.graph.cache(Cache::paged(0, Encoding::Q8_0, 1, size))?);
+        let (v, scale, window, sinks, ahead) = (Some(v), 3.0 / (size as f32).sqrt(), None, None, None);
+        self.output(Op::Attention { q, k, v, keys, values, value_size: size, scale, window, sinks, ahead })
+    }
+
+    /// Prompts take one kernel and short runs the other. The last past is long enough to be divided among blocks.
+    fn heads(&mut self, size: u32) -> Result<()> {
+        self.steps = &[3, 1, 129, 129, 1];
+        let inputs = [self.input(size)?, self.input(size)?, self.input(size)?];
+        self.attend(inputs, size).map(drop)
+    }
+
     /// A lone token's past is long enough to be divided among blocks, and the second replays the first one's graph.
     fn core(&mut self) -> Result<()> {
         self.steps = &[66, 1, 1];
         let (x, new_k, new_v) = (self.input(64)?, self.input(32)?, self.input(32)?);
         let gains = Some(self.vector(32)?);
         let x = self.output(Op::RmsNorm { x, group: 32, gains, epsilon: 1e-5 })?;
-        let frequencies = (0..16).map(|pair| 0.7f32.powi(pair)).collect();
-        let q = self.graph.push(Op::Rope {
-            x,
-            head_size: 32,
-            frequencies,
-            halves: true,
-            factors: None,
-            magnitude: 1.0,
-            positions: None,
-        })?;
-        let keys = self.graph.cache(Cache::paged(0, Encoding::F16, 1, 32))?;
-        let values = Some(self.graph.cache(Cache::paged(0, Encoding::Q8_0, 1, 32))?);
-        let (k, v, window, sinks, ahead) = (new_k, Some(new_v), None, None, None);
-        self.output(Op::Attention {
-            q,
-            k,
-            v,
-            keys,
-            values,
-            value_size: 32,
-            scale: 0.5,
-            window,
-            sinks,
-            ahead,
-        })?;
+        self.attend([x, new_k, new_v], 32)?;
 
         let choices = self.route(6)?;
         self.output(Op::Mix { x, choices })?;
-        self.output(Op::Gate { gate: new_k, up: v, activation: Activation::Gelu })?;
+        self.output(Op::Gate { gate: new_k, up: Some(new_v), activation: Activation::Gelu })?;
         let (qkv, decay, strength) = (self.input(24)?, self.input(1)?, self.input(1)?);
         let (taps, state) =
             (self.weight(Weight::table(Encoding::F32, 4, 24))?, self.graph.cache(Cache::state(3, 24))?);
@@ -220,10 +225,10 @@ impl Trial {
         self.output(Op::Mix { x, choices }).map(drop)
     }
 
-    /// Lays the graph out in the second half of the device's own memory.
+    /// Lays the graph out in the device's own memory, after its steps.
     fn bind(&self, gpu: &mut Gpu, limits: &Limits) -> Result<(Program, Bindings<u64>)> {
         let ((plan, scratch), graph) = (lower(&self.graph, limits)?, &self.graph);
-        let (mut next, end) = (gpu.area.start + AREA_BYTES / 2, gpu.area.start + AREA_BYTES);
+        let (mut next, end) = (gpu.area.start + AREA_BYTES / 8, gpu.area.start + AREA_BYTES);
         let mut take = |bytes: u64| {
             let start = next;
             next += bytes.next_multiple_of(ALIGNMENT);

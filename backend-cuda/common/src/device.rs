@@ -136,7 +136,7 @@ impl Device for Gpu {
     }
 
     fn bind(&mut self, plan: &Arc<Plan>, bindings: &Bindings<Place<'_, Buffer>>) -> Result<Program> {
-        plan.modules().into_iter().try_for_each(|module| self.require(module))?;
+        plan.modules(&self.queue.traits).into_iter().try_for_each(|module| self.require(module))?;
         Ok(Program::new(Arc::clone(plan), bindings.map(address)))
     }
 

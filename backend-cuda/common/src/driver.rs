@@ -51,8 +51,9 @@ impl Handle {
     }
 }
 
-/// What shapes the launches on a card. No planned size depends on it.
+/// What shapes the launches on a card. No planned size depends on it. Start from its default.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Traits {
     /// The card, its driver and its compiler. A self-check holds until this changes.
     pub identity: String,
@@ -66,8 +67,23 @@ pub struct Traits {
     pub captures: bool,
     /// Whether a kernel can start before the one ahead of it has ended.
     pub overlaps: bool,
+    /// The matrix instructions that its images have, where those change which kernels are launched.
+    pub matrices: Matrices,
     /// What another driver of the same platform knows this one by.
     pub context: Handle,
+}
+
+/// Kinds of matrix instruction. Each has the kernels of those before it too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Matrices {
+    /// Any or none, which the general kernels serve.
+    #[default]
+    Other,
+    /// NVIDIA's `mma.sync`, from sm_75 on.
+    Warps,
+    /// NVIDIA's `wgmma`, of sm_90a.
+    Warpgroups,
 }
 
 /// Host memory that stays in place, which the card can reach too.

@@ -1,6 +1,7 @@
 //! Finds the ops that a product, a norm or attention can do in its own launch.
 
 use plimsoll_backend_api::graph::{Activation, Graph, Op, ValueId, WeightId};
+use plimsoll_gpu_kernels::records::DEPTH;
 
 /// An RMS norm that its reader applies.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -220,7 +221,17 @@ impl Fuser<'_> {
                 fits.then_some(Product { gate: Some((gate.factor, activation)), result, ..up })
             }
             Op::Mix { x, choices } => {
-                bare(x).filter(|p| p.choices == Some(choices)).map(|p| Product { mixed: true, result, ..p })
+                // The experts' inputs are read as one, so each must be its own and have no padding.
+                let joined = |p: &Product| {
+                    let columns = self.graph[p.factor.weight].columns;
+                    columns.is_multiple_of(DEPTH)
+                        && self.graph[p.input.x].width / columns == self.graph[choices].width
+                };
+                bare(x).filter(|p| p.choices == Some(choices) && joined(p)).map(|p| Product {
+                    mixed: true,
+                    result,
+                    ..p
+                })
             }
             Op::Add { a, b, scale } => {
                 let product = absorbed(b).filter(|p| p.residual.is_none())?;

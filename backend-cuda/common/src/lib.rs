@@ -24,7 +24,7 @@ pub use plimsoll_gpu_kernels as kernels;
 use plimsoll_gpu_kernels::records::{MOST_DELTA, MOST_PAIRS};
 
 use device::Gpu;
-pub use driver::{Driver, Handle, Kind, Launch, Pinned, Platform, Traits};
+pub use driver::{Driver, Handle, Kind, Launch, Matrices, Pinned, Platform, Traits};
 use layout::{CacheLayout, Layout};
 use lower::Plan;
 pub use store::Stored;

@@ -7,6 +7,7 @@ use plimsoll_backend_api::graph::{Graph, Op};
 use plimsoll_backend_api::{ALIGNMENT, Limits, Result};
 use plimsoll_gpu_kernels::Module;
 
+use crate::Traits;
 use crate::fuse::{Instruction, fuse};
 use crate::layout::{CacheLayout, Layout};
 use crate::run::{AttentionShape, ProductShape};
@@ -32,12 +33,14 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// The modules of the encodings that it reads.
-    pub(crate) fn modules(&self) -> BTreeSet<Module> {
+    /// The modules beside the core that it needs on such a card.
+    pub(crate) fn modules(&self, traits: &Traits) -> BTreeSet<Module> {
         let read = self.graph.ops().iter().flat_map(Op::weights).map(|id| &self.layouts[id.index()]);
-        read.filter(|layout| layout.is_tiled())
-            .map(|layout| Module::Encoding(layout.weight.encoding))
-            .collect()
+        let encodings =
+            read.filter(|layout| layout.is_tiled()).map(|layout| Module::Encoding(layout.weight.encoding));
+        let attending = self.graph.ops().iter().filter(|op| matches!(op, Op::Attention { .. }));
+        let heads = attending.filter_map(|op| AttentionShape::of(&self.graph, op).own_size(traits));
+        encodings.chain(heads.map(Module::Heads)).collect()
     }
 }
 

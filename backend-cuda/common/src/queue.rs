@@ -12,7 +12,7 @@ use crate::owned::Owned;
 use crate::run::FEW_ROWS;
 use crate::step::Size;
 use crate::vendor::explained;
-use crate::{Driver, Handle, Kind, Launch, Stored, Traits};
+use crate::{Driver, Handle, Kind, Launch, Matrices, Stored, Traits};
 
 /// The launches in all graphs that are kept. It bounds their memory, which is part of the reserve.
 const MOST_CAPTURED: usize = 8192;
@@ -46,9 +46,11 @@ impl Queue {
                 "" => {}
                 "graphs" => traits.captures = false,
                 "overlap" => traits.overlaps = false,
+                "wgmma" => traits.matrices = traits.matrices.min(Matrices::Warps),
+                "heads" => traits.matrices = Matrices::Other,
                 _ => {
                     return Err(Error::invalid(format!(
-                        "PLIMSOLL_GPU_WITHOUT takes graphs and overlap, not {word:?}"
+                        "PLIMSOLL_GPU_WITHOUT takes graphs, overlap, wgmma and heads, not {word:?}"
                     )));
                 }
             }

@@ -10,6 +10,7 @@ static_assert(THREADS == machine::BLOCK_THREADS);
 #define UNROLL_8
 #define ROLLED
 #define HAS_MMA
+#define HAS_WARPGROUPS
 #define HAS_MFMA
 #define HAS_WMMA
 
@@ -59,7 +60,24 @@ inline void fence() {}
 inline u32 atomic_add(Ptr<u32> counter, u32 amount) { return (counter[0] += amount) - amount; }
 using machine::shuffle_xor;
 using machine::wait_for_inputs;
-inline void prefetch(Ptr<u8> start, u32 bytes) { machine::prefetch(start.address, bytes); }
+template <u32 SHARERS = THREADS> void prefetch(Ptr<u8> start, u32 bytes) {
+    machine::prefetch(start.address, bytes);
+}
+
+template <class T> T early(Ptr<T> from) {
+    const u64 before = machine::reachable;
+    machine::reachable = machine::job.region_count;
+    const T value = from[0];
+    machine::reachable = before;
+    return value;
+}
+inline u32 early_result(Ptr<u32> from) { return early(from); }
+
+inline void start_copy(Ptr<Chunk> to, Ptr<Chunk> from, bool wanted) {
+    if (wanted) machine::start_copy(to.address, from.address);
+}
+using machine::end_copies;
+template <u32 LEFT> void wait_for_copies() { machine::wait_for_copies(LEFT); }
 
 template <class To, class From> To same_bits(From from) {
     To to;
@@ -82,7 +100,24 @@ inline f32 cosine_of_turns(f32 turns) { return __builtin_cosf(turns * 6.28318530
 
 inline f32 from_half(u32 bits) { return machine::halves[u16(bits)]; }
 inline u32 to_halves(f32 low, f32 high) { return machine::to_half(low) | machine::to_half(high) << 16; }
+inline u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
+    return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24;
+}
 inline f32 byte_as_float(u32 word, u32 index) { return f32(i8(word >> 8 * index)); }
+
+inline u32 pair_halves(u32 first, u32 second, u32 index) {
+    return u16(first >> 16 * index) | second >> 16 * index << 16;
+}
+
+template <bool SIGNED> u32 bytes_as_halves(u32 word, u32 index) {
+    const auto one = [&](u32 i) { return SIGNED ? byte_as_float(word, i) : f32(u8(word >> 8 * i)); };
+    return to_halves(one(2 * index), one(2 * index + 1));
+}
+
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+    return to_halves(multiply_add(from_half(a), from_half(b), from_half(c)),
+                     multiply_add(from_half(a >> 16), from_half(b >> 16), from_half(c >> 16)));
+}
 
 inline f32 dot_halves(u32 a, u32 b, f32 sum) {
     return sum + from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
@@ -112,3 +147,9 @@ inline void mma_m16n8k16(f32 *d, const u32 (&a)[4], u32 b0, u32 b1) {
     const u32 b[2] = {b0, b1};
     machine::mma(d, a, b);
 }
+
+inline void publish_operands() {}
+inline void start_product(f32 (&d)[64], Ptr<u16> left, Ptr<u16> right) {
+    machine::start_product(d, left.address, right.address);
+}
+template <u32 LEFT> void wait_for_products(f32 (&)[64]) { machine::wait_for_products(LEFT); }

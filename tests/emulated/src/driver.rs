@@ -10,7 +10,7 @@ use std::{env, fmt};
 
 use plimsoll_backend_api::{Error, ErrorKind, Result};
 use plimsoll_gpu_common::kernels::{Kernel, Module};
-use plimsoll_gpu_common::{Driver, Handle, Kind, Launch, Pinned, Traits};
+use plimsoll_gpu_common::{Driver, Handle, Kind, Launch, Matrices, Pinned, Traits};
 
 use crate::Card;
 use crate::machine::{self, Call, Owner};
@@ -121,15 +121,18 @@ impl Emulated {
     pub(crate) fn new(ordinal: u32, card: Card) -> Self {
         let streams = &mut world().streams;
         streams.push(Stream { ordinal, card, ..Stream::default() });
-        let traits = Traits {
-            identity: format!("{} {ordinal} {}", card.name(), card.driver),
-            compiler: None,
-            multiprocessors: card.multiprocessors,
-            shared_bytes: if card.is_hopper() { 227 << 10 } else { 64 << 10 },
-            captures: true,
-            overlaps: card.is_hopper(),
-            context: Handle(ordinal as usize),
+        let mut traits = Traits::default();
+        traits.identity = format!("{} {ordinal} {}", card.name(), card.driver);
+        traits.multiprocessors = card.multiprocessors;
+        traits.shared_bytes = if card.is_hopper() { 227 << 10 } else { 64 << 10 };
+        traits.captures = true;
+        traits.overlaps = card.is_hopper();
+        traits.matrices = match (card.is_hopper(), card.wgmma) {
+            (false, _) => Matrices::Other,
+            (true, false) => Matrices::Warps,
+            (true, true) => Matrices::Warpgroups,
         };
+        traits.context = Handle(ordinal as usize);
         Self { stream: streams.len() - 1, ordinal, card, traits }
     }
 

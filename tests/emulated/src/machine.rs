@@ -198,6 +198,8 @@ mod tests {
             let error = run(0, kind).unwrap_err();
             assert!(error.contains(fault), "{error}");
         }
+        assert!(run(0, 8).unwrap_err().contains("no thread waited"));
+        assert!(run(0, 9).unwrap_err().contains("without waiting for what it had started"));
         assert!(run(1, 7).unwrap_err().contains("outside an allocation"));
         // SAFETY: the allocation is longer than a float, and aligned for one.
         unsafe { host.cast::<f32>().write(0.0) };

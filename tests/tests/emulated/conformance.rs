@@ -42,6 +42,13 @@ fn waves_of_64_with_mfma_conform() {
 }
 
 #[test]
+fn warpgroups_multiply() {
+    if on("mma,wgmma,multiprocessors=132") {
+        assert_conforms("emulated", &["MatMul/Q4_K", "MatMul/Q8_0", "MatMul/F16", "chain/"]);
+    }
+}
+
+#[test]
 fn wmma_multiplies_and_attends() {
     if on("wmma") {
         assert_conforms("emulated", MATRICES);

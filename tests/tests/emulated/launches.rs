@@ -14,11 +14,11 @@ fn launches_per_token(spec: &Spec) -> Option<usize> {
 }
 
 #[test]
-fn a_dense_layer_takes_six_launches_and_a_routed_one_seven() {
-    let dense = Spec { width: 256, hidden: 256, encoding: Encoding::Q4_K, ..Spec::llama() };
-    let routed = Spec { experts: 4, ..dense.clone() };
+fn a_dense_layer_takes_five_launches_and_one_more_for_experts_or_unusual_heads() {
+    let dense = Spec { width: 256, heads: 4, hidden: 256, encoding: Encoding::Q4_K, ..Spec::llama() };
+    let (routed, narrow) = (Spec { experts: 4, ..dense.clone() }, Spec { heads: 8, ..dense.clone() });
     for (architecture, spec, expected) in
-        [("llama", &dense, 6), ("qwen3", &dense, 6), ("qwen3moe", &routed, 7)]
+        [("llama", &dense, 5), ("qwen3", &dense, 5), ("qwen3moe", &routed, 6), ("llama", &narrow, 6)]
     {
         let count = |blocks| launches_per_token(&Spec { architecture, blocks, ..spec.clone() });
         let Some((two, three)) = count(2).zip(count(3)) else { return };
@@ -55,7 +55,7 @@ fn steps_run_the_same_without_graphs() {
     assert_eq!((sandbox.logits(5, flags).0, sandbox.count("capture")), (expected, 0));
     let wrong =
         sandbox.set("PLIMSOLL_GPU_WITHOUT", "graph").run(&format!("score m.gguf --tokens 1,2 {flags}"));
-    wrong.fails(2, "takes graphs and overlap");
+    wrong.fails(2, "takes graphs, overlap");
 }
 
 /// An H100's size changes how rows and pages are divided, and a wide row does not fit shared memory at once.

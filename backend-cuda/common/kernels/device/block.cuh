@@ -70,20 +70,26 @@ DEVICE f32 block_max(f32 value, Floats spare) {
 // Whether this block is the last of `blocks` to get here, in which case it sees all that the others wrote.
 // The counter starts at zero and is left there. `spare` is one word of shared memory.
 DEVICE bool last_to_arrive(Words counter, u32 blocks, Words spare) {
-    fence();
     barrier();
     if (thread() == 0) {
         fence();
-        spare[0] = atomic_add(counter, 1) + 1 == blocks;
-        if (spare[0]) counter[0] = 0;
-        fence();
+        const bool last = atomic_add(counter, 1) + 1 == blocks;
+        if (last) counter[0] = 0, fence();
+        spare[0] = last;
     }
     barrier();
     const bool last = spare[0] != 0;
     barrier();
-    if (last) fence();
     return last;
 }
+
+// Asks for a small table of floats, which may be absent, so that it is in L2 by the time that it is read.
+DEVICE void prefetch_floats(Floats table, u32 count) {
+    if (table && count >= 4) prefetch(cast<u8>(table), count / 4 * 16);
+}
+
+// What a kernel does on a card that lacks its instructions, where it is never launched.
+template <class Arguments> DEVICE void absent(const Arguments &) {}
 
 // Hands out consecutive parts of shared memory, each aligned to 16 bytes. The host adds up the same sizes.
 struct Shared {

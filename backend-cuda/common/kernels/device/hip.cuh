@@ -45,7 +45,9 @@ DEVICE u32 shuffle_xor(u32 value, u32 mask) {
 }
 
 DEVICE void wait_for_inputs() {}
-DEVICE void prefetch(Ptr<u8>, u32) {}
+template <class T> DEVICE T early(Ptr<T> from) { return *from; }
+DEVICE u32 early_result(Ptr<u32> from) { return *from; }
+template <u32 SHARERS = THREADS> DEVICE void prefetch(Ptr<u8>, u32) {}
 
 DEVICE u32 bits_of(f32 x) { return __builtin_bit_cast(u32, x); }
 DEVICE f32 float_of(u32 bits) { return __builtin_bit_cast(f32, bits); }
@@ -93,7 +95,24 @@ DEVICE i32 dot_bytes(u32 a, u32 b, i32 sum) {
 // Each byte of `indices`, from 0 to 7, picks a byte of `low` and `high`.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __builtin_amdgcn_perm(high, low, indices); }
 
+DEVICE u32 low_bytes(u32 a, u32 b, u32 c, u32 d) {
+    return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24;
+}
 DEVICE f32 byte_as_float(u32 word, u32 index) { return f32(i8(word >> 8 * index)); }
+
+DEVICE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+    using Pair = Native<_Float16, 2>;
+    const Pair x = __builtin_bit_cast(Pair, a), y = __builtin_bit_cast(Pair, b);
+    return __builtin_bit_cast(u32, __builtin_elementwise_fma(x, y, __builtin_bit_cast(Pair, c)));
+}
+
+// The low or the high two bytes as halves. They go into the fraction of 1024.
+template <bool SIGNED> DEVICE u32 bytes_as_halves(u32 word, u32 index) {
+    const u32 both =
+        pick_bytes(SIGNED ? word ^ 0x80808080u : word, 0x64646464u, 0x04010400u + 0x00020002u * index);
+    const _Float16 zero = _Float16(SIGNED ? 1152.0f : 1024.0f);
+    return __builtin_bit_cast(u32, __builtin_bit_cast(Native<_Float16, 2>, both) - zero);
+}
 
 #define MATRIX_INSTRUCTION(name, sums, words, ...)                                                           \
     DEVICE void name(f32(&d)[sums], const u32(&left)[words], const u32(&right)[words]) {                     \

@@ -26,24 +26,15 @@ DEVICE void narrow(const Narrow &n) {
     if (thread() == 0) n.scales[block_x()] = float_of(exponent << 23) * norm;
 }
 
-template <class Group> DEVICE void store_halves(const Group &group, Halves to) {
-    UNROLL for (u32 c = 0; c < 4; ++c) {
-        Chunk chunk;
-        UNROLL for (u32 i = 0; i < 4; ++i)
-            chunk.at[i] = to_halves(group.value(8 * c + 2 * i), group.value(8 * c + 2 * i + 1));
-        cast<Chunk>(to)[c] = chunk;
-    }
+template <class Format> DEVICE void expand(const Unit<Format> &unit, u32 g, Chunk (&to)[4]) {
+    const auto group = unpack(unit, g);
+    UNROLL for (u32 i = 0; i < 16; ++i)
+        to[i / 4].at[i % 4] = group.halves(i);
 }
 
-template <class Format> DEVICE void expand(const Unit<Format> &unit, u32 g, Halves to) {
-    store_halves(unpack(unit, g), to);
-}
-
-DEVICE void expand(const Unit<F16> &unit, u32 g, Halves to) {
-    UNROLL for (u32 c = 0; c < 4; ++c) {
-        const u32 *const from = unit.words + 16 * g + 4 * c;
-        cast<Chunk>(to)[c] = {{from[0], from[1], from[2], from[3]}};
-    }
+DEVICE void expand(const Unit<F16> &unit, u32 g, Chunk (&to)[4]) {
+    UNROLL for (u32 i = 0; i < 16; ++i)
+        to[i / 4].at[i % 4] = unit.words[16 * g + i];
 }
 
 // The tokens whose sums are in shared memory at once, and the floats from one's to the next.
@@ -79,47 +70,45 @@ DEVICE void store_results(const Target &target, u32 expert, u32 count, Floats al
     }
 }
 
-// Leaves this block's sums for the last of its parts to end, and returns whether it is that one. If so,
-// `sums` becomes the whole, added in an order that does not depend on which was last.
-template <class M, u32 OWN>
-DEVICE bool add_parts(const Product &p, u32 tokens, f32 (&sums)[OWN][2][M::SUMS]) {
-    constexpr u32 QUADS = 2 * M::SUMS / 4, PART = OWN * QUADS * THREADS, ACROSS = BATCH_TOKENS / 16 / OWN;
+// Leaves this block's sums for the last of its parts to end, and returns whether it is that one. If so, they
+// become the whole, added in an order that does not depend on which was last.
+template <class Stages> DEVICE bool add_parts(const Product &p, u32 tokens, Stages &stages) {
+    constexpr u32 PART = OWN_SUMS / 4 * THREADS;
     const u32 parts = divide_up(p.units, p.panel), group = block_y() * blocks_x() + block_x();
     const Ptr<Float4> partial = cast<Float4>(p.partial) + (group * parts * PART + thread());
-    const auto used = [&](u32 j) { return 16 * (j * ACROSS + thread() / M::WARP / 4) < tokens; };
-    UNROLL for (u32 i = 0; i < OWN * QUADS; ++i) {
+    // Of four neighbouring sums, the first has the earliest token.
+    const auto used = [&](u32 i) { return Stages::token(4 * i) < tokens; };
+    UNROLL for (u32 i = 0; i < OWN_SUMS / 4; ++i) {
         Float4 four;
-        UNROLL for (u32 k = 0; k < 4; ++k) {
-            f32 &sum = sums[i / QUADS][i % QUADS * 4 / M::SUMS][i * 4 % M::SUMS + k];
-            four.at[k] = sum, sum = 0.0f;
-        }
-        if (used(i / QUADS)) partial[block_z() * PART + i * THREADS] = four;
+        UNROLL for (u32 k = 0; k < 4; ++k)
+            four.at[k] = stages.sum(4 * i + k), stages.sum(4 * i + k) = 0.0f;
+        if (used(i)) partial[block_z() * PART + i * THREADS] = four;
     }
     if (!last_to_arrive(p.counters + group, parts, cast<u32>(shared_memory()))) return false;
     ROLLED for (u32 part = 0; part < parts; ++part) {
-        UNROLL for (u32 i = 0; i < OWN * QUADS; ++i) {
-            if (!used(i / QUADS)) continue;
-            const Float4 four = partial[part * PART + i * THREADS];
+        UNROLL for (u32 i = 0; i < OWN_SUMS / 4; ++i) {
+            const Float4 four = used(i) ? partial[part * PART + i * THREADS] : Float4{};
             UNROLL for (u32 k = 0; k < 4; ++k)
-                sums[i / QUADS][i % QUADS * 4 / M::SUMS][i * 4 % M::SUMS + k] += four.at[k];
+                stages.sum(4 * i + k) += four.at[k];
         }
     }
     return true;
 }
 
-// A warp has two tiles of rows. With a gate, they are the same rows of the weight and of the gate.
+// Rows come in pairs of tiles. With a gate, those are the same rows of the weight and of the gate.
 template <class Format> struct MatMul {
-    static constexpr u32 STEPS = Format::VALUES / DEPTH, UNIT_BYTES = TILE_ROWS * Format::BYTES;
-    // The halves from one row to the next in shared memory. The padding spreads eight rows over all banks.
-    static constexpr u32 STRIDE = DEPTH + 8, STAGE = (BLOCK_ROWS + BATCH_TOKENS) * STRIDE;
+    static constexpr u32 STEPS = Format::VALUES / DEPTH, CELL = TILE_ROWS * Format::BYTES;
+    // How many units ahead the weights are asked into L2.
+    static constexpr u32 FAR = 8 / STEPS;
 
     static DEVICE u32 tile_of(const Target &target, u32 pair, u32 member) {
         const u32 pairs = (block_y() - target.first_tile) * 4 + pair;
         return target.factor_count == 2 ? pairs : 2 * pairs + member;
     }
 
-    template <class M> static DEVICE void run(const Product &p) {
-        constexpr u32 ACROSS = THREADS / M::WARP / 4, OWN = BATCH_TOKENS / 16 / ACROSS;
+    template <class M> static DEVICE void run(const Product &p) { multiply<WarpStages<M>>(p); }
+
+    template <class Stages> static DEVICE void multiply(const Product &p) {
         wait_for_inputs();
         const u32 start = block_x() * BATCH_TOKENS;
         const Batch batch =
@@ -128,70 +117,59 @@ template <class Format> struct MatMul {
         const Target &target = p.targets[target_of(p, block_y())];
         const Bytes weight = matrix_of(p, target.factors[0], batch.expert);
         const Bytes gate = target.factor_count == 2 ? matrix_of(p, target.factors[1], batch.expert) : weight;
-        if (!weight || !gate) return;
+        if (!weight || !gate) {
+            p.fault[0] = 1;
+            return;
+        }
         const auto result_of = [&](u32 token) {
             return p.choices ? p.order[batch.first + token] : batch.first + token;
         };
 
-        // This thread fetches one group of one row, and 16 bytes of four tokens. A tile past the end repeats
-        // the last.
-        const u32 row = thread() % BLOCK_ROWS, side = thread() / BLOCK_ROWS,
-                  padded = p.units * Format::VALUES;
+        // This thread unpacks one group of one row. A tile past the end repeats the last.
+        const u32 row = thread() % BLOCK_ROWS, side = thread() / BLOCK_ROWS;
         const u32 tile = least(tile_of(target, row / 32, row / 16 % 2), (target.rows - 1) / TILE_ROWS);
-        const Bytes tiles = (row / 16 % 2 ? gate : weight) + u64(tile) * p.units * UNIT_BYTES;
-        u32 inputs[4];
-        UNROLL for (u32 j = 0; j < 4; ++j)
-            inputs[j] = result_of(least(thread() / 8 + 32 * j, batch.count - 1)) / p.sharers;
-        Unit<Format> unit;
-        Chunk x[4] = {};
-        const auto fetch_inputs = [&](u32 column) {
-            UNROLL for (u32 j = 0; j < 4; ++j) {
-                if (32 * j < batch.count)
-                    x[j] = cast<Chunk>(p.halves + (u64(inputs[j]) * padded + column))[thread() % 8];
-            }
-        };
+        const Bytes tiles = (row / 16 % 2 ? gate : weight) + u64(tile) * p.units * CELL;
         const u32 begin = block_z() * p.panel, end = least(begin + p.panel, p.units);
+        const auto ask_for = [&](u32 first, u32 count) {
+            if (side == 0 && first < end)
+                prefetch<TILE_ROWS>(tiles + first * CELL, least(count, end - first) * CELL);
+        };
+        Unit<Format> unit;
         unit.load(tiles, begin, row % TILE_ROWS);
-        fetch_inputs(begin * Format::VALUES);
-
-        const u32 pair = thread() / M::WARP % 4, across = thread() / M::WARP / 4;
-        f32 sums[OWN][2][M::SUMS] = {};
-        u32 stage = 0;
-        ROLLED for (u32 index = begin; index < end; ++index) {
-            UNROLL for (u32 step = 0; step < STEPS; ++step) {
-                const Halves left = cast<u16>(shared_memory()) + stage, right = left + BLOCK_ROWS * STRIDE;
-                if (side == 0) expand(unit, 2 * step, left + row * STRIDE);
-                else expand(unit, 2 * step + 1, left + (row * STRIDE + 32));
-                UNROLL for (u32 j = 0; j < 4; ++j) {
-                    if (32 * j < batch.count)
-                        cast<Chunk>(right + (thread() / 8 + 32 * j) * STRIDE)[thread() % 8] = x[j];
-                }
-                barrier();
-                // Of the unit, the compiler keeps only the loads that the next step uses.
-                const u32 next = least(index + (step + 1) / STEPS, end - 1);
-                unit.load(tiles, next, row % TILE_ROWS);
-                fetch_inputs(next * Format::VALUES + (step + 1) % STEPS * DEPTH);
-
-                typename M::Tile rows[2][DEPTH / 16];
-                UNROLL for (u32 k = 0; k < DEPTH / 16; ++k) {
-                    UNROLL for (u32 m = 0; m < 2; ++m)
-                        rows[m][k] = M::load(left + ((32 * pair + 16 * m) * STRIDE + 16 * k), STRIDE);
-                }
-                UNROLL for (u32 j = 0; j < OWN; ++j) {
-                    const u32 first = 16 * (j * ACROSS + across);
-                    if (first >= batch.count) continue;
-                    UNROLL for (u32 k = 0; k < DEPTH / 16; ++k) {
-                        const typename M::Tile tokens =
-                            M::load_right(right + (first * STRIDE + 16 * k), STRIDE);
-                        UNROLL for (u32 m = 0; m < 2; ++m)
-                            M::multiply(sums[j][m], rows[m][k], tokens);
-                    }
-                }
-                if (p.stages == 2) stage = STAGE - stage;
-                else barrier();
-            }
+        ask_for(begin + 1, FAR - 1);
+        Inputs inputs = {{}, batch.count};
+        UNROLL for (u32 j = 0; j < 4; ++j) {
+            const u32 input = result_of(least(thread() / 8 + 32 * j, batch.count - 1)) / p.sharers;
+            inputs.starts[j] =
+                cast<Chunk>(p.halves + (u64(input) * p.units + begin) * Format::VALUES) + thread() % 8;
         }
-        if (p.panel < p.units && !add_parts<M, OWN>(p, batch.count, sums)) return;
+        Stages stages;
+        UNROLL for (u32 step = 0; step < Stages::LEAD; ++step)
+            stages.fetch(inputs, step, step, begin + step / STEPS < end);
+
+        ROLLED for (u32 index = begin; index < end; ++index) {
+            if ((index - begin) * STEPS % 4 == 0) ask_for(index + FAR, 4 / STEPS);
+            UNROLL for (u32 step = 0; step < STEPS; ++step) {
+                const auto store = [&](u32 which) {
+                    Chunk halves[4];
+                    expand(unit, 2 * step + which, halves);
+                    UNROLL for (u32 c = 0; c < 4; ++c)
+                        stages.chunk(row, 4 * which + c)[0] = halves[c];
+                };
+                if (side == 0) store(0);
+                else store(1);
+                stages.meet(inputs);
+                // Of the unit, the compiler keeps only the loads that the next step uses.
+                unit.load(tiles, least(index + (step + 1) / STEPS, end - 1), row % TILE_ROWS);
+                const u32 later = step + Stages::LEAD;
+                stages.fetch(inputs, Stages::LEAD, later, later < STEPS || index + later / STEPS < end);
+                stages.multiply(batch.count, p.stages);
+            }
+            UNROLL for (u32 j = 0; j < 4; ++j)
+                inputs.starts[j] = inputs.at(j, STEPS);
+        }
+        stages.end();
+        if (p.panel < p.units && !add_parts(p, batch.count, stages)) return;
 
         // The sums go through shared memory, 64 tokens at a time, so that each token's results are stored in
         // a run.
@@ -199,23 +177,17 @@ template <class Format> struct MatMul {
         const Floats all = shared.take<f32>(PASS * WIDE), scales = shared.take<f32>(BATCH_TOKENS);
         const Words results = shared.take<u32>(BATCH_TOKENS);
         UNROLL for (u32 pass = 0; pass < BATCH_TOKENS; pass += PASS) {
+            if (pass >= batch.count) break;
             barrier();
             if (pass == 0 && thread() < batch.count) {
                 results[thread()] = result_of(thread()),
                 scales[thread()] = p.scales[results[thread()] / p.sharers];
             }
-            UNROLL for (u32 j = pass / 16 / ACROSS; j < (pass + PASS) / 16 / ACROSS; ++j) {
-                UNROLL for (u32 i = 0; i < 2 * M::SUMS; ++i) {
-                    const u32 m = i / M::SUMS,
-                              token = 16 * (j * ACROSS + across) - pass + M::column(i % M::SUMS);
-                    all[token * WIDE + 32 * pair + 16 * m + M::row(i % M::SUMS)] = sums[j][m][i % M::SUMS];
-                }
-            }
+            UNROLL for (u32 i = pass / 2; i < (pass + PASS) / 2; ++i)
+                all[(Stages::token(i) - pass) * WIDE + Stages::row(i)] = stages.sum(i);
             barrier();
-            if (pass < batch.count) {
-                store_results(target, batch.expert, least(PASS, batch.count - pass), all, results + pass,
-                              scales + pass);
-            }
+            store_results(target, batch.expert, least(PASS, batch.count - pass), all, results + pass,
+                          scales + pass);
         }
     }
 };

@@ -1,290 +1,221 @@
 // Products for generation, which are bound by reading the weights.
 //
 // A block takes a tile of 16 rows at a time. Each thread has one row and every sixteenth unit of it, so a
-// warp's loads are whole lines and its reads of the input are broadcasts. The block first stages the input in
-// shared memory, times the norm's gains and in eight bits, while its first weights are on their way to L2.
+// warp's loads are whole lines and its reads of the input are broadcasts. Weights are always on their way to
+// registers: the first while the kernel before ends and the input is staged, and the next tile's while this
+// one's sums are added up.
 
 constexpr u32 SLICES = THREADS / TILE_ROWS;
 constexpr u32 PREFETCH_BYTES = 40 << 10;
 
-// 32 values of the input. Each half has the scale, and the sum of its values.
-struct Quantized {
-    Chunk levels[2];
-    Float4 scales_and_sums;
-};
-
-template <bool SPLIT, bool OFFSET> DEVICE f32 dot(const Levels<SPLIT, OFFSET> &w, Bytes staged, f32 sum) {
-    const Quantized x = cast<Quantized>(staged)[0];
-    const f32 *const facts = x.scales_and_sums.at;
-    i32 low = 0;
-    UNROLL for (u32 i = 0; i < 4; ++i)
-        low = dot_bytes(w.words[i], x.levels[0].at[i], low);
-    i32 high = SPLIT ? 0 : low;
-    UNROLL for (u32 i = 0; i < 4; ++i)
-        high = dot_bytes(w.words[4 + i], x.levels[1].at[i], high);
-    sum += facts[0] * (SPLIT ? w.scale[0] * f32(low) + w.scale[1] * f32(high) : w.scale[1] * f32(high));
-    return OFFSET ? sum - w.offset[0] * facts[1] - w.offset[1] * facts[3] : sum;
-}
-
-DEVICE f32 dot(const Values &w, Bytes staged, f32 sum) {
-    UNROLL for (u32 i = 0; i < 8; ++i) {
-        const Float4 x = cast<Float4>(staged)[i];
-        UNROLL for (u32 j = 0; j < 4; ++j)
-            sum += w.at[4 * i + j] * x.at[j];
-    }
-    return sum;
-}
-
-// Stages half of a group, which is zeros if there is no `x`, and returns its sum of squares. Neighbours have
-// the two halves. The whole team must call this.
-DEVICE f32 stage_quantized(Floats x, Floats gains, Bytes group) {
-    f32 values[16] = {}, squares = 0.0f, peak = 0.0f;
-    if (x) {
-        UNROLL for (u32 i = 0; i < 4; ++i) {
-            const Float4 own = cast<Float4>(x)[i],
-                         gain = gains ? cast<Float4>(gains)[i] : Float4{{1, 1, 1, 1}};
-            UNROLL for (u32 j = 0; j < 4; ++j) {
-                squares += own.at[j] * own.at[j];
-                values[4 * i + j] = own.at[j] * gain.at[j];
-                peak = larger(peak, magnitude(values[4 * i + j]));
-            }
-        }
-    }
-    // Adding no multiple of the squares keeps a NaN, which the maximum has dropped.
-    const f32 scale = team_max<2>(peak) * (1.0f / 127.0f) + (squares != squares ? squares : 0.0f);
-    const f32 inverse = scale > 1e-36f ? reciprocal(scale) : 0.0f;
-    Chunk levels = {};
-    i32 sum = 0;
-    UNROLL for (u32 i = 0; i < 16; ++i) {
-        // Floats near this one are whole numbers, so the sum's low byte is the rounded level.
-        levels.at[i / 4] |= (bits_of(multiply_add(values[i], inverse, 12582912.0f)) & 255) << i % 4 * 8;
-    }
-    UNROLL for (u32 i = 0; i < 4; ++i)
-        sum = dot_bytes(levels.at[i], ONES, sum);
-    if (group) {
-        cast<Chunk>(group)[thread() % 2] = levels;
-        cast<Vector<f32, 2>>(group + 32)[thread() % 2] = {{scale, scale * f32(sum)}};
-    }
-    return squares;
-}
-
-// Which target has tile `tile` of all of them.
-DEVICE u32 target_of(const Product &p, u32 tile) {
-    u32 index = 0;
-    UNROLL for (u32 i = 1; i < MOST_TARGETS; ++i)
-        index += tile >= p.targets[i].first_tile;
-    return index;
-}
-
-DEVICE f32 bias_of(const Target &target, const Factor &factor, u32 expert, u32 row) {
-    return factor.bias ? factor.bias[u64(expert) * target.rows + row] : 0.0f;
-}
-
-// One result, from the products with the weight and with the gate. They have their biases already.
-DEVICE f32 finish(const Target &target, f32 residual, f32 value, f32 gate) {
-    return residual +
-           target.after * (target.factor_count == 2 ? gated(target.activation, gate, value) : value);
-}
-
 // A job is `TOKENS` tokens, or one choice of an expert, or all of a token's choices if they are mixed.
 template <class Format, u32 TOKENS> struct MatVec {
-    static constexpr u32 GROUPS = Format::VALUES / 32;
+    static constexpr u32 GROUPS = Format::VALUES / 32, CELL = TILE_ROWS * Format::BYTES;
     static constexpr u32 GROUP_BYTES = Format::QUANTIZED ? STAGED_LEVELS : STAGED_FLOATS;
-    // How many units a thread loads before it uses any, to keep enough bytes in flight.
+    // How many units a thread has on their way at once, to keep enough bytes in flight.
     static constexpr u32 AHEAD = TOKENS > 1 || Format::BYTES > 80            ? 1
-                                 : Format::VALUES > 64 || Format::BYTES > 48 ? 2
+                                 : Format::VALUES > 64 || Format::BYTES > 40 ? 2
                                                                              : 4;
 
+    // Where a block is in its work. `first` is a panel's first unit, and `base` counts from there.
+    struct Place {
+        u32 job, tile, first, factor, base;
+    };
+
     const Product &p;
-    u32 job;
+    // A mixed job reads its experts' rows as one long row, and their inputs, which lie end to end, as one
+    // long input.
+    u32 segments, units;
     Bytes staged;
+    Floats squares;
+    Unit<Format> held[AHEAD];
+    // Zero for a unit that is past the panel's end.
+    f32 weights[AHEAD];
+    bool missing;
 
-    // A mixed job reads its experts' rows as one long row, and their inputs as one long input.
-    DEVICE u32 segments() const { return p.mixed ? p.count : 1; }
     DEVICE u32 segment_of(u32 unit) const { return p.mixed ? unit / p.units : 0; }
-    DEVICE Choice choice(u32 segment) const {
+    DEVICE u32 panel_units(const Place &at) const { return least(p.panel, units - at.first); }
+    DEVICE const Target &target_at(const Place &at) const { return p.targets[target_of(p, at.tile)]; }
+
+    DEVICE Choice choice(u32 job, u32 segment) const {
         if (TOKENS > 1 || !p.choices) return {0, 1.0f};
-        const Choice found = p.choices[u64(job) * segments() + segment];
-        return {found.expert, p.mixed ? found.weight : 1.0f};
+        const Words found = cast<u32>(p.choices + (u64(job) * segments + segment));
+        return {early_result(found), p.mixed ? float_of(early_result(found + 1)) : 1.0f};
     }
 
-    DEVICE Bytes tile_of(const Target &target, u32 factor, u32 expert, u32 tile) const {
+    DEVICE Bytes tile_of(const Place &at, u32 factor, u32 expert) const {
+        const Target &target = target_at(at);
         const Bytes matrix = matrix_of(p, target.factors[factor], expert);
-        return matrix ? matrix + u64(tile - target.first_tile) * p.units * (TILE_ROWS * Format::BYTES)
-                      : matrix;
+        return matrix ? matrix + u64(at.tile - target.first_tile) * p.units * CELL : matrix;
     }
 
-    DEVICE void prefetch_tile(u32 tile) const {
-        if (tile >= p.tiles) return;
-        const Target &target = p.targets[target_of(p, tile)];
-        const u32 bytes =
-            least(p.units, PREFETCH_BYTES / (TILE_ROWS * Format::BYTES)) * TILE_ROWS * Format::BYTES;
-        ROLLED for (u32 factor = 0; factor < target.factor_count; ++factor) {
-            const Bytes start = tile_of(target, factor, choice(0).expert, tile);
-            if (start) prefetch(start, bytes);
+    DEVICE Place after(Place at) const {
+        if ((at.base += SLICES * AHEAD) < panel_units(at)) return at;
+        if (at.base = 0; ++at.factor < target_at(at).factor_count) return at;
+        if (at.factor = 0; (at.first += p.panel) < units) return at;
+        if (at.first = 0; (at.tile += blocks_x()) < p.tiles) return at;
+        return {at.job + blocks_y(), block_x(), 0, 0, 0};
+    }
+
+    DEVICE void fetch(const Place &at) {
+        UNROLL for (u32 i = 0; i < AHEAD; ++i) {
+            const u32 index = at.base + i * SLICES + thread() / TILE_ROWS, unit = at.first + index;
+            weights[i] = 0.0f;
+            if (index >= panel_units(at)) continue;
+            const u32 segment = segment_of(unit);
+            const Choice chosen = choice(at.job, segment);
+            const Bytes start = tile_of(at, at.factor, chosen.expert);
+            missing |= !start;
+            if (!start) continue;
+            weights[i] = chosen.weight;
+            held[i].load(start, unit - segment * p.units, thread() % TILE_ROWS);
         }
     }
 
-    // Stages `count` units of one token's input, and returns this thread's part of their sum of squares.
-    DEVICE f32 stage(u32 token, u32 first, u32 count) const {
-        constexpr u32 EACH = Format::QUANTIZED ? 16 : 1;
-        const Bytes to = staged + token * p.panel * (GROUPS * GROUP_BYTES);
-        const bool exists = TOKENS == 1 || job * TOKENS + token < p.vectors;
-        f32 squares = 0.0f;
-        for (u32 base = 0; base < count * Format::VALUES; base += THREADS * EACH) {
-            const u32 at = base + thread() * EACH, segment = segment_of(first + at / Format::VALUES);
-            const u32 column = (first - segment * p.units) * Format::VALUES + at;
-            const u32 pair = (job * TOKENS + token) * segments() + segment;
-            const bool inside = at < count * Format::VALUES, real = exists && inside && column < p.columns;
-            const Floats x = real ? p.x + (u64(pair / p.sharers) * p.columns + column) : Floats{};
-            if constexpr (Format::QUANTIZED) {
-                const Floats gains = p.gains ? p.gains + column : p.gains;
-                squares += stage_quantized(x, gains, inside ? to + at / 32 * GROUP_BYTES : Bytes{});
-            } else if (inside) {
-                const f32 value = real ? x[0] : 0.0f;
-                squares += value * value;
-                cast<f32>(to)[at] = real && p.gains ? value * p.gains[column] : value;
-            }
+    // Asks for the weights that follow the first. A team takes each factor of each expert.
+    DEVICE void prefetch_tile(const Place &at) const {
+        const u32 factors = target_at(at).factor_count;
+        ROLLED for (u32 i = thread() / TEAM; i < factors * segments; i += TEAMS) {
+            const u32 factor = i & (factors - 1), segment = i >> (factors - 1);
+            const u32 begin =
+                factor > 0 ? 0 : least(p.units, SLICES * AHEAD - least(SLICES * AHEAD, segment * p.units));
+            const u32 end = least(p.units, begin + PREFETCH_BYTES / CELL);
+            const Bytes start = begin < end ? tile_of(at, factor, choice(at.job, segment).expert) : Bytes{};
+            if (start) prefetch<TEAM>(start + begin * CELL, (end - begin) * CELL);
         }
-        return squares;
     }
 
-    // Adds this thread's part of the products with `count` staged units.
-    DEVICE void accumulate(const Target &target, u32 factor, u32 tile, u32 first, u32 count,
-                           f32 (&sums)[TOKENS]) const {
-        for (u32 base = thread() / TILE_ROWS; base < count; base += SLICES * AHEAD) {
-            Unit<Format> units[AHEAD];
-            f32 weights[AHEAD];
-            bool loaded[AHEAD];
-            UNROLL for (u32 i = 0; i < AHEAD; ++i) {
-                const u32 unit = first + base + i * SLICES, segment = segment_of(unit);
-                loaded[i] = base + i * SLICES < count;
-                if (!loaded[i]) continue;
-                const Choice chosen = choice(segment);
-                const Bytes start = tile_of(target, factor, chosen.expert, tile);
-                weights[i] = chosen.weight, loaded[i] = bool(start);
-                if (loaded[i]) units[i].load(start, unit - segment * p.units, thread() % TILE_ROWS);
-            }
-            UNROLL for (u32 i = 0; i < AHEAD; ++i) {
-                if (!loaded[i]) continue;
-                f32 own[TOKENS] = {};
-                UNROLL for (u32 g = 0; g < GROUPS; ++g) {
-                    const auto group = unpack(units[i], g);
-                    UNROLL for (u32 t = 0; t < TOKENS; ++t) {
-                        own[t] = dot(group,
-                                     staged + ((t * p.panel + base + i * SLICES) * GROUPS + g) * GROUP_BYTES,
-                                     own[t]);
-                    }
-                }
+    DEVICE void stage_panel(const Place &at) const {
+        ROLLED for (u32 t = 0; t < TOKENS; ++t) {
+            const u32 vector = at.job * TOKENS + t, length = p.columns * segments,
+                      first = at.first * Format::VALUES;
+            const u32 input = p.sharers == 1 ? vector : vector / p.sharers;
+            const Panel panel = {p.x + (u64(input) * length + first), p.gains ? p.gains + first : p.gains,
+                                 staged + t * p.panel * (GROUPS * GROUP_BYTES),
+                                 panel_units(at) * Format::VALUES,
+                                 TOKENS == 1 || vector < p.vectors ? length - first : 0};
+            const f32 own = !Format::QUANTIZED ? panel.stage_floats()
+                            : p.gains          ? panel.stage_levels<true>()
+                                               : panel.stage_levels<false>();
+            if (!p.normed) continue;
+            const f32 sum = team_sum(own);
+            const Floats to = squares + (t * TEAMS + thread() / TEAM);
+            if (thread() % TEAM == 0) to[0] = at.first > 0 ? to[0] + sum : sum;
+        }
+    }
+
+    // Adds the products of the units that are held.
+    DEVICE void accumulate(const Place &at, f32 (&sums)[2][TOKENS]) const {
+        UNROLL for (u32 i = 0; i < AHEAD; ++i) {
+            if (weights[i] == 0.0f) continue;
+            const u32 index = at.base + i * SLICES + thread() / TILE_ROWS;
+            f32 own[TOKENS] = {};
+            UNROLL for (u32 g = 0; g < GROUPS; ++g) {
+                const auto group = unpack(held[i], g);
                 UNROLL for (u32 t = 0; t < TOKENS; ++t)
-                    sums[t] += weights[i] * own[t];
+                    own[t] = dot(group, staged + ((t * p.panel + index) * GROUPS + g) * GROUP_BYTES, own[t]);
+            }
+            UNROLL for (u32 t = 0; t < TOKENS; ++t) {
+                if (at.factor == 0) sums[0][t] += weights[i] * own[t];
+                else sums[1][t] += weights[i] * own[t];
             }
         }
     }
 
-    DEVICE f32 bias(const Target &target, u32 factor, u32 row) const {
+    DEVICE f32 bias(const Place &at, u32 factor, u32 row) const {
+        const Target &target = target_at(at);
         f32 sum = 0.0f;
-        ROLLED for (u32 segment = 0; target.factors[factor].bias && segment < segments(); ++segment) {
-            const Choice chosen = choice(segment);
+        ROLLED for (u32 segment = 0; target.factors[factor].bias && segment < segments; ++segment) {
+            const Choice chosen = choice(at.job, segment);
             sum += chosen.weight *
                    bias_of(target, target.factors[factor], least(chosen.expert, p.experts - 1), row);
         }
         return sum;
     }
 
-    DEVICE void multiply_tile(u32 tile, Floats parts, Floats squares) const {
-        const Target &target = p.targets[target_of(p, tile)];
-        const u32 units = p.units * segments();
-        // The first threads each finish one result. Its residual is on its way while the products are summed.
-        const u32 token = thread() / TILE_ROWS,
-                  row = (tile - target.first_tile) * TILE_ROWS + thread() % TILE_ROWS;
-        const bool finishes = token < TOKENS && row < target.rows && job * TOKENS + token < p.vectors;
-        const u64 at = u64(job * TOKENS + token) * target.rows + row;
-        const f32 residual = finishes && target.residual ? target.residual[at] : 0.0f;
-        for (u32 first = 0; first < units; first += p.panel) {
-            const u32 count = least(p.panel, units - first);
-            // An input that fits is staged once for all of the block's tiles.
-            if (units > p.panel || tile == block_x()) {
-                if (first > 0) barrier();
-                ROLLED for (u32 t = 0; t < TOKENS; ++t) {
-                    const f32 own = team_sum(stage(t, first, count));
-                    const Floats to = squares + (t * TEAMS + thread() / TEAM);
-                    if (thread() % TEAM == 0) to[0] = first > 0 ? to[0] + own : own;
-                }
-                barrier();
-            }
-            ROLLED for (u32 factor = 0; factor < target.factor_count; ++factor) {
-                f32 sums[TOKENS] = {};
-                accumulate(target, factor, tile, first, count, sums);
-                UNROLL for (u32 t = 0; t < TOKENS; ++t) {
-                    const Floats to = parts + ((factor * TOKENS + t) * THREADS + thread());
-                    to[0] = first > 0 ? to[0] + sums[t] : sums[t];
-                }
-            }
-        }
-        prefetch_tile(tile + blocks_x());
-        barrier();
+    // The first threads each finish one result of a tile.
+    DEVICE u32 row_of(const Place &at) const {
+        return (at.tile - target_at(at).first_tile) * TILE_ROWS + thread() % TILE_ROWS;
+    }
+    DEVICE bool finishes(const Place &at) const {
+        const u32 token = thread() / TILE_ROWS;
+        return token < TOKENS && row_of(at) < target_at(at).rows && at.job * TOKENS + token < p.vectors;
+    }
+    DEVICE u64 result_of(const Place &at) const {
+        return u64(at.job * TOKENS + thread() / TILE_ROWS) * target_at(at).rows + row_of(at);
+    }
 
-        f32 value = 0.0f, gate = 0.0f, total = 0.0f;
-        if (finishes) {
-            const Floats own = parts + (token * THREADS + thread() % TILE_ROWS);
-            UNROLL for (u32 slice = 0; slice < SLICES; ++slice) {
-                value += own[slice * TILE_ROWS];
-                if (target.factor_count == 2) gate += own[TOKENS * THREADS + slice * TILE_ROWS];
-            }
-            UNROLL for (u32 team = 0; team < TEAMS; ++team)
-                total += squares[token * TEAMS + team];
+    DEVICE void finish_tile(const Place &at, f32 (&sums)[2][TOKENS], Floats parts, f32 residual) const {
+        constexpr u32 PART = TEAMS * TILE_ROWS;
+        UNROLL for (u32 i = 0; i < 2 * TOKENS; ++i) {
+            f32 &sum = sums[i / TOKENS][i % TOKENS];
+            const f32 both = sum + neighbour(sum, TILE_ROWS);
+            if (thread() % TEAM < TILE_ROWS)
+                parts[i * PART + thread() / TEAM * TILE_ROWS + thread() % TEAM] = both;
+            sum = 0.0f;
         }
         barrier();
-        if (!finishes) return;
+        if (!finishes(at)) return;
+        const u32 token = thread() / TILE_ROWS;
+        const Floats own = parts + (token * PART + thread() % TILE_ROWS);
+        f32 value = 0.0f, gate = 0.0f, total = 0.0f;
+        UNROLL for (u32 team = 0; team < TEAMS; ++team) {
+            value += own[team * TILE_ROWS], gate += own[TOKENS * PART + team * TILE_ROWS];
+            if (p.normed) total += squares[token * TEAMS + team];
+        }
         // The norm is a factor on the whole input, so it can wait until here.
-        const f32 norm = p.normed ? inverse_root(total / f32(p.columns * segments()) + p.epsilon) : 1.0f;
-        value = target.scale * norm * value + bias(target, 0, row), gate = norm * gate + bias(target, 1, row);
-        target.out[at] = finish(target, residual, value, gate);
+        const f32 norm =
+            p.normed ? inverse_root(total * reciprocal(f32(p.columns * segments)) + p.epsilon) : 1.0f;
+        const Target &target = target_at(at);
+        value = target.scale * norm * value + bias(at, 0, row_of(at)),
+        gate = norm * gate + bias(at, 1, row_of(at));
+        target.out[result_of(at)] = finish(target, residual, value, gate);
     }
 
     static DEVICE void run(const Product &p) {
+        // Tiles take turns with two sets of parts, so that each needs only one barrier.
+        constexpr u32 PARTS = 2 * TOKENS * TEAMS * TILE_ROWS;
         Shared shared;
-        const Floats parts = shared.take<f32>(2 * TOKENS * THREADS),
-                     squares = shared.take<f32>(TOKENS * TEAMS);
-        MatVec self = {p, block_y(), shared.take<u8>(0)};
-        // Which expert is wanted is known only once the last kernel has ended.
-        if (p.choices) wait_for_inputs();
-        self.prefetch_tile(block_x());
-        if (!p.choices) wait_for_inputs();
-        for (; self.job * TOKENS < p.vectors; self.job += blocks_y()) {
-            for (u32 tile = block_x(); tile < p.tiles; tile += blocks_x())
-                self.multiply_tile(tile, parts, squares);
+        const Floats parts = shared.take<f32>(2 * PARTS), squares = shared.take<f32>(TOKENS * TEAMS);
+        const u32 segments = p.mixed ? p.count : 1;
+        MatVec self = {p, segments, p.units * segments, shared.take<u8>(0), squares, {}, {}, false};
+        Place at = {block_y(), block_x(), 0, 0, 0};
+        if (block_x() == 0) {
+            prefetch_floats(p.gains, p.columns);
+            if (p.choices) prefetch_floats(cast<f32>(p.targets[0].factors[0].slots), p.experts);
         }
+        if (!p.settled) wait_for_inputs();
+        self.fetch(at);
+        self.prefetch_tile(at);
+        if (p.settled) wait_for_inputs();
+
+        f32 sums[2][TOKENS] = {}, residual = 0.0f;
+        ROLLED for (u32 turn = 0;;) {
+            if (at.factor == 0 && at.base == 0) {
+                // An input that fits is staged once for all of the block's tiles.
+                if (self.units > p.panel || at.tile == block_x()) {
+                    if (turn > 0 || at.first > 0) barrier();
+                    self.stage_panel(at);
+                    barrier();
+                }
+                if (at.first == 0 && thread() < TOKENS * TILE_ROWS) {
+                    const Floats before = self.target_at(at).residual;
+                    residual = before && self.finishes(at) ? before[self.result_of(at)] : 0.0f;
+                }
+            }
+            self.accumulate(at, sums);
+            const Place next = self.after(at);
+            const bool more = next.job * TOKENS < p.vectors;
+            if (more) self.fetch(next);
+            if ((next.first | next.factor | next.base) == 0)
+                self.finish_tile(at, sums, parts + turn++ % 2 * PARTS, residual);
+            if (!more) break;
+            at = next;
+        }
+        if (self.missing) p.fault[0] = 1;
         if constexpr (Format::BYTES == F32::BYTES && TOKENS == 1) {
             if (p.route.choices && last_to_arrive(p.counters, blocks_x(), cast<u32>(parts)))
                 route_token(p.route, 0);
         }
     }
 };
-
-// One thread decodes one unit of a token's row.
-template <class Format> DEVICE void embed(const Embed &e) {
-    wait_for_inputs();
-    const u32 unit = block_y() * THREADS + thread(), row = e.tokens[block_x()].id;
-    if (unit >= e.units) return;
-    Unit<Format> held;
-    held.load(e.table + u64(row / TILE_ROWS) * e.units * (TILE_ROWS * Format::BYTES), unit, row % TILE_ROWS);
-    UNROLL for (u32 g = 0; g < Format::VALUES / 32; ++g) {
-        const auto group = unpack(held, g);
-        const u32 first = unit * Format::VALUES + 32 * g;
-        const Floats out = e.out + (u64(block_x()) * e.columns + first);
-        UNROLL for (u32 i = 0; i < 32; i += 4) {
-            Float4 four;
-            UNROLL for (u32 j = 0; j < 4; ++j)
-                four.at[j] = group.value(i + j) * e.scale;
-            if constexpr (Format::QUANTIZED) {
-                if (first < e.columns) cast<Float4>(out + i)[0] = four;
-            } else {
-                UNROLL for (u32 j = 0; j < 4; ++j) {
-                    if (first + i + j < e.columns) out[i + j] = four.at[j];
-                }
-            }
-        }
-    }
-}

@@ -61,13 +61,11 @@ DEVICE void route(const Route &r) {
     route_token(r, block_x());
 }
 
-// The matrix of `expert`, or the only one. An expert that is in no slot has none, and the host is told.
+// The matrix of `expert`, or the only one. An expert that is in no slot has none.
 DEVICE Bytes matrix_of(const Product &p, const Factor &factor, u32 expert) {
     if (!p.choices) return factor.matrices;
-    const u32 slot = expert < p.experts ? factor.slots[expert] : factor.slot_count;
-    if (slot < factor.slot_count) return factor.matrices + slot * factor.matrix_bytes;
-    p.fault[0] = 1;
-    return {};
+    const u32 slot = expert < p.experts ? early(factor.slots + expert) : factor.slot_count;
+    return slot < factor.slot_count ? factor.matrices + slot * factor.matrix_bytes : Bytes{};
 }
 
 // One block sorts the choices by expert, and cuts each expert's into batches. The batches left over are

@@ -13,7 +13,7 @@ template <class Format> struct Unit {
     DEVICE void load(Bytes tile, u32 unit, u32 row) {
         const Bytes start = tile + unit * (TILE_ROWS * Format::BYTES);
         UNROLL for (u32 c = 0; c < CHUNKS; ++c) {
-            const Chunk chunk = cast<Chunk>(start)[c * TILE_ROWS + row];
+            const Chunk chunk = early(cast<Chunk>(start) + (c * TILE_ROWS + row));
             UNROLL for (u32 i = 0; i < 4; ++i)
                 words[4 * c + i] = chunk.at[i];
         }
@@ -21,10 +21,10 @@ template <class Format> struct Unit {
         UNROLL for (u32 at = 0; at != (TAIL + 3) / 4 * 4; at += 4) {
             u32 &to = words[4 * CHUNKS + at / 4];
             if (TAIL % 4 == 0) {
-                to = cast<u32>(tail + at)[0];
+                to = early(cast<u32>(tail + at));
             } else {
-                to = cast<u16>(tail + at)[0];
-                if (at + 2 != TAIL) to |= u32(cast<u16>(tail + at)[1]) << 16;
+                to = early(cast<u16>(tail + at));
+                if (at + 2 != TAIL) to |= u32(early(cast<u16>(tail + at) + 1)) << 16;
             }
         }
     }
@@ -44,7 +44,8 @@ template <class Format> struct Unit {
 };
 
 // 32 signed bytes. A value is `scale * level - offset`, with a scale and an offset for each 16.
-// Unless `SPLIT`, both halves have the same ones. Unless `OFFSET`, the offsets are zero.
+// Unless `SPLIT`, both halves have the same ones. With `OFFSET` no level is negative, and without it the
+// offsets are zero.
 template <bool IS_SPLIT, bool HAS_OFFSET> struct Levels {
     static constexpr bool SPLIT = IS_SPLIT, OFFSET = HAS_OFFSET;
     u32 words[8];
@@ -62,6 +63,14 @@ template <bool IS_SPLIT, bool HAS_OFFSET> struct Levels {
         const f32 level = byte_as_float(words[i / 4], i % 4);
         return OFFSET ? multiply_add(level, scale[i / 16], -offset[i / 16]) : level * scale[i / 16];
     }
+
+    // Values `2 * i` and the next as halves, from a scale and an offset that are rounded to halves.
+    DEVICE u32 halves(u32 i) const {
+        const u32 part = SPLIT ? i / 8 : 0;
+        return multiply_add_halves(bytes_as_halves<!OFFSET>(words[i / 2], i % 2),
+                                   to_halves(scale[part], scale[part]),
+                                   OFFSET ? to_halves(-offset[part], -offset[part]) : 0);
+    }
 };
 
 using Scaled = Levels<false, false>;
@@ -72,6 +81,7 @@ using SplitShifted = Levels<true, true>;
 struct Values {
     f32 at[32];
     DEVICE f32 value(u32 i) const { return at[i]; }
+    DEVICE u32 halves(u32 i) const { return to_halves(at[2 * i], at[2 * i + 1]); }
 };
 
 constexpr u32 ONES = 0x01010101u;

@@ -24,7 +24,7 @@ fn compile(module: Module, target: &str) -> Result<Compiled> {
         let options = [&lints[..], &["-Rpass-analysis=kernel-resource-usage"]].concat();
         return Ok(Clang::find().next().ok_or("there is no clang")?.compile(module, target, &options)?);
     }
-    let architecture = target.rsplit('_').next().unwrap_or_default().parse()?;
+    let architecture = target.rsplit('_').next().unwrap_or_default().trim_end_matches('a').parse()?;
     let nvrtc = Nvrtc::find().find(|nvrtc| nvrtc.architectures.contains(&architecture));
     let compiled =
         nvrtc.ok_or("there is no NVRTC for that")?.compile(module, target, &["--ptxas-options=-v"])?;

@@ -7,6 +7,7 @@ use crate::{Encoding, Format, records};
 
 /// An entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Kernel {
     /// The ops on single values.
     Rows,
@@ -16,6 +17,10 @@ pub enum Kernel {
     Prepare,
     /// Attention.
     Attend,
+    /// Attention for a few tokens and heads of this size, on NVIDIA's tensor cores. It is empty on other cards.
+    AttendFew(u32),
+    /// The same for a prompt.
+    AttendMany(u32),
     /// Chooses experts.
     Route,
     /// Sorts choices by expert.
@@ -34,6 +39,8 @@ pub enum Kernel {
     MatVecFew(Encoding),
     /// Products with a prompt's.
     MatMul(Encoding),
+    /// The same on the instructions of sm_90a. It is empty on other cards.
+    GroupMatMul(Encoding),
     /// Looks tokens up in a tiled table.
     Embed(Encoding),
 }
@@ -42,9 +49,12 @@ impl Kernel {
     /// The module that has it.
     pub fn module(self) -> Module {
         match self {
-            Self::MatVec(of) | Self::MatVecFew(of) | Self::MatMul(of) | Self::Embed(of) => {
-                Module::Encoding(of)
-            }
+            Self::MatVec(of)
+            | Self::MatVecFew(of)
+            | Self::MatMul(of)
+            | Self::GroupMatMul(of)
+            | Self::Embed(of) => Module::Encoding(of),
+            Self::AttendFew(size) | Self::AttendMany(size) => Module::Heads(size),
             _ => Module::Core,
         }
     }
@@ -62,6 +72,10 @@ impl Kernel {
             Self::Norm => ("ENTRY", "Norm", 4, "norm".into()),
             Self::Prepare => ("ENTRY", "Prepare", 2, "prepare".into()),
             Self::Attend => ("MATRIX_ENTRY", "Attend", 2, "Attention".into()),
+            Self::AttendFew(size) => ("ENTRY", "PreparedAttend", 1, format!("FewAttention<{size}>::run")),
+            Self::AttendMany(size) => {
+                ("ENTRY", "Attend", if size > 64 { 1 } else { 2 }, format!("ManyAttention<{size}>::run"))
+            }
             Self::Route => ("ENTRY", "Route", 4, "route".into()),
             Self::Sort => ("ENTRY", "Sort", 1, "sort".into()),
             Self::Narrow => ("ENTRY", "Narrow", 4, "narrow".into()),
@@ -71,25 +85,43 @@ impl Kernel {
             Self::MatVec(of) => ("ENTRY", "Product", 2, format!("(MatVec<{of}, 1>::run)")),
             Self::MatVecFew(of) => ("ENTRY", "Product", 2, format!("(MatVec<{of}, FEW_TOKENS>::run)")),
             Self::MatMul(of) => ("MATRIX_ENTRY", "Product", 1, format!("MatMul<{of}>")),
+            Self::GroupMatMul(of) => ("ENTRY", "Product", 2, format!("MatMul<{of}>::multiply<GroupStages>")),
             Self::Embed(of) => ("ENTRY", "Embed", 1, format!("embed<{of}>")),
         };
-        writeln!(text, "{entry}({name}, {arguments}, {resident}, {code})")
+        let define = |code: &str| format!("{entry}({name}, {arguments}, {resident}, {code})");
+        let needs = match self {
+            Self::AttendFew(_) | Self::AttendMany(_) => "HAS_MMA",
+            Self::GroupMatMul(_) => "HAS_WARPGROUPS",
+            _ => return writeln!(text, "{}", define(&code)),
+        };
+        writeln!(text, "#ifdef {needs}\n{}\n#else\n{}\n#endif", define(&code), define("absent"))
     }
 }
 
-/// Kernels that are compiled together. A model needs the core, and one module for each of its encodings.
+/// Kernels that are compiled together. A model needs the core, and a module for each encoding and size of head.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Module {
     /// All that reads no tiled weight.
     Core,
     /// All that reads weights of this encoding.
     Encoding(Encoding),
+    /// Attention for heads of this size, which is one of [`HEAD_SIZES`](Self::HEAD_SIZES).
+    Heads(u32),
 }
 
 impl Module {
+    /// The sizes of head that have kernels of their own.
+    pub const HEAD_SIZES: &[u32] = &[64, 128, 256];
+
     /// Every module.
     pub fn all() -> Vec<Self> {
-        [Self::Core].into_iter().chain(Format::all().map(|format| Self::Encoding(format.encoding))).collect()
+        let encodings = Format::all().map(|format| Self::Encoding(format.encoding));
+        [Self::Core]
+            .into_iter()
+            .chain(encodings)
+            .chain(Self::HEAD_SIZES.iter().copied().map(Self::Heads))
+            .collect()
     }
 
     /// Its kernels.
@@ -101,16 +133,21 @@ impl Module {
                 let narrows = Format::of(of).is_some_and(Format::narrows);
                 [MatVec(of), MatVecFew(of), Embed(of)]
                     .into_iter()
-                    .chain(narrows.then_some(MatMul(of)))
+                    .chain([MatMul(of), GroupMatMul(of)].into_iter().filter(|_| narrows))
                     .collect()
             }
+            Self::Heads(size) => vec![AttendFew(size), AttendMany(size)],
         }
     }
 }
 
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(if let Self::Encoding(encoding) = self { encoding.name() } else { "core" })
+        match self {
+            Self::Core => f.pad("core"),
+            Self::Encoding(encoding) => f.pad(encoding.name()),
+            Self::Heads(size) => f.pad(&format!("head{size}")),
+        }
     }
 }
 
@@ -134,10 +171,18 @@ pub fn source(platform: &str, modules: &[Module]) -> String {
         "matrix",
         "unpack",
         "route",
+        "embed",
+        "target",
+        "staged",
         "matvec",
+        "stages",
         "matmul",
         "kv",
+        "prepare",
+        "queries",
         "attention",
+        "attention_few",
+        "attention_many",
         "recurrent",
         "rows"
     );

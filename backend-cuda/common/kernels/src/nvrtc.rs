@@ -109,7 +109,11 @@ impl Nvrtc {
     pub fn target_for(&self, architecture: u32) -> Option<String> {
         let best =
             self.architectures.iter().copied().filter(|known| (70..=architecture).contains(known)).max()?;
-        Some(format!("{}_{best}", if best == architecture { "sm" } else { "compute" }))
+        Some(match best {
+            90 if architecture == 90 => "sm_90a".into(),
+            _ if best == architecture => format!("sm_{best}"),
+            _ => format!("compute_{best}"),
+        })
     }
 
     /// Compiles to machine code for a target such as `sm_90`, or to PTX for one such as `compute_90`.

@@ -2,13 +2,14 @@
 
 use plimsoll_backend_api::graph::{Graph, Op, ValueId};
 use plimsoll_backend_api::{Error, Limits, Result};
-use plimsoll_gpu_kernels::Kernel;
-use plimsoll_gpu_kernels::records::{self, PAGE, Part, RESULT_TILES, THREADS};
+use plimsoll_gpu_kernels::records::{self, FEW_QUERIES, MANY_QUERIES, PAGE, Part, RESULT_TILES, THREADS};
+use plimsoll_gpu_kernels::{Encoding, Kernel, Module};
 
 use super::{Frame, shared_bytes};
 use crate::fuse::Input;
 use crate::lower::Workspace;
-use crate::step::COUNTERS;
+use crate::step::{COUNTERS, Size};
+use crate::{Matrices, Traits};
 
 /// The shared memory that every card gives a block.
 const SHARED_BYTES: u32 = 64 << 10;
@@ -16,15 +17,14 @@ const SHARED_BYTES: u32 = 64 << 10;
 /// The most blocks among which one row's past is divided. The last of them reads all their results.
 const MOST_PARTS: u32 = 32;
 
-/// The most blocks of a launch that is divided, which bounds the memory for their results.
-const MOST_DIVIDED: u32 = COUNTERS;
-
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct AttentionShape {
     kv_heads: u32,
     group: u32,
     key_size: u32,
     value_size: u32,
+    /// The encodings of the keys and of the values, unless the keys serve as both.
+    caches: Option<[Encoding; 2]>,
 }
 
 /// Whether queries need a pass of their own before attention reads them.
@@ -34,11 +34,51 @@ fn is_changed(queries: &Input) -> bool {
 
 impl AttentionShape {
     pub(crate) fn of(graph: &Graph, op: &Op) -> Self {
-        let Op::Attention { q, keys, value_size, .. } = *op else {
+        let Op::Attention { q, keys, values, value_size, .. } = *op else {
             unreachable!("{} is not attention", op.name())
         };
         let (kv_heads, key_size) = (graph[keys].heads, graph[keys].width);
-        Self { kv_heads, group: graph[q].width / key_size / kv_heads, key_size, value_size }
+        let caches = values.map(|values| [graph[keys].encoding, graph[values].encoding]);
+        Self { kv_heads, group: graph[q].width / key_size / kv_heads, key_size, value_size, caches }
+    }
+
+    /// The size of its heads, if such a card has kernels for that.
+    pub(crate) fn own_size(&self, traits: &Traits) -> Option<u32> {
+        let plain = self.caches.is_some() && self.key_size == self.value_size;
+        (plain && traits.matrices >= Matrices::Warps && Module::HEAD_SIZES.contains(&self.key_size))
+            .then_some(self.key_size)
+    }
+
+    /// The kernel for a step, the rows of its blocks, and their shared memory.
+    fn choose(&self, size: Size, traits: &Traits) -> (Kernel, u32, u32) {
+        let each = size.tokens.saturating_mul(self.group) / size.spans;
+        let own = self.own_size(traits).and_then(|head| {
+            let direct = |cache: &Encoding| matches!(cache, Encoding::F16 | Encoding::Q8_0);
+            if each > MANY_QUERIES {
+                let keys = if head > 128 { PAGE } else { 2 * PAGE };
+                Some((Kernel::AttendMany(head), MANY_QUERIES, 2 * 2 * keys * 2 * (head + 8)))
+            } else {
+                let bytes = THREADS / 32 * FEW_QUERIES * 4 * (head + 4);
+                self.caches?.iter().all(direct).then_some((Kernel::AttendFew(head), FEW_QUERIES, bytes))
+            }
+        });
+        own.filter(|&(.., bytes)| bytes <= traits.shared_bytes).unwrap_or_else(|| {
+            // Blocks take as many rows as they can mostly fill, so long as that leaves work for the whole card.
+            let suits = |&rows: &u32| {
+                self.fits(rows) && each > rows / 2 && self.blocks(size, rows) >= traits.multiprocessors
+            };
+            let rows = [64, 32].into_iter().find(suits).unwrap_or(16);
+            (Kernel::Attend, rows, self.shared_bytes(rows))
+        })
+    }
+
+    /// The most blocks of a launch that is divided, which bounds the memory for their results.
+    fn most_divided(&self) -> u32 {
+        if self.value_size > 128 { COUNTERS / 2 } else { COUNTERS }
+    }
+
+    fn blocks(&self, size: Size, rows: u32) -> u32 {
+        self.tiles(size.tokens, size.spans, rows).saturating_mul(self.kv_heads)
     }
 
     fn shared_bytes(&self, rows: u32) -> u32 {
@@ -74,8 +114,8 @@ impl AttentionShape {
     pub(crate) fn workspace(&self, queries: Option<Input>, limits: &Limits) -> Workspace {
         let row = 4 * u64::from(self.kv_heads * self.group * self.key_size);
         let prepared = queries.filter(is_changed).map_or(0, |_| row * u64::from(limits.tokens));
-        let tiles = self.tiles(limits.tokens, limits.sequences.min(limits.tokens), 16);
-        let blocks = tiles.saturating_mul(self.kv_heads).saturating_mul(MOST_PARTS).min(MOST_DIVIDED);
+        let tiles = self.tiles(limits.tokens, limits.sequences.min(limits.tokens), FEW_QUERIES);
+        let blocks = tiles.saturating_mul(self.kv_heads).saturating_mul(MOST_PARTS).min(self.most_divided());
         [
             prepared,
             u64::from(blocks) * 16 * 4 * u64::from(self.value_size.next_multiple_of(16) + 4),
@@ -89,7 +129,7 @@ impl AttentionShape {
 
 impl Frame<'_> {
     /// Each part says where an input's heads go, and how wide they are.
-    pub(super) fn prepare(&mut self, parts: &[(Input, Part)], pool: u32) {
+    pub(super) fn preparation(&self, parts: &[(Input, Part)], pool: u32) -> records::Prepare {
         let (tokens, pages) = (self.places.tokens, self.places.pages);
         let mut record = records::Prepare { tokens, pages, pool, ..Default::default() };
         for (to, &(Input { x, norm, rope }, part)) in record.parts.0.iter_mut().zip(parts) {
@@ -111,9 +151,18 @@ impl Frame<'_> {
                 record.positions = self.value(*positions);
             }
         }
+        record
+    }
+
+    pub(super) fn prepare(&mut self, record: records::Prepare) {
         let heads: u32 = record.parts.0.iter().map(|part| part.heads).sum();
         if heads > 0 {
-            self.launch(Kernel::Prepare, [self.size.tokens, heads.div_ceil(THREADS / 32), 1], 0, &record);
+            self.launch(
+                Kernel::Prepare,
+                [self.size.tokens, heads.div_ceil(THREADS / 32), 1],
+                8 * record.pairs,
+                &record,
+            );
         }
     }
 
@@ -125,7 +174,7 @@ impl Frame<'_> {
     ) {
         let op = self.graph.op(result);
         let Op::Attention { keys, values, scale, window, sinks, ahead, .. } = *op else { unreachable!() };
-        let shape @ AttentionShape { kv_heads, group, key_size, value_size } =
+        let shape @ AttentionShape { kv_heads, group, key_size, value_size, .. } =
             AttentionShape::of(self.graph, op);
         let pool = self.graph[keys].pool.unwrap_or_default();
         let (keys, values) = (self.cache(keys), values.map(|values| self.cache(values)).unwrap_or_default());
@@ -135,20 +184,20 @@ impl Frame<'_> {
             (k, Part { cache: keys, width: key_size, ..Part::default() }),
             (v, Part { cache: values, width: value_size, ..Part::default() }),
         ];
-        self.prepare(
-            &Vec::from_iter(parts.into_iter().filter_map(|(input, part)| Some((input?, part)))),
-            pool,
-        );
+        let parts = Vec::from_iter(parts.into_iter().filter_map(|(input, part)| Some((input?, part))));
+        let prepare = self.preparation(&parts, pool);
 
-        // Blocks take as many rows as they can mostly fill, so long as that leaves work for the whole card.
         let (size, card) = (self.size, self.traits.multiprocessors);
-        let blocks = |rows: u32| shape.tiles(size.tokens, size.spans, rows).saturating_mul(kv_heads);
-        let filled = |rows: u32| size.tokens.saturating_mul(group) / size.spans > rows / 2;
-        let rows =
-            [64, 32].into_iter().find(|&rows| shape.fits(rows) && filled(rows) && blocks(rows) >= card);
-        let rows = rows.unwrap_or(16);
-        let parts =
-            if rows == 16 { ((4 * card).min(MOST_DIVIDED) / blocks(16)).clamp(1, MOST_PARTS) } else { 1 };
+        let (kernel, rows, bytes) = shape.choose(size, self.traits);
+        let room = match kernel {
+            Kernel::AttendFew(_) => card,
+            _ if rows == 16 => 4 * card,
+            _ => 0,
+        };
+        // A span's last block is often empty, and takes no time.
+        let busy =
+            (size.tokens.saturating_mul(group).div_ceil(rows).max(size.spans)).saturating_mul(kv_heads);
+        let parts = (room / busy).min(shape.most_divided() / shape.blocks(size, rows)).clamp(1, MOST_PARTS);
         let record = records::Attend {
             keys,
             values,
@@ -171,7 +220,22 @@ impl Frame<'_> {
             scale,
         };
         let grid = [shape.tiles(size.tokens, size.spans, rows), kv_heads, parts];
-        self.launch(Kernel::Attend, grid, shape.shared_bytes(rows), &record);
+        let few = matches!(kernel, Kernel::AttendFew(_));
+        // A lone token needs no other block's keys.
+        let prepares = few && size.tokens == 1;
+        if !prepares {
+            self.prepare(prepare);
+        }
+        if few {
+            self.launch(
+                kernel,
+                grid,
+                bytes,
+                &records::PreparedAttend { attend: record, prepares: prepares.into(), prepare },
+            );
+        } else {
+            self.launch(kernel, grid, bytes, &record);
+        }
     }
 }
 
@@ -182,7 +246,7 @@ mod tests {
     #[test]
     fn the_limits_on_heads_are_the_stated_ones() {
         let fits = |key_size, value_size| {
-            AttentionShape { kv_heads: 1, group: 1, key_size, value_size }.check().is_ok()
+            AttentionShape { kv_heads: 1, group: 1, key_size, value_size, caches: None }.check().is_ok()
         };
         assert_eq!([fits(624, 512), fits(625, 512), fits(624, 513)], [true, false, false]);
     }

@@ -35,8 +35,16 @@ impl Program {
 
     pub(crate) fn launches(&self, size: Size, places: Places, traits: &Traits) -> Vec<Launch> {
         let (plan, bindings) = (&*self.plan, &self.bindings);
-        let mut frame =
-            Frame { plan, graph: &plan.graph, bindings, size, places, traits, launches: Vec::new() };
+        let mut frame = Frame {
+            plan,
+            graph: &plan.graph,
+            bindings,
+            size,
+            places,
+            traits,
+            launches: Vec::new(),
+            settled: None,
+        };
         let mut instructions = plan.instructions.iter().peekable();
         while let Some((instruction, workspace)) = instructions.next() {
             if frame.rows(instruction.writes()[0]) == 0 {
@@ -69,6 +77,8 @@ struct Frame<'a> {
     places: Places,
     traits: &'a Traits,
     launches: Vec<Launch>,
+    /// The choices that the last product read. A later kernel can read those without waiting.
+    settled: Option<ValueId>,
 }
 
 impl Frame<'_> {

@@ -3,11 +3,12 @@
 use plimsoll_backend_api::Limits;
 use plimsoll_backend_api::graph::{Graph, RowCount};
 use plimsoll_gpu_kernels::records::{self, BATCH_TOKENS, BLOCK_ROWS, DEPTH, FEW_TOKENS, MOST_TARGETS};
-use plimsoll_gpu_kernels::records::{STAGED_FLOATS, STAGED_LEVELS, THREADS, TILE_ROWS};
+use plimsoll_gpu_kernels::records::{GROUP_STAGES, STAGED_FLOATS, STAGED_LEVELS, THREADS, TILE_ROWS};
 use plimsoll_gpu_kernels::{Format, Kernel};
 
 use super::rows::{TEAM_SUMS, route_shared_bytes};
 use super::{Frame, activation_code, shared_bytes};
+use crate::Matrices;
 use crate::fuse::{Factor, Instruction, Product};
 use crate::layout::Layout;
 use crate::lower::Workspace;
@@ -190,6 +191,7 @@ impl Frame<'_> {
             sharers: shape.count / shape.inputs,
             experts: shape.experts.max(1),
             mixed: mixed.into(),
+            settled: (first.choices.is_none() || first.choices == self.settled).into(),
             normed: norm.is_some().into(),
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
             ..Default::default()
@@ -219,6 +221,7 @@ impl Frame<'_> {
                 self.matvec(record, layout.format);
             }
         }
+        self.settled = first.choices;
         if prompt && first.mixed {
             let ((b, scale), choices) = (self.residual(first.residual), shared.choices);
             let mix = records::Rows {
@@ -260,7 +263,13 @@ impl Frame<'_> {
         (record.panel, record.stages) =
             (record.units.div_ceil(parts), (self.traits.shared_bytes / STAGE_BYTES).min(2));
         let grid = [batches, record.tiles, record.units.div_ceil(record.panel)];
-        self.launch(Kernel::MatMul(format.encoding), grid, record.stages * STAGE_BYTES, &record);
+        let (kernel, bytes) = match self.traits.matrices {
+            Matrices::Warpgroups => {
+                (Kernel::GroupMatMul(format.encoding), GROUP_STAGES * 2 * (BLOCK_ROWS + BATCH_TOKENS) * DEPTH)
+            }
+            _ => (Kernel::MatMul(format.encoding), record.stages * STAGE_BYTES),
+        };
+        self.launch(kernel, grid, bytes, &record);
     }
 
     fn matvec(&mut self, mut record: records::Product, format: Format) {
@@ -278,9 +287,8 @@ impl Frame<'_> {
         let units = record.units * if record.mixed == 1 { record.count } else { 1 };
         record.panel = if units <= room { units } else { room / slices * slices };
 
-        // Blocks stay for several tiles, so that each stages the input once. Where kernels overlap, they leave
-        // room for the next one's blocks to start fetching.
-        let resident = self.traits.multiprocessors * if self.traits.overlaps { 2 } else { 3 };
+        // Blocks stay for several tiles, so that each stages the input once. Two fill a multiprocessor's registers.
+        let resident = 2 * self.traits.multiprocessors;
         let jobs = record.vectors.div_ceil(tokens).min(65_535);
         let rounds = record.tiles.div_ceil((resident / jobs).max(1));
         let bytes = (sums + record.panel * unit).max(route_shared_bytes(&record.route));

@@ -95,7 +95,8 @@ impl Frame<'_> {
             }
             Op::Rope { x, head_size, .. } => {
                 let input = Input { x, norm: None, rope: Some(result) };
-                self.prepare(&[(input, records::Part { out, width: head_size, ..Default::default() })], 0);
+                let part = records::Part { out, width: head_size, ..Default::default() };
+                self.prepare(self.preparation(&[(input, part)], 0));
             }
             Op::ShortConv { x, taps, state } => {
                 let (x, tap_count) = (self.value(x), self.graph[taps].columns);

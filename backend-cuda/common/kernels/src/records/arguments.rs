@@ -117,6 +117,8 @@ records! {
         normed: u32,
         /// The copies of its operands that a prompt's product keeps in shared memory: 1 or 2.
         stages: u32,
+        /// Whether the choices, if there are any, were made before the last kernel began.
+        settled: u32,
         epsilon: f32,
     }
     /// Turning a prompt's inputs into halves.
@@ -196,15 +198,21 @@ records! {
         pool: u32,
         /// The query heads that share a KV head.
         group: u32,
-        /// The rows of a block: 16, 32 or 64.
+        /// The rows of a block: 16, 32 or 64, or those that a kernel for one size of head takes.
         rows: u32,
-        /// The most blocks among which a row's pages are divided. More than one needs `rows` to be 16.
+        /// The most blocks among which a row's pages are divided. More than one needs at most 16 `rows`.
         parts: u32,
         key_size: u32,
         value_size: u32,
         /// 0 for none.
         window: u32,
         scale: f32,
+    }
+    /// Attention that may make its own heads ready.
+    PreparedAttend {
+        attend: Attend,
+        prepares: u32,
+        prepare: Prepare,
     }
     /// A causal convolution.
     Convolve {

@@ -19,10 +19,16 @@ constants! {
     BATCH_TOKENS = 128;
     /// The columns that it takes at a time.
     DEPTH = 64;
+    /// The copies of those that it keeps in shared memory, where warpgroups multiply them.
+    GROUP_STAGES = 3;
     /// The products of one input in a launch.
     MOST_TARGETS = 4;
     /// The tiles of 16 by 16 in the result of a block of attention.
     RESULT_TILES = 32;
+    /// The rows of a block of attention for generation, where there are kernels for the size of a head.
+    FEW_QUERIES = 8;
+    /// The same for prompts.
+    MANY_QUERIES = 128;
     /// The pairs that a rope turns.
     MOST_PAIRS = 256;
     /// The groups of experts.
