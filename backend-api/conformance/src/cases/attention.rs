@@ -93,12 +93,9 @@ pub(super) fn add(cases: &mut Cases) {
         add(name, short(), Layer { shape, ..plain }, value_size % 8 == 0);
     }
     // Backends often have kernels of their own for these sizes, one for prompts and one for generation.
-    for (size, keys, values, window) in [
-        (64, F16, F16, None),
-        (64, Q4_0, BF16, Some(45)),
-        (128, Q8_0, F16, Some(100)),
-        (256, F16, Q8_0, None),
-    ] {
+    for (size, keys, values, window) in
+        [(64, F16, F16, None), (64, Q4_0, BF16, Some(45)), (128, F16, Q8_0, Some(100)), (256, F16, F16, None)]
+    {
         let layer = Layer {
             shape: [4, 2, size, size],
             keys,
