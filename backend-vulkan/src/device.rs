@@ -24,6 +24,9 @@ const DRIVER_BYTES: u64 = 192 << 20;
 /// A step of more tokens submits each program by itself, so that none meets a driver's time limit.
 const MOST_QUICK_TOKENS: u32 = 8;
 
+/// The programs of a smaller step go in command buffers of this many. The device starts on one as the next is queued.
+const MOST_QUICK_PROGRAMS: usize = 16;
+
 pub(crate) fn reserve(kind: DeviceKind) -> u64 {
     let staging = if kind == DeviceKind::DISCRETE { 0 } else { STAGING_BYTES };
     STEP_BYTES + CONSTANT_BYTES + staging + DRIVER_BYTES
@@ -125,13 +128,11 @@ impl Device for Vulkan {
     fn submit(&mut self, programs: &[&Program], step: &Step<'_>) -> Result<()> {
         self.send(step)?;
         let shape = Shape::of(step);
-        for (index, program) in programs.iter().enumerate() {
-            // SAFETY: the step was checked against the program, and nothing is dropped without a wait.
-            unsafe { program.run(shape, &mut self.queue, &mut self.pipelines) }?;
-            // The device starts on the first few while the rest are queued.
-            if index == 2 || shape.tokens > MOST_QUICK_TOKENS || self.context.profile.software == 1 {
-                self.queue.flush()?;
-            }
+        let quick = shape.tokens <= MOST_QUICK_TOKENS && self.context.profile.software == 0;
+        for some in programs.chunks(if quick { MOST_QUICK_PROGRAMS } else { 1 }) {
+            // SAFETY: the step was checked against the programs, and nothing is dropped without a wait.
+            unsafe { Program::run(some, shape, &mut self.queue, &mut self.pipelines) }?;
+            self.queue.flush()?;
         }
         self.queue.flush()
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use ash::vk;
 use plimsoll_backend_api::graph::Op;
@@ -102,10 +103,15 @@ pub(crate) fn bind(
     })
 }
 
+/// What commands were recorded for: a shape, and the serials of the programs that follow the first.
+type Purpose = (Shape, Vec<u64>);
+
 pub(crate) struct Program {
     bound: Bound,
-    /// Each with the shape that it was recorded for, unless that failed.
-    recordings: RefCell<Vec<(Option<Shape>, Recording)>>,
+    /// Unlike an address, it is never used again.
+    serial: u64,
+    /// Those that start with this program. One that failed has no purpose.
+    recordings: RefCell<Vec<(Option<Purpose>, Recording)>>,
     pool: Owned<vk::CommandPool>,
 }
 
@@ -117,36 +123,43 @@ impl Drop for Program {
 
 impl Program {
     pub(crate) fn new(context: &Arc<Context>, bound: Bound) -> Result<Self> {
+        static MADE: AtomicU64 = AtomicU64::new(0);
         bound.check(&context.profile)?;
-        Ok(Self { bound, recordings: RefCell::default(), pool: context.command_pool()? })
+        let serial = MADE.fetch_add(1, Ordering::Relaxed);
+        Ok(Self { bound, serial, recordings: RefCell::default(), pool: context.command_pool()? })
     }
 
-    /// Queues the commands for `shape`. If they are not at hand, they take the place of those longest unused.
+    /// Queues `programs` as one command buffer. If that is not at hand, it takes the place of the one longest unused.
     ///
     /// # Safety
-    /// The program and its buffers must live until the queue has run it, and the step on the device must suit it.
+    /// The programs and their buffers must live until the queue has run them, and the step on the device must suit them.
     pub(crate) unsafe fn run(
-        &self,
+        programs: &[&Self],
         shape: Shape,
         queue: &mut Queue,
         pipelines: &mut Pipelines,
     ) -> Result<()> {
-        let mut recordings = self.recordings.borrow_mut();
-        let known = recordings.iter().position(|(other, _)| *other == Some(shape));
+        let Some((first, rest)) = programs.split_first() else { return Ok(()) };
+        let purpose = Some((shape, rest.iter().map(|program| program.serial).collect()));
+        let mut recordings = first.recordings.borrow_mut();
+        let known = recordings.iter().position(|(other, _)| *other == purpose);
         if known.is_none() && recordings.len() < MOST_RECORDINGS {
-            recordings.push((None, Recording::new(&self.pool)?));
+            recordings.push((None, Recording::new(&first.pool)?));
         }
         let oldest = (0..recordings.len()).min_by_key(|&index| recordings[index].1.used);
         let (recorded, recording) = &mut recordings[known.or(oldest).unwrap_or_default()];
         if known.is_none() {
-            let launches = self.bound.launches(pipelines.profile(), shape)?;
+            let mut launches = Vec::new();
+            for program in programs {
+                launches.extend(program.bound.launches(pipelines.profile(), shape)?);
+            }
             queue.wait_for(recording.used)?;
             *recorded = None;
-            // SAFETY: its last run has ended, and the program's buffers are live.
-            unsafe { pipelines.record(recording, &launches, &self.bound.step) }?;
-            *recorded = Some(shape);
+            // SAFETY: its last run has ended, and the programs' buffers are live.
+            unsafe { pipelines.record(recording, &launches, &first.bound.step) }?;
+            *recorded = purpose;
         }
-        // SAFETY: it is recorded, and the caller keeps it alive.
+        // SAFETY: it is recorded for these very programs, and the caller keeps them alive.
         unsafe { queue.run(recording) }
     }
 }

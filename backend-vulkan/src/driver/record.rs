@@ -1,8 +1,8 @@
 //! Compiles pipelines, and records launches with only the barriers that their memory calls for.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
 
 use ash::vk::{self, AccessFlags as Access, PipelineStageFlags as Stage};
 use plimsoll_backend_api::Result;
@@ -142,6 +142,36 @@ impl Pipelines {
         &self.context.profile
     }
 
+    /// Compiles the kernels that are new, on several threads.
+    fn compile(&mut self, resolved: &[(Kernel, Vec<(Segment, bool)>)]) -> Result<()> {
+        let new = resolved.iter().filter(|(kernel, _)| !self.compiled.contains_key(kernel));
+        let new: HashMap<_, _> = new.map(|(kernel, bindings)| (kernel, bindings.len() as u32)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        // Each compiler takes memory, which on a software rasterizer is the device's.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        let threads = if self.context.profile.software == 1 { 1 } else { cores.min(new.len()) };
+        let (waiting, done) = (Mutex::new(new.into_iter()), Mutex::new(Vec::new()));
+        let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let work = || {
+            while let Some((kernel, bindings)) = next() {
+                let pipeline = Pipeline::new(&self.context, kernel, bindings);
+                done.lock().unwrap_or_else(PoisonError::into_inner).push((kernel, pipeline));
+            }
+        };
+        thread::scope(|scope| {
+            // The share of a thread that cannot start goes to the others.
+            (1..threads)
+                .for_each(|_| drop(thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work)));
+            work();
+        });
+        for (kernel, pipeline) in done.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            self.compiled.insert(kernel.clone(), pipeline?);
+        }
+        Ok(())
+    }
+
     /// Replaces what `recording` holds. After an error, it must not be submitted. `stand_in` is any region.
     ///
     /// # Safety
@@ -153,21 +183,12 @@ impl Pipelines {
         stand_in: &Region,
     ) -> Result<()> {
         const DOING: &str = "recording commands";
+        let resolve = |launch: &Launch| launch.resolve(&self.context.profile, stand_in);
+        let resolved = launches.iter().map(resolve).collect::<Result<Vec<_>>>()?;
+        self.compile(&resolved)?;
         let Self { context, compiled } = self;
         let (device, commands) = (&context.device, recording.commands);
-        let mut resolved = Vec::new();
-        for launch in launches {
-            let (kernel, bindings) = launch.resolve(&context.profile, stand_in)?;
-            let pipeline = match compiled.entry(kernel) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => {
-                    let pipeline = Pipeline::new(context, entry.key(), bindings.len() as u32)?;
-                    entry.insert(pipeline)
-                }
-            };
-            resolved.push((launch, bindings, *pipeline.handle, *pipeline.layout, *pipeline.set_layout));
-        }
-        let count = resolved.iter().map(|(_, bindings, ..)| bindings.len() as u32).sum::<u32>();
+        let count = resolved.iter().map(|(_, bindings)| bindings.len() as u32).sum::<u32>();
         let sizes = [vk::DescriptorPoolSize {
             ty: vk::DescriptorType::STORAGE_BUFFER,
             descriptor_count: count.max(1),
@@ -186,8 +207,9 @@ impl Pipelines {
                 .insert(context.own(device.create_descriptor_pool(&info, None), DOING)?);
             device.begin_command_buffer(commands, &Default::default()).map_err(failed(DOING))?;
             let mut hazards = Hazards::default();
-            for (launch, bindings, pipeline, layout, set_layout) in resolved {
-                let layouts = [set_layout];
+            for (launch, (kernel, bindings)) in launches.iter().zip(resolved) {
+                let Pipeline { handle, layout, set_layout } = &compiled[&kernel];
+                let (pipeline, layout, layouts) = (**handle, **layout, [**set_layout]);
                 let info =
                     vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
                 let sets = device.allocate_descriptor_sets(&info).map_err(failed(DOING))?;

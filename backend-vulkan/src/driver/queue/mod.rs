@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ash::vk::{self, PipelineStageFlags as Stage};
 use plimsoll_backend_api::{DeviceKind, Error, ErrorKind, Result};
@@ -19,6 +19,9 @@ const MOST_TRANSFERS: usize = 32;
 /// How long a device may go without finishing a submission, which is at most one program of a large step.
 const PATIENCE: Duration = Duration::from_secs(60);
 const SOFTWARE_PATIENCE: Duration = Duration::from_secs(1800);
+
+/// How long to poll a discrete GPU. Any other device shares its power or its cores with the thread that waits.
+const EAGERNESS: Duration = Duration::from_millis(5);
 
 /// Each command buffer ends with a barrier, so they take effect one after another.
 pub(crate) struct Queue {
@@ -39,7 +42,8 @@ pub(crate) struct Queue {
     staging: Mapped,
     /// The bytes of it that have been used since the device was last idle.
     staged: u64,
-
+    /// How long a wait polls before it sleeps.
+    eagerness: Duration,
     patience: Duration,
     /// Why the device can no longer be used.
     failure: Option<Error>,
@@ -69,7 +73,7 @@ impl Queue {
             open: None,
             staging: Mapped::new(context, STAGING_BYTES)?,
             staged: 0,
-
+            eagerness: if context.adapter.kind == DeviceKind::DISCRETE { EAGERNESS } else { Duration::ZERO },
             patience: if context.adapter.kind == DeviceKind::SOFTWARE { SOFTWARE_PATIENCE } else { PATIENCE },
             failure: None,
         })
@@ -240,6 +244,13 @@ impl Queue {
         self.check()?;
         if mark > self.submitted {
             self.flush()?;
+        }
+        // A thread that sleeps is slow to wake, and a token takes only milliseconds.
+        let start = Instant::now();
+        while self.ended < mark && start.elapsed() < self.eagerness {
+            // SAFETY: the semaphore is a live timeline.
+            let reached = unsafe { self.context.device.get_semaphore_counter_value(*self.timeline) };
+            self.ended = self.checked(reached, "running")?;
         }
         while self.ended < mark {
             let (device, timeline, wanted) = (&self.context.device, [*self.timeline], [mark]);
