@@ -2,6 +2,11 @@
 
 use plimsoll_backend_api::graph::{Activation, Graph, Op, ValueId, WeightId};
 
+use crate::repack::UNIT;
+
+/// The most choices that a product mixes. Each takes a register.
+const MOST_MIXED: u32 = 16;
+
 /// The most operands that an expression may have once others are worked into it.
 const MOST_EXPRESSION_OPERANDS: usize = 6;
 
@@ -21,6 +26,15 @@ pub(crate) struct Product {
     pub(crate) term: Term,
     pub(crate) gate: Option<(Term, Activation)>,
     pub(crate) residual: Option<(ValueId, f32)>,
+    pub(crate) mixed: Option<Mixed>,
+}
+
+/// A later value that only mixes a product's experts, and may add a residual. For a few tokens, the product's kernel
+/// stores that in place of its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Mixed {
+    pub(crate) value: ValueId,
+    pub(crate) residual: Option<(ValueId, f32)>,
 }
 
 /// How a value comes to be.
@@ -31,6 +45,8 @@ pub(crate) enum Making {
     /// Its only reader works out each element as it needs it.
     Inlined,
     Product(Product),
+    /// A norm that only products read, or only attention. Their kernels may fold it in, and it is stored once one cannot.
+    Folded,
     /// Its op's own kernel stores it.
     Alone,
 }
@@ -58,7 +74,7 @@ pub(crate) fn fuse(graph: &Graph, can_pair: impl Fn(WeightId) -> bool) -> Vec<Ma
             }
             _ => None,
         };
-        let bare = |x, choices, term| Product { x, choices, term, gate: None, residual: None };
+        let bare = |x, choices, term| Product { x, choices, term, gate: None, residual: None, mixed: None };
         let product = match *op {
             Op::MatMul { x, weight, scale, bias } => {
                 Some((bare(x, None, Term { weight, scale, bias }), vec![]))
@@ -121,5 +137,63 @@ pub(crate) fn fuse(graph: &Graph, can_pair: impl Fn(WeightId) -> bool) -> Vec<Ma
         };
         makings.push(making);
     }
+    fold_norms(graph, &uses, &mut makings);
+    find_mixes(graph, &uses, &mut makings);
     makings
+}
+
+/// What attention reads as `value`, before any rope that it works out itself.
+pub(crate) fn unrotated(graph: &Graph, makings: &[Making], value: ValueId) -> ValueId {
+    match (graph.op(value), &makings[value.index()]) {
+        (&Op::Rope { x, .. }, Making::Inlined) => x,
+        _ => value,
+    }
+}
+
+fn fold_norms(graph: &Graph, uses: &[usize], makings: &mut [Making]) {
+    for (value, op) in graph.nodes() {
+        let Op::RmsNorm { x: source, group, .. } = *op else { continue };
+        let folds = |op: &&Op| match **op {
+            Op::MatMul { x, weight, .. } | Op::ExpertMatMul { x, weight, .. } => {
+                x == value && graph[weight].columns == group
+            }
+            Op::Attention { q, k, keys, .. } => {
+                let read = [q, k].map(|operand| unrotated(graph, makings, operand));
+                read.contains(&value) && graph[keys].width == group && uses[value.index()] == 1
+            }
+            _ => false,
+        };
+        let readers = graph.ops().iter().filter(folds).count();
+        if readers > 0
+            && readers == uses[value.index()]
+            && !matches!(makings[source.index()], Making::Inlined)
+        {
+            makings[value.index()] = Making::Folded;
+        }
+    }
+}
+
+fn find_mixes(graph: &Graph, uses: &[usize], makings: &mut [Making]) {
+    let inlined = |makings: &[Making], value: ValueId| matches!(makings[value.index()], Making::Inlined);
+    for (value, op) in graph.nodes() {
+        let (mix, residual) = match *op {
+            _ if inlined(makings, value) => continue,
+            Op::Add { a, b, scale } if inlined(makings, b) && !inlined(makings, a) => (b, Some((a, scale))),
+            _ => (value, None),
+        };
+        let Op::Mix { x, choices } = *graph.op(mix) else { continue };
+        let Making::Product(product) = &mut makings[x.index()] else { continue };
+        let columns = graph[product.term.weight].columns;
+        if (uses[x.index()], product.choices) == (1, Some(choices))
+            && product.gate.is_none()
+            && product.residual.is_none()
+            && residual.is_none_or(|(residual, _)| residual < x)
+            // The kernel takes a token's vectors as one long one.
+            && graph[product.x].width / columns == graph[choices].width
+            && columns.is_multiple_of(UNIT as u32)
+            && graph[choices].width <= MOST_MIXED
+        {
+            product.mixed = Some(Mixed { value, residual });
+        }
+    }
 }

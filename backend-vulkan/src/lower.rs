@@ -56,13 +56,20 @@ pub(crate) fn lower(profile: &Profile, graph: &Graph, limits: &Limits) -> (Arc<P
         let (mut values, workspaces) = match &makings[value.index()] {
             Making::Elsewhere | Making::Inlined => continue,
             Making::Product(product) => {
-                let read = [Some(product.x), product.choices, product.residual.map(|(residual, _)| residual)];
-                (read.into_iter().flatten().collect(), product_workspaces(graph, product, limits))
+                let residual = product.residual.or(product.mixed.and_then(|mixed| mixed.residual));
+                let others =
+                    [product.choices, residual.map(|(id, _)| id), product.mixed.map(|mixed| mixed.value)];
+                let mut values = stored(graph, &makings, product.x);
+                values.extend(others.into_iter().flatten());
+                (values, product_workspaces(graph, product, limits))
             }
-            Making::Alone => {
+            Making::Alone | Making::Folded => {
                 let attends = matches!(op, Op::Attention { .. });
                 let partials = attends.then(|| (Item::Partials(value), partials_bytes(graph, value)));
-                (stored_operands(graph, &makings, op), Vec::from_iter(partials))
+                (
+                    op.values().into_iter().flat_map(|id| stored(graph, &makings, id)).collect(),
+                    Vec::from_iter(partials),
+                )
             }
         };
         values.push(value);
@@ -86,13 +93,14 @@ pub(crate) fn lower(profile: &Profile, graph: &Graph, limits: &Limits) -> (Arc<P
     (Arc::new(Plan { graph: graph.clone(), limits: *limits, makings, homes: homes.collect() }), arena.bytes)
 }
 
-/// What `op` reads from memory, through the values that it works out itself.
-fn stored_operands(graph: &Graph, makings: &[Making], op: &Op) -> Vec<ValueId> {
-    let stored = |value: ValueId| match makings[value.index()] {
-        Making::Inlined => stored_operands(graph, makings, graph.op(value)),
+/// What a kernel may read from memory to get `value`.
+fn stored(graph: &Graph, makings: &[Making], value: ValueId) -> Vec<ValueId> {
+    let operands = || graph.op(value).values().into_iter().flat_map(|id| stored(graph, makings, id));
+    match makings[value.index()] {
+        Making::Inlined => operands().collect(),
+        Making::Folded => operands().chain([value]).collect(),
         _ => vec![value],
-    };
-    op.values().into_iter().flat_map(stored).collect()
+    }
 }
 
 fn product_workspaces(graph: &Graph, product: &Product, limits: &Limits) -> Vec<(Item, u64)> {

@@ -42,6 +42,10 @@ profile! {
     matrix: 0, 0..=16;
     /// 1 to shape the work for a few processor cores.
     software: 0, 0..=1;
+    /// The most threads in a workgroup.
+    threads: 128, 128..=1024;
+    /// The most bytes of workgroup memory.
+    shared: 32 << 10, 32 << 10..=u32::MAX;
     /// The most bytes in one binding.
     binding: 1 << 27, 256..=u32::MAX;
     /// The most bindings in one kernel.
@@ -56,8 +60,15 @@ profile! {
 
 impl Profile {
     /// A desktop GPU.
-    pub(crate) const USUAL: Self =
-        Self { subgroup: 32, dot: 1, binding: 1 << 31, bindings: 32, allocation: 1 << 31, ..Self::PORTABLE };
+    pub(crate) const USUAL: Self = Self {
+        subgroup: 32,
+        dot: 1,
+        threads: 1024,
+        binding: 1 << 31,
+        bindings: 32,
+        allocation: 1 << 31,
+        ..Self::PORTABLE
+    };
 
     /// Keys that `text` leaves out are portable.
     pub(crate) fn parse(text: &str) -> Result<Self> {
@@ -92,6 +103,11 @@ impl Profile {
             _ => asked > offered,
         });
         unmet.next().map(|((key, asked), (_, offered))| format!("it has {key}={offered}, not {asked}"))
+    }
+
+    /// The largest workgroup, in a power of two, that is no larger than `wanted`.
+    pub(crate) fn threads_up_to(&self, wanted: u32) -> u32 {
+        1 << wanted.min(self.threads).ilog2()
     }
 
     /// Whether a kernel can bind `count` operands of this size beside its others, wherever they lie.

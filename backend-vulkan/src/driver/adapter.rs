@@ -17,8 +17,6 @@ const NO_LOADER: &str =
 const NO_DRIVER: &str = "no Vulkan driver has a device: install your GPU's driver, which is mesa-vulkan-drivers for \
                          AMD and Intel, or NVIDIA's own";
 
-const WORKGROUP_BYTES: u32 = 32 << 10;
-
 /// The instance and its devices. It is made when first asked for, and lasts as long as the process.
 pub(crate) struct System {
     pub(super) instance: ash::Instance,
@@ -134,7 +132,7 @@ impl Adapter {
             limits.max_per_stage_descriptor_storage_buffers.min(limits.max_descriptor_set_storage_buffers);
         for (met, need) in [
             (core.api_version >= vk::API_VERSION_1_2, "Vulkan 1.2"),
-            (limits.max_compute_shared_memory_size >= WORKGROUP_BYTES, "32 KiB of workgroup memory"),
+            (limits.max_compute_shared_memory_size >= Profile::PORTABLE.shared, "32 KiB of workgroup memory"),
             (bindings >= Profile::PORTABLE.bindings, "16 storage buffers in a kernel"),
         ] {
             if !met {
@@ -197,6 +195,14 @@ impl Adapter {
             dot: dot.shader_integer_dot_product,
             matrix: if halves.contains(&vk::FALSE) { 0 } else { matrix_side(entry, instance, handle) },
             software: u32::from(kind == DeviceKind::SOFTWARE),
+            threads: (limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]))
+                .min(if subgroups {
+                    general.subgroup_size.saturating_mul(sizes.max_compute_workgroup_subgroups)
+                } else {
+                    u32::MAX
+                })
+                .clamp(THREADS, 1024),
+            shared: limits.max_compute_shared_memory_size,
             binding: limits.max_storage_buffer_range,
             bindings,
             // Some drivers allow more than they can put in one buffer.

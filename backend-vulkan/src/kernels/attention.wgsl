@@ -3,17 +3,10 @@ A workgroup takes up to 4 · QUADS queries that share a span and a KV head throu
 positions at a time. A team scores four of the queries. Then each thread weighs one octet of the values for four
 queries, at every PARTS-th position. With several splits, the results are left for `merge.wgsl`.
 #}
-{% for c in caches %}{% include "kv.wgsl" %}{% endfor %}
+{% include "attending.wgsl" %}
 
 const QUADS = {{ quads }}u;
 const QUERIES = 4u * QUADS;
-const KV_HEADS = {{ kv_heads }}u;
-const SHARING = {{ sharing }}u;
-const HEADS = KV_HEADS * SHARING;
-const KEY_SIZE = {{ caches[0].width }}u;
-const VALUE_SIZE = {{ value_size }}u;
-const KEY_OCTETS = (KEY_SIZE + 7u) / 8u;
-const VALUE_OCTETS = (VALUE_SIZE + 7u) / 8u;
 const PARTS = THREADS / (VALUE_OCTETS * QUADS);
 
 var<workgroup> queries: array<vec4f, 2u * KEY_OCTETS * QUERIES>;
@@ -23,21 +16,6 @@ var<workgroup> cells: array<u32, THREADS>;
 var<workgroup> fades: array<vec4f, QUADS>;
 var<workgroup> peaks: array<vec4f, QUADS>;
 var<workgroup> totals: array<vec4f, QUADS>;
-
-fn first_seen(positions: vec4u) -> vec4u { return positions - min(positions, vec4u(args.window - 1u)); }
-
-// The last position that one of a span's queries sees.
-fn last_seen(span: Span, query: u32) -> u32 {
-    let index = min(query / SHARING, span.len - 1u);
-{% if looks_ahead %}
-    // The bits of a negative number, and of what is not a number, are above those of infinity.
-    let bits = ahead_word(span.first + index);
-    let more = u32(min(bitcast<f32>(select(bits, 0u, bits > 0x7f800000u)), f32(span.len - 1u - index)));
-    return span.position + index + more;
-{% else %}
-    return span.position + index;
-{% endif %}
-}
 
 fn run(group: vec3u, thread: u32) {
     let span = span_at(group.z);
@@ -165,22 +143,5 @@ fn run(group: vec3u, thread: u32) {
             leave(vector, split, start, sum, peaks[query / 4u][query % 4u], totals[query / 4u][query % 4u]);
         }
         workgroupBarrier();
-    }
-}
-
-// Stores four columns of one head's result.
-fn leave(vector: u32, split: u32, start: u32, sum: vec4f, peak: f32, total: f32) {
-    let partial = (vector * args.splits + split) * (VALUE_SIZE + 2u);
-    if args.splits > 1u && start == 0u {
-        set_partials(partial + VALUE_SIZE, peak);
-        set_partials(partial + VALUE_SIZE + 1u, total);
-    }
-    let whole = total{% if sunk %} + exp(min(sinks(vector % HEADS) - peak, 80.0)){% endif %};
-    for (var column = start; column < min(start + 4u, VALUE_SIZE); column++) {
-        if args.splits > 1u {
-            set_partials(partial + column, sum[column % 4u]);
-        } else {
-            set_result(vector * VALUE_SIZE + column, sum[column % 4u] / whole);
-        }
     }
 }

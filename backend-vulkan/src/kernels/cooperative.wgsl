@@ -1,80 +1,173 @@
 {#
-A subgroup multiplies as many lines as it has lanes by all the items, in cooperative matrices of `f16` that sum in
-`f32`. `x` is what `prepare.wgsl` makes.
+A tile in cooperative matrices of `f16` that sum in `f32`, DEPTH units at a time. The next units are fetched while the
+present ones are multiplied. The subgroups divide the items `across` ways, and the lines. `x` is what `prepare.wgsl` makes.
 #}
 {% include "tile.wgsl" %}
-{% set down = subgroup // side %}
-{% set across = items // side %}
+{% include "matrices.wgsl" %}
+{% set down = threads // subgroup // across %}
+{% set own_lines = lines // down // side %}
+{% set own_items = items // across // side %}
+{% set line_turns = lines * depth // threads %}
+{% set item_turns = items * depth * 4 // threads %}
 
-const SIDE = {{ side }}u;
-// A unit's eight quads, and two that keep rows in different banks.
-const STRIDE = 10u;
+const DEPTH = {{ depth }}u;
+// A step's octets, and one that keeps rows in different banks.
+const STRIDE = 4u * DEPTH + 1u;
+// The quads of sums for one item, and one more.
+const SUMS_STRIDE = LINES / 4u + 1u;
+// The items that are finished at a time.
+const BATCH = {{ across }}u * SIDE;
 
-alias Lines = coop_mat{{ side }}x{{ side }}<f16, A>;
-alias Items = coop_mat{{ side }}x{{ side }}<f16, B>;
-alias Sums = coop_mat{{ side }}x{{ side }}<f32, C>;
+// The lines and then the items, and at the end the sums.
+var<workgroup> held: array<vec4f, max(STRIDE * (LINES + ITEMS), BATCH * SUMS_STRIDE)>;
+var<workgroup> item_numbers: array<u32, ITEMS>;
+var<workgroup> item_scales: array<f32, ITEMS>;
 
-var<workgroup> line_values: array<vec4h, STRIDE * THREADS>;
-var<workgroup> item_values: array<vec4h, STRIDE * ITEMS>;
-var<workgroup> finished: array<f32, SIDE * THREADS>;
+// Eight columns, with the middle two of each four swapped.
+{% if family == "float" %}
+fn octet(words: vec4u) -> vec4f {
+    let even = (words.xz & vec2u(0xffffu)) | (words.yw << vec2u(16u));
+    let odd = (words.xz >> vec2u(16u)) | (words.yw & vec2u(0xffff0000u));
+    return bitcast<vec4f>(vec4u(even.x, odd.x, even.y, odd.y));
+}
+{% else %}
+// A signed byte, moved into the low bits of 1024, makes 1152 more than itself.
+fn pair(bytes: u32, numbers: vec2h) -> f32 {
+    let levels = bitcast<vec2h>((bytes & 0x00ff00ffu) ^ 0x64806480u) - 1152.0h;
+    return bitcast<f32>({{ "fma(levels, numbers.xx, -numbers.yy)" if minimums else "levels * numbers.xx" }});
+}
 
-fn vector_start(tile: Tile, index: u32) -> u32 { return vector_of(item_of(tile, index)) * (4u * args.units + 1u); }
+fn octet(words: vec2u, numbers: vec2h) -> vec4f {
+    return vec4f(pair(words.x, numbers), pair(words.x >> 8u, numbers), pair(words.y, numbers), pair(words.y >> 8u, numbers));
+}
+{% endif %}
+
+fn put_unit(at: u32, unit: Unit) {
+{% for i in range(4) %}
+{% if family == "float" %}
+    held[at + {{ i }}u] = octet(unit.part{{ i }});
+{% else %}
+{% set half = i // 2 if halves else 0 %}
+    held[at + {{ i }}u] = octet(
+        unit.levels.{{ ["low.xy", "low.zw", "high.xy", "high.zw"][i] }},
+        vec2h(vec2f(unit.scales[{{ half }}], unit.minimums[{{ half }}])),
+    );
+{% endif %}
+{% endfor %}
+}
 
 fn run(group: vec3u, thread: u32) {
     let tile = tile_of(group);
     if tile.count == 0u { return; }
-    let first_line = thread / {{ subgroup }}u * {{ subgroup }}u;
-{% for item in range(across) %}
-{% for line in range(down) %}
+    let team = thread / {{ subgroup }}u;
+    let first_line = team % {{ down }}u * {{ own_lines }}u * SIDE;
+    let first_item = team / {{ down }}u * SIDE;
+{% for item in range(own_items) %}
+{% for line in range(own_lines) %}
     var sums{{ item }}_{{ line }} = Sums();
 {% endfor %}
 {% endfor %}
-{% for i in range(items // 32) %}
-    let start{{ i }} = vector_start(tile, thread / 4u + {{ 32 * i }}u);
-{% endfor %}
 
-    for (var unit = 0u; unit < args.units; unit++) {
-        let quads = line_quads(tile, thread, unit);
-{% for quad in range(8) %}
-        line_values[STRIDE * thread + {{ quad }}u] = vec4h(quads[{{ quad }}]);
+    // Neighbouring threads take the units of one line, and the octets of one item.
+    let own_line = thread / DEPTH;
+    let own_unit = thread % DEPTH;
+    let own_item = thread / (4u * DEPTH);
+    let own_octet = thread % (4u * DEPTH);
+    let octets = 4u * args.units;
+{% for i in range(line_turns) %}
+    var fetched{{ i }} = line_fetch(tile, own_line + {{ i * threads // depth }}u, min(own_unit, args.units - 1u));
 {% endfor %}
-{% for i in range(items // 32) %}
+{% for i in range(item_turns) %}
+    let start{{ i }} = vector_of(item_of(tile, own_item + {{ i * threads // depth // 4 }}u)) * octets;
+    var words{{ i }} = x_words(start{{ i }} + min(own_octet, octets - 1u));
+{% endfor %}
+    for (var index = thread; index < ITEMS; index += THREADS) {
+        let item = item_of(tile, index);
+        item_numbers[index] = item;
+        item_scales[index] = x(args.scales_at + vector_of(item));
+    }
+
+    for (var unit = 0u; unit < args.units; unit += DEPTH) {
+{% for i in range(line_turns) %}
+        put_unit(STRIDE * (own_line + {{ i * threads // depth }}u) + 4u * own_unit, unpack(fetched{{ i }}));
+{% endfor %}
+{% for i in range(item_turns) %}
+{% if ragged %}
+        if 4u * unit + own_octet >= octets { words{{ i }} = vec4u(); }
+{% endif %}
+        held[STRIDE * (LINES + own_item + {{ i * threads // depth // 4 }}u) + own_octet] = bitcast<vec4f>(words{{ i }});
+{% endfor %}
+{% for i in range(line_turns) %}
+        fetched{{ i }} = line_fetch(tile, own_line + {{ i * threads // depth }}u, min(unit + DEPTH + own_unit, args.units - 1u));
+{% endfor %}
+{% for i in range(item_turns) %}
+        words{{ i }} = x_words(start{{ i }} + min(4u * (unit + DEPTH) + own_octet, octets - 1u));
+{% endfor %}
+        workgroupBarrier();
+{% for slice in range(depth * 32 // side) %}
         {
-            let words = x_words(start{{ i }} + 4u * unit + thread % 4u);
-            let at = STRIDE * (thread / 4u + {{ 32 * i }}u) + thread % 4u * 2u;
-            item_values[at] = vec4h(from_f16(words.xy));
-            item_values[at + 1u] = vec4h(from_f16(words.zw));
-        }
+            let at = {{ slice }}u * SIDE / 8u;
+{% for line in range(own_lines) %}
+            let w{{ line }} = coopLoad<Right>(&held[at + STRIDE * (first_line + {{ line }}u * SIDE)], STRIDE);
 {% endfor %}
-        workgroupBarrier();
-        for (var quad = 0u; quad < 8u; quad += SIDE / 4u) {
-{% for line in range(down) %}
-            let w{{ line }} = coopLoadT<Lines>(&line_values[STRIDE * (first_line + {{ line }}u * SIDE) + quad], STRIDE);
+{% for item in range(own_items) %}
+            if {{ "first_item + " ~ item ~ "u * BATCH < tile.count" if routed else "true" }} {
+                let x = coopLoadT<Left>(&held[at + STRIDE * (LINES + first_item + {{ item }}u * BATCH)], STRIDE);
+{% for line in range(own_lines) %}
+                sums{{ item }}_{{ line }} = coopMultiplyAdd(x, w{{ line }}, sums{{ item }}_{{ line }});
 {% endfor %}
-{% for item in range(across) %}
-            let x{{ item }} = coopLoad<Items>(&item_values[STRIDE * {{ item }}u * SIDE + quad], STRIDE);
-{% for line in range(down) %}
-            sums{{ item }}_{{ line }} = coopMultiplyAdd(w{{ line }}, x{{ item }}, sums{{ item }}_{{ line }});
-{% endfor %}
+            }
 {% endfor %}
         }
+{% endfor %}
         workgroupBarrier();
     }
 
-    for (var first = 0u; first < tile.count; first += SIDE) {
-{% for item in range(across) %}
-        if first == {{ item }}u * SIDE {
-{% for line in range(down) %}
-            coopStore(sums{{ item }}_{{ line }}, &finished[first_line + {{ line }}u * SIDE], THREADS);
+    for (var first = 0u; first < tile.count; first += BATCH) {
+        let at = first_item * SUMS_STRIDE + first_line / 4u;
+{% for item in range(own_items) %}
+        if first == {{ item }}u * BATCH {
+{% for line in range(own_lines) %}
+            coopStoreT(sums{{ item }}_{{ line }}, &held[at + {{ line }}u * SIDE / 4u], SUMS_STRIDE);
 {% endfor %}
         }
 {% endfor %}
         workgroupBarrier();
-        for (var index = thread / HEIGHT; index < SIDE; index += THREADS / HEIGHT) {
-            let scale = x(4u * (vector_start(tile, first + index) + 4u * args.units));
-            let at = index * THREADS + thread % HEIGHT;
-            finish_in(tile, first + index, thread % HEIGHT, scale * finished[at], scale * finished[at + THREADS - HEIGHT]);
-        }
+        finish_batch(tile, first, thread);
         workgroupBarrier();
     }
+}
+
+// A thread finishes four rows of several items. If the rows are `aligned`, they come in whole fours.
+fn finish_batch(tile: Tile, first: u32, thread: u32) {
+{% set each = threads * 4 * (weights | length) // lines %}
+{% set turns = (across * side + each - 1) // each %}
+    let quad = thread % (HEIGHT / 4u);
+    let row = tile.first_row + 4u * quad;
+    if row >= args.rows { return; }
+{% for i in range(turns) %}
+    let index{{ i }} = thread / (HEIGHT / 4u) + {{ i * each }}u;
+    let item{{ i }} = min(index{{ i }}, BATCH - 1u);
+    let at{{ i }} = item_numbers[first + item{{ i }}] * args.rows + row;
+    let product{{ i }} = item_scales[first + item{{ i }}] * held[item{{ i }} * SUMS_STRIDE + quad];
+    let gating{{ i }} = item_scales[first + item{{ i }}] * held[item{{ i }} * SUMS_STRIDE + quad + (LINES - HEIGHT) / 4u];
+{% if aligned %}
+    let value{{ i }} = vec4f(
+{% for j in range(4) %}
+        finished(row + {{ j }}u, tile.expert, product{{ i }}[{{ j }}], gating{{ i }}[{{ j }}]),
+{% endfor %}
+    ){% if residual %} + residual_quad(at{{ i }} / 4u){% endif %};
+{% endif %}
+{% endfor %}
+{% for i in range(turns) %}
+    if index{{ i }} < min(BATCH, tile.count - first) {
+{% if aligned %}
+        set_result_words(at{{ i }} / 4u, bitcast<vec4u>(value{{ i }}));
+{% else %}
+        for (var j = 0u; j < min(4u, args.rows - row); j++) {
+            finish(item_numbers[first + index{{ i }}], row + j, tile.expert, product{{ i }}[j], gating{{ i }}[j]);
+        }
+{% endif %}
+    }
+{% endfor %}
 }

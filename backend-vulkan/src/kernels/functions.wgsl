@@ -7,6 +7,10 @@ fn dot_onto(a: vec4f, b: vec4f, sum: f32) -> f32 {
     return fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
 }
 
+fn dot16(a: vec4u, b: vec4u) -> i32 {
+    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
+}
+
 fn largest(v: vec4f) -> f32 { return max(max(v.x, v.y), max(v.z, v.w)); }
 
 fn inverse(x: f32) -> f32 { return select(1.0 / x, 0.0, x == 0.0); }
@@ -20,6 +24,9 @@ fn to_bytes(values: vec4i) -> u32 {
     let bytes = (bitcast<vec4u>(values) & vec4u(255u)) << vec4u(0u, 8u, 16u, 24u);
     return bytes.x | bytes.y | bytes.z | bytes.w;
 }
+
+// Adding this leaves the nearest whole number in the low bits, which is quicker than converting.
+fn nearest_bytes(values: vec4f) -> u32 { return to_bytes(bitcast<vec4i>(values + 12582912.0)); }
 
 // The low four bits, one in each byte.
 fn spread(bits: u32) -> u32 { return ((bits & 15u) * 0x00204081u) & 0x01010101u; }

@@ -9,27 +9,27 @@ is what `prepare.wgsl` makes.
 var<workgroup> line_levels: array<vec4u, 2u * THREADS>;
 var<workgroup> line_numbers: array<vec4f, THREADS>;
 var<workgroup> item_words: array<vec4u, 3u * ITEMS>;
-
-fn dot16(a: vec4u, b: vec4u) -> i32 {
-    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
-}
-
-// `line` has two scales and two minimums. `item` has a scale, the sum of each half, and the sum of both.
-fn unit_product(levels: Levels, line: vec4f, bytes: Levels, item: vec4f) -> f32 {
-    let dots = vec2i(dot16(levels.low, bytes.low), dot16(levels.high, bytes.high));
-{% if halves %}
-    return item.x * dot(line.xy, vec2f(dots)){% if minimums %} - dot(line.zw, item.yz){% endif %};
-{% else %}
-    return item.x * line.x * f32(dots.x + dots.y){% if minimums %} - line.z * item.w{% endif %};
-{% endif %}
-}
 {% else %}
 {% include "vectors.wgsl" %}
 
 var<workgroup> line_values: array<vec4f, 8u * THREADS>;
 // The spare item keeps the writes in different banks.
 var<workgroup> item_values: array<vec4f, 8u * (ITEMS + 1u)>;
+
+fn line_quads(tile: Tile, line: u32, index: u32) -> array<vec4f, 8> {
+    let unit = unpack(line_fetch(tile, line, index));
+{% if gated and encoding == "F32" %}
+    if line >= HEIGHT { return array({% for i in range(8) %}gate_quad{{ i }}(unit), {% endfor %}); }
 {% endif %}
+    return array({% for i in range(8) %}weight_quad{{ i }}(unit), {% endfor %});
+}
+{% endif %}
+
+fn finish_in(tile: Tile, index: u32, line: u32, product: f32, gating: f32) {
+    if index < tile.count && tile.first_row + line < args.rows {
+        finish(item_of(tile, index), tile.first_row + line, tile.expert, product, gating);
+    }
+}
 
 fn run(group: vec3u, thread: u32) {
     let tile = tile_of(group);
@@ -51,7 +51,7 @@ fn run(group: vec3u, thread: u32) {
 
     for (var unit = 0u; unit < args.units; unit++) {
 {% if integers %}
-        let unpacked = line_unit(tile, thread, unit);
+        let unpacked = unpack(line_fetch(tile, thread, unit));
         line_levels[thread] = unpacked.levels.low;
         line_levels[THREADS + thread] = unpacked.levels.high;
         line_numbers[thread] = vec4f(unpacked.scales, unpacked.minimums);
@@ -64,6 +64,7 @@ fn run(group: vec3u, thread: u32) {
 {% for line in range(8) %}
         let levels{{ line }} = Levels(line_levels[across + {{ 16 * line }}u], line_levels[THREADS + across + {{ 16 * line }}u]);
         let numbers{{ line }} = line_numbers[across + {{ 16 * line }}u];
+        let unit{{ line }} = Unit(levels{{ line }}, numbers{{ line }}.xy, numbers{{ line }}.zw);
 {% endfor %}
 {% for item in range(own) %}
         {
@@ -71,7 +72,7 @@ fn run(group: vec3u, thread: u32) {
             let bytes = Levels(item_words[at], item_words[at + 1u]);
             let numbers = bitcast<vec4f>(item_words[at + 2u]);
 {% for line in range(8) %}
-            sum{{ item }}_{{ line }} += unit_product(levels{{ line }}, numbers{{ line }}, bytes, numbers);
+            sum{{ item }}_{{ line }} += unit_product(unit{{ line }}, bytes, numbers);
 {% endfor %}
         }
 {% endfor %}

@@ -1,4 +1,4 @@
-{# A team multiplies `lines` lines by `items` items. Its lanes take consecutive units, so their loads coalesce.
+{# The product of a few items on processor cores. A team, which is one thread there, multiplies `lines` lines by `items` items.
 Workgroups that share lines are neighbours, so they meet in the cache. #}
 {% include "product.wgsl" %}
 {% include "vectors.wgsl" %}
@@ -22,7 +22,7 @@ fn run(group: vec3u, thread: u32) {
     for (var unit = thread % LANES; unit < args.units; unit += LANES) {
 {% for line in range(lines) %}
 {% set w = weights[line // height] %}
-        let unit{{ line }} = {{ w }}_unpack({{ w }}_at, min(first_row + {{ line % height }}u, args.rows - 1u), unit);
+        let unit{{ line }} = unpack({{ w }}_fetch({{ w }}_at, min(first_row + {{ line % height }}u, args.rows - 1u), unit));
 {% endfor %}
 {% for quad in range(8) %}
         {

@@ -18,7 +18,7 @@ macro_rules! sources {
 static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
     let sources = sources! {
         "prelude" "functions" "team" "step" "rows" "norm" "embed" "route" "groups" "convolve" "delta" "argmax"
-        "product" "vectors" "columns" "matvec" "tile" "matmul" "cooperative" "prepare" "kv" "store" "attention" "merge"
+        "product" "vectors" "columns" "matvec" "staged" "matrices" "tile" "matmul" "cooperative" "prepare" "kv" "store" "attending" "attention" "flash" "merge"
         "unpack/mod" "unpack/small_block" "unpack/super_block" "unpack/lookup" "unpack/grid" "unpack/ternary"
     };
     let mut environment = Environment::new();
@@ -74,6 +74,6 @@ impl Kernel {
         };
         let code =
             spv::write_vec(&module, &info, &options, None).map_err(|error| failed(error.to_string()))?;
-        Ok(mend::without_private_layouts(&code))
+        Ok(mend::mended(&code))
     }
 }

@@ -23,16 +23,36 @@ fn run(group: vec3u, thread: u32) {
     set_result_words(3u * index + 2u, bitcast<vec4u>(vec4f(scale, sums, sums.x + sums.y)));
 }
 {% else %}
-// A workgroup turns a vector into `f16`, and then the scale that kept it in range.
+// A workgroup turns a vector into `f16`, with the middle two of each four columns swapped, as `cooperative.wgsl` unpacks
+// weights. After all the vectors come the scales that kept them in range.
 fn run(group: vec3u, thread: u32) {
-    var peak = vec4f();
-    for (var quad = thread; quad < 8u * args.units; quad += THREADS) { peak = max(peak, abs(x_columns(group.x, quad))); }
-    let scale = largest(team_max(thread, peak)) / 16384.0;
-    let start = group.x * (4u * args.units + 1u);
-    for (var quad = thread; quad < 8u * args.units; quad += THREADS) {
-        let values = x_columns(group.x, quad) * inverse(scale);
-        set_result_pair(2u * start + quad, vec2u(to_f16(values.xy), to_f16(values.zw)));
+    let quads = 8u * args.units;
+    var peak = 0.0;
+    var squares = 0.0;
+{% for pass in ["measure", "store"] %}
+    for (var first = thread; first < quads; first += {{ unroll }}u * THREADS) {
+{% for i in range(unroll) %}
+        let quad{{ i }} = first + {{ i }}u * THREADS;
+        let plain{{ i }} = x_columns(group.x, min(quad{{ i }}, quads - 1u));
+        let values{{ i }} = plain{{ i }} * gains_columns(min(quad{{ i }}, quads - 1u));
+{% endfor %}
+{% for i in range(unroll) %}
+{% if pass == "measure" %}
+        peak = max(peak, largest(abs(values{{ i }})));
+        squares += select(0.0, dot(plain{{ i }}, plain{{ i }}), quad{{ i }} < quads);
+{% else %}
+        let narrow{{ i }} = values{{ i }} * inverse(scale);
+        if quad{{ i }} < quads { set_result_pair(group.x * quads + quad{{ i }}, vec2u(to_f16(narrow{{ i }}.xz), to_f16(narrow{{ i }}.yw))); }
+{% endif %}
+{% endfor %}
     }
-    if thread == 0u { set_result(4u * (start + 4u * args.units), scale); }
+{% if pass == "measure" %}
+    let scale = team_max(thread, vec4f(peak)).x / 16384.0;
+{% if normed is defined %}
+    squares = team_sum(thread, vec4f(squares)).x;
+{% endif %}
+{% endif %}
+{% endfor %}
+    if thread == 0u { set_result(2u * args.vectors * quads + group.x, scale * norm_factor(squares)); }
 }
 {% endif %}

@@ -6,7 +6,12 @@ weight or of the gate.
 
 const NO_MATRIX = ~0u;
 
-// Where an expert's matrix starts. A fault is noted for the host.
+{% if routed %}
+// Tells the host of an expert that is in no slot.
+fn note_fault(expert: u32) { set_fault_word(0u, min(expert, 0xfffffffeu) + 1u); }
+{% endif %}
+
+// Where an expert's matrix starts.
 {% for w in weights %}
 fn {{ w }}_base(expert: u32) -> u32 {
 {% if routed %}
@@ -14,7 +19,7 @@ fn {{ w }}_base(expert: u32) -> u32 {
         let slot = {{ w }}_slots_word(expert);
         if slot < args.{{ w }}_slots { return slot * args.matrix; }
     }
-    set_fault_word(0u, min(expert, 0xfffffffeu) + 1u);
+    note_fault(expert);
     return NO_MATRIX;
 {% else %}
     return 0u;
@@ -24,14 +29,29 @@ fn {{ w }}_base(expert: u32) -> u32 {
 
 fn vector_of(item: u32) -> u32 { return item{% if routed %} / args.sharing{% endif %}; }
 
-fn finish(item: u32, row: u32, expert: u32, product: f32, gating: f32) {
+{% if integers is defined and integers %}
+// `item` has the scale of `bytes`, the sum of each half, and the sum of both.
+fn unit_product(line: Unit, bytes: Levels, item: vec4f) -> f32 {
+    let dots = vec2i(dot16(line.levels.low, bytes.low), dot16(line.levels.high, bytes.high));
+{% if halves %}
+    return item.x * dot(line.scales, vec2f(dots)){% if minimums %} - dot(line.minimums, item.yz){% endif %};
+{% else %}
+    return item.x * line.scales.x * f32(dots.x + dots.y){% if minimums %} - line.minimums.x * item.w{% endif %};
+{% endif %}
+}
+{% endif %}
+
+// The result, but for the residual.
+fn finished(row: u32, expert: u32, product: f32, gating: f32) -> f32 {
     let of_bias = expert * args.rows + row;
     var value = args.weight_scale * product{% if weight_biased %} + weight_bias(of_bias){% endif %};
 {% if gated %}
     value = {{ activation }}(args.gate_scale * gating{% if gate_biased %} + gate_bias(of_bias){% endif %}, value);
 {% endif %}
-{% if residual %}
-    value = residual(item * args.rows + row) + args.added_scale * value;
-{% endif %}
-    set_result(item * args.rows + row, value);
+    return value{% if residual %} * args.added_scale{% endif %};
+}
+
+fn finish(item: u32, row: u32, expert: u32, product: f32, gating: f32) {
+    let at = item * args.rows + row;
+    set_result(at, finished(row, expert, product, gating){% if residual %} + residual(at){% endif %});
 }

@@ -2,11 +2,13 @@
 
 use minijinja::{Value, context};
 use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId};
-use plimsoll_backend_api::{Error, Result};
+use plimsoll_backend_api::{Encoding, Error, Result};
 
 use super::{Launch, Run, THREADS};
+use crate::fuse::unrotated;
 use crate::layout::CacheLayout;
 use crate::lower::Item;
+use crate::profile::Profile;
 
 /// The most tokens times splits in a step whose context is split.
 const MOST_PARTIALS: u32 = 128;
@@ -16,6 +18,23 @@ const WANTED_GROUPS: [u32; 2] = [512, 32];
 
 /// The floats of queries that fit in 32 KiB of workgroup memory beside the rest.
 const MOST_QUERY_VALUES: u32 = 5120;
+
+/// The queries in a workgroup of `flash.wgsl`.
+const FLASH_QUERIES: u32 = 64;
+
+/// Room for the expressions of a query, a key and a value in one kernel, beside caches in banks.
+const STORING_BINDINGS: u32 = 64;
+
+/// The threads for each query in `flash.wgsl`, if the device can run that with heads of these sizes.
+fn flash_lanes(profile: &Profile, key_size: u32, value_size: u32) -> Option<u32> {
+    let lanes = profile.subgroup.checked_div(profile.matrix)?;
+    // Its `held`, in sixteens of bytes. `fresh` takes one for each octet, and the rest 18.
+    let octets = (key_size + value_size) / 8;
+    let held = (32 * (octets + 2) + 14 * FLASH_QUERIES).max(FLASH_QUERIES * (key_size / 8 + 1));
+    let suits = [key_size, value_size].iter().all(|&size| size <= 256 && size.is_multiple_of(16));
+    let fits = 16 * (held + octets + 18) <= profile.shared;
+    (suits && fits && lanes <= 4 && FLASH_QUERIES * lanes <= profile.threads).then_some(lanes)
+}
 
 pub(crate) fn partials_bytes(graph: &Graph, value: ValueId) -> u64 {
     let Op::Attention { value_size, .. } = *graph.op(value) else { return 0 };
@@ -61,15 +80,31 @@ impl Run<'_> {
         else {
             return Ok(());
         };
-        self.store(k, keys, true)?;
-        v.zip(values).map(|(v, values)| self.store(v, values, false)).transpose()?;
-
         let (cache, shape) = (self.graph[keys], self.shape);
         let heads = self.graph[value].width / value_size;
         let queries = u64::from(shape.longest) * u64::from(heads / cache.heads);
+        let encodings = [keys, values.unwrap_or(keys)].map(|id| self.graph[id].encoding);
+        let flash = flash_lanes(self.profile, cache.width, value_size)
+            .filter(|_| !encodings.iter().any(|encoding| matches!(encoding, Encoding::F32 | Encoding::BF16)));
+        let storing = flash.is_some()
+            && shape.tokens == 1
+            && queries <= FLASH_QUERIES.into()
+            && values.is_some()
+            && encodings == [Encoding::F16; 2]
+            && self.profile.bindings >= STORING_BINDINGS;
+        let unrotated = [q, k].map(|operand| unrotated(self.graph, &self.bound.plan.makings, operand));
+        if !storing {
+            unrotated.into_iter().for_each(|norm| self.make(norm));
+        }
+        if !storing {
+            self.store(k, keys, true)?;
+            v.zip(values).map(|(v, values)| self.store(v, values, false)).transpose()?;
+        }
+
         let quads =
             query_quads(cache.width, value_size)?.min(queries.div_ceil(4).next_power_of_two().min(4) as u32);
-        let tiles = queries.div_ceil(4 * u64::from(quads)) as u32;
+        let at_once = if flash.is_some() { FLASH_QUERIES } else { 4 * quads };
+        let tiles = queries.div_ceil(at_once.into()) as u32;
         let seen =
             window.map_or(shape.reach, |window| shape.reach.min(window.saturating_add(shape.longest - 1)));
         let groups = tiles.saturating_mul(cache.heads).saturating_mul(shape.spans);
@@ -81,17 +116,37 @@ impl Run<'_> {
             u64::from(seen.div_ceil(THREADS * splits)) * u64::from(octets + THREADS.div_ceil(parts) + 8);
         self.allow_turns(turns, "attend to a context this long")?;
 
-        let mut launch = Launch::new("attention.wgsl", [tiles, cache.heads * splits, shape.spans]);
+        let template = if flash.is_some() { "flash.wgsl" } else { "attention.wgsl" };
+        let mut launch = Launch::new(template, [tiles, cache.heads * splits, shape.spans]);
+        if let Some(lanes) = flash {
+            launch.set("threads", FLASH_QUERIES * lanes).teams(lanes, self.profile).set("storing", storing);
+            let mut normed = Vec::new();
+            for (name, norm) in ["x", "k"].into_iter().zip(unrotated) {
+                if let Some((_, _, epsilon)) = self.unmade_norm(norm) {
+                    launch.float(&format!("{name}_epsilon"), epsilon);
+                    normed.push(name);
+                }
+            }
+            launch.set("normed", normed);
+            launch.set("side", self.profile.matrix).set("subgroup", self.profile.subgroup);
+        } else {
+            launch.teams(THREADS / quads, self.profile).set("quads", quads).set("unroll", self.unroll(4));
+            launch.set("key_unroll", self.unroll((1 << octets.trailing_zeros()).min(8 / quads)));
+        }
+        if let Some(v) = v.filter(|_| storing) {
+            self.function(&mut launch, "k", k);
+            self.function(&mut launch, "v", v);
+        }
         let mut caches = Vec::new();
         for (name, id) in [("keys", keys)].into_iter().chain(values.map(|values| ("values", values))) {
             caches.push(self.cache(name, id, id == keys)?);
-            launch.read(name, &self.bound.caches[id.index()]);
+            let bind = if storing { Launch::write } else { Launch::read };
+            bind(&mut launch, name, &self.bound.caches[id.index()]);
         }
-        launch.teams(THREADS / quads, self.profile).set("quads", quads).set("caches", caches);
+        launch.set("caches", caches);
         launch.set("kv_heads", cache.heads).set("sharing", heads / cache.heads).set("value_size", value_size);
         launch.number("pool", cache.pool.unwrap_or_default()).number("window", window.unwrap_or(u32::MAX));
-        launch.number("splits", splits).float("scale", scale).set("unroll", self.unroll(4));
-        launch.set("key_unroll", self.unroll((1 << octets.trailing_zeros()).min(8 / quads)));
+        launch.number("splits", splits).float("scale", scale);
         let (partials, result) = (self.item(Item::Partials(value)), self.value(value));
         launch.write("partials", partials).write("result", result);
         self.optional(&mut launch, "sunk", "sinks", sinks);

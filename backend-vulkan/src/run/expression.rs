@@ -42,9 +42,21 @@ impl Run<'_> {
     }
 
     /// Defines `{name}_at`, and returns that name.
-    fn function(&self, launch: &mut Launch, name: &str, value: ValueId) -> String {
+    pub(super) fn function(&self, launch: &mut Launch, name: &str, value: ValueId) -> String {
         let body = if matches!(self.bound.plan.makings[value.index()], Making::Inlined) {
             self.body(launch, name, value)
+        } else if let Some((x, gains, _)) = self.unmade_norm(value) {
+            // Only `flash.wgsl` leaves one, and it works out each head's factor.
+            let (operand, size) =
+                (name.split('_').next().unwrap_or(name), format!("{}u", self.graph[value].width));
+            launch.read(&format!("{operand}_plain"), self.value(x));
+            let gain = gains.map_or(String::new(), |gains| {
+                launch.read(&format!("{name}_gains"), self.weight(gains));
+                format!(" * {name}_gains(column % KEY_SIZE)")
+            });
+            format!(
+                "return {operand}_plain(row * {size} + column) * {operand}_factor(column / KEY_SIZE){gain};"
+            )
         } else {
             launch.read(name, self.value(value));
             format!("return {name}(row * {}u + column);", self.graph[value].width)

@@ -7,6 +7,7 @@ mod multiply;
 mod recurrent;
 mod route;
 mod rows;
+mod shapes;
 #[cfg(test)]
 mod tests;
 
@@ -64,10 +65,11 @@ impl Bound {
     /// What to run, in order.
     pub(crate) fn launches(&self, profile: &Profile, shape: Shape) -> Result<Vec<Launch>> {
         let (graph, launches, made) = (&self.plan.graph, Vec::new(), BTreeSet::new());
-        let mut run = Run { bound: self, graph, profile, shape, launches, made };
+        let mut run = Run { bound: self, graph, profile, shape, launches, made, grouped: BTreeMap::new() };
         for (value, op) in graph.nodes().filter(|(value, _)| shape.rows(graph[*value].rows) > 0) {
             match (&self.plan.makings[value.index()], op) {
-                (Making::Elsewhere | Making::Inlined, _) => {}
+                (Making::Elsewhere | Making::Inlined | Making::Folded, _) => {}
+                _ if run.made.contains(&Item::Value(value)) => {}
                 (Making::Product(product), _) => run.multiply(value, product)?,
                 (_, &Op::Embed { table, scale }) => run.embed(value, table, scale)?,
                 (_, Op::Attention { .. }) => run.attend(value)?,
@@ -86,8 +88,10 @@ struct Run<'a> {
     profile: &'a Profile,
     shape: Shape,
     launches: Vec<Launch>,
-    /// The workspaces that earlier products have filled.
+    /// The workspaces that earlier kernels have filled, and the values that they have stored out of turn.
     made: BTreeSet<Item>,
+    /// The size of the tiles that choices were last sorted into.
+    grouped: BTreeMap<Item, u32>,
 }
 
 impl<'a> Run<'a> {
@@ -105,6 +109,21 @@ impl<'a> Run<'a> {
 
     fn row_count(&self, value: ValueId) -> u32 {
         self.shape.rows(self.graph[value].rows)
+    }
+
+    /// The input, the gains and the epsilon of `value`, if it is a folded norm that has not been stored.
+    fn unmade_norm(&self, value: ValueId) -> Option<(ValueId, Option<WeightId>, f32)> {
+        let Op::RmsNorm { x, gains, epsilon, .. } = *self.graph.op(value) else { return None };
+        let folded = matches!(self.bound.plan.makings[value.index()], Making::Folded);
+        (folded && !self.made.contains(&Item::Value(value))).then_some((x, gains, epsilon))
+    }
+
+    /// For a kernel that cannot fold norms in.
+    fn make(&mut self, value: ValueId) {
+        if self.unmade_norm(value).is_some() {
+            self.made.insert(Item::Value(value));
+            self.rows(value);
+        }
     }
 
     /// How many of a loop's loads to issue together. That hides a GPU's latency, and only slows a processor's compiler.

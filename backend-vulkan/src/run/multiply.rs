@@ -1,9 +1,10 @@
-//! Products: by teams of lanes for a few vectors, and in tiles for many.
+//! Products: by threads or teams of them for a few vectors, and in tiles for many.
 
 use plimsoll_backend_api::graph::{Graph, ValueId, Weight, WeightId};
 use plimsoll_backend_api::{Encoding, Result};
 
 use super::expression::gate_function;
+use super::shapes::{DEPTH, Teams, Tiles};
 use super::{Launch, Run, THREADS};
 use crate::fuse::Product;
 use crate::layout::{LOAD_BYTES, Layout, form};
@@ -13,18 +14,18 @@ use crate::repack::UNIT;
 /// A matrix with this many rows has enough tiles to fill a GPU when they are only one deep.
 const TALL_ROWS: u32 = 8192;
 
-/// The items in a tile of one expert, and in the smaller tile of a plain matrix.
-const SHORT_TILE: u32 = 32;
+/// The items in the smallest tile.
+pub(super) const SHORT_TILE: u32 = 32;
 
 /// The size of a product in a step with some number of rows.
 pub(crate) struct Batch {
     x: ValueId,
-    choices: Option<ValueId>,
-    weight: Weight,
+    pub(super) choices: Option<ValueId>,
+    pub(super) weight: Weight,
     /// The vectors in the input.
     vectors: u64,
     /// The vectors in the result.
-    items: u64,
+    pub(super) items: u64,
 }
 
 impl Batch {
@@ -44,7 +45,16 @@ impl Batch {
         self.items > most_untiled.into()
     }
 
-    fn units(&self) -> u32 {
+    /// Whether it is a matrix of floats with too few rows for tiles to fill a GPU, as a router's is.
+    fn is_narrow(&self) -> bool {
+        self.choices.is_none() && self.prepared().is_none() && self.weight.rows <= 256
+    }
+
+    fn is_quantized(&self) -> bool {
+        self.weight.encoding.block_values() > 1
+    }
+
+    pub(super) fn units(&self) -> u32 {
         self.weight.columns.div_ceil(UNIT as u32)
     }
 
@@ -56,14 +66,17 @@ impl Batch {
     }
 
     /// Each expert may have one tile that is not full.
-    fn expert_tiles(&self) -> u64 {
-        self.items / u64::from(SHORT_TILE) + u64::from(self.weight.experts)
+    fn expert_tiles(&self, items: u32) -> u64 {
+        self.items / u64::from(items) + u64::from(self.weight.experts)
     }
 
     /// Room for what `groups.wgsl` makes.
     pub(crate) fn groups(&self) -> Option<(Item, u64)> {
         let choices = self.choices.filter(|_| self.is_tiled())?;
-        Some((Item::Groups(choices, self.weight.experts), self.expert_tiles() * LOAD_BYTES + 4 * self.items))
+        Some((
+            Item::Groups(choices, self.weight.experts),
+            self.expert_tiles(SHORT_TILE) * LOAD_BYTES + 4 * self.items,
+        ))
     }
 }
 
@@ -110,8 +123,20 @@ impl Run<'_> {
         let gate = product.gate.map(|(term, _)| ("gate", "gate_biased", term));
         let terms: Vec<_> = [("weight", "weight_biased", product.term)].into_iter().chain(gate).collect();
         let lines = batch.weight.rows * terms.len() as u32;
-        let mut launch =
-            if batch.is_tiled() { self.tiled(&batch, lines) } else { self.untiled(&batch, lines) };
+        let mixed = product.mixed.filter(|_| self.profile.software == 0 && !batch.is_tiled());
+        let (value, residual) =
+            mixed.map_or((value, product.residual), |mixed| (mixed.value, mixed.residual));
+        self.made.insert(Item::Value(value));
+        let mut launch = if self.profile.software == 1 && !batch.is_tiled() {
+            self.direct(&batch, lines)
+        } else if batch.is_tiled() && (self.profile.software == 1 || !batch.is_narrow()) {
+            self.tiled(&batch, lines)
+        } else {
+            // With both, the gains could be one operand too many.
+            let folds = product.choices.is_none() || (residual.is_none() && mixed.is_none());
+            let mixing = mixed.and(product.choices).map(|choices| self.graph[choices].width);
+            self.staged(&batch, terms.len() as u32, mixing, folds)
+        };
 
         self.with_matrices(
             &mut launch,
@@ -134,8 +159,8 @@ impl Run<'_> {
         if let Some((_, activation)) = product.gate {
             launch.set("activation", gate_function(activation));
         }
-        launch.set("residual", product.residual.is_some());
-        if let Some((residual, scale)) = product.residual {
+        launch.set("residual", residual.is_some());
+        if let Some((residual, scale)) = residual {
             launch.read("residual", self.value(residual)).float("added_scale", scale);
         }
         launch.number("rows", batch.weight.rows).number("items", batch.items as u32);
@@ -144,24 +169,45 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn untiled(&self, batch: &Batch, all_lines: u32) -> Launch {
-        let items = if batch.items == 1 || batch.choices.is_some() { 1 } else { 4 };
-        let (threads, lanes, lines) = if self.profile.software == 1 {
-            // Loads cost the most there, and coalescing them gains nothing.
-            (self.profile.subgroup.max(8), 1, if items == 1 { 8 } else { 4 })
+    /// Binds the input as `x`. If it is a folded norm, a kernel that `folds` gets the norm's own input instead.
+    fn with_vectors(&mut self, launch: &mut Launch, x: ValueId, folds: bool) {
+        if let Some((x, gains, epsilon)) = self.unmade_norm(x).filter(|_| folds) {
+            launch.set("normed", true).float("epsilon", epsilon).read("x", self.value(x));
+            self.optional(launch, "gained", "gains", gains);
         } else {
-            // Enough lanes to fill a GPU even where there are few rows, and few enough for each to have work.
-            let most = if all_lines <= 1024 { THREADS } else { 32 };
-            (
-                THREADS,
-                [THREADS, 32].into_iter().find(|&lanes| lanes <= most.min(batch.units())).unwrap_or(8),
-                4,
-            )
-        };
-        let grid = [(batch.items as u32).div_ceil(items), all_lines.div_ceil(threads / lanes * lines), 1];
+            self.make(x);
+            launch.read("x", self.value(x));
+        }
+    }
+
+    /// For processor cores, where loads cost the most and coalescing them gains nothing.
+    fn direct(&mut self, batch: &Batch, all_lines: u32) -> Launch {
+        let (items, lines) = if batch.items == 1 || batch.choices.is_some() { (1, 8) } else { (4, 4) };
+        let threads = self.profile.subgroup.max(8);
+        let grid = [(batch.items as u32).div_ceil(items), all_lines.div_ceil(threads * lines), 1];
         let mut launch = Launch::new("matvec.wgsl", grid);
+        launch.set("threads", threads).teams(1, self.profile).set("lines", lines).set("items", items);
+        self.with_vectors(&mut launch, batch.x, false);
+        if let Some(choices) = batch.choices {
+            launch.read("choices", self.value(choices));
+        }
+        launch
+    }
+
+    /// `mixing` is the number of choices, if the kernel is to mix them.
+    fn staged(&mut self, batch: &Batch, terms: u32, mixing: Option<u32>, folds: bool) -> Launch {
+        // Four lanes agree on each unit's scale.
+        let integers = self.profile.dot == 1 && self.profile.subgroup >= 4 && batch.is_quantized();
+        let joined = mixing.unwrap_or(1);
+        let Teams { threads, lanes, lines, items, span } =
+            Teams::of(self.profile, batch, terms, joined, integers);
+        let groups = (batch.weight.rows * terms).div_ceil(threads / lanes * lines);
+        let mut launch =
+            Launch::new("staged.wgsl", [(batch.items as u32).div_ceil(items * joined), groups, 1]);
         launch.set("threads", threads).teams(lanes, self.profile).set("lines", lines).set("items", items);
-        launch.read("x", self.value(batch.x));
+        launch.set("span", span).set("integers", integers);
+        launch.set("mixing", mixing.unwrap_or(0)).set("units", batch.units());
+        self.with_vectors(&mut launch, batch.x, folds);
         if let Some(choices) = batch.choices {
             launch.read("choices", self.value(choices));
         }
@@ -169,29 +215,40 @@ impl Run<'_> {
     }
 
     fn tiled(&mut self, batch: &Batch, all_lines: u32) -> Launch {
-        let long = batch.choices.is_none() && batch.items > SHORT_TILE.into();
-        let items = if long { 2 * SHORT_TILE } else { SHORT_TILE };
-        let tiles =
-            if batch.choices.is_some() { batch.expert_tiles() } else { batch.items.div_ceil(items.into()) };
-        let quantized = batch.weight.encoding.block_values() > 1;
         let cooperative = self.profile.matrix > 0 && batch.prepared().is_some();
-        let integers = self.profile.dot == 1 && quantized && !cooperative;
+        let integers = self.profile.dot == 1 && batch.is_quantized() && !cooperative;
+        let shape = if cooperative {
+            Tiles::cooperative(self.profile, batch, all_lines)
+        } else {
+            Tiles::plain(batch)
+        };
+        let Tiles { threads, lines, items, across } = shape;
+        let tiles = if batch.choices.is_some() {
+            batch.expert_tiles(items)
+        } else {
+            batch.items.div_ceil(items.into())
+        };
 
         let template = if cooperative { "cooperative.wgsl" } else { "matmul.wgsl" };
-        let mut launch = Launch::new(template, [all_lines.div_ceil(THREADS), tiles as u32, 1]);
-        launch.set("items", items).set("integers", integers);
+        let mut launch = Launch::new(template, [tiles as u32, all_lines.div_ceil(lines), 1]);
+        launch.set("threads", threads).set("lines", lines).set("items", items).set("integers", integers);
         if cooperative {
             launch.set("side", self.profile.matrix).set("subgroup", self.profile.subgroup);
+            launch.set("across", across).set("depth", DEPTH);
+            launch
+                .set("ragged", !batch.units().is_multiple_of(DEPTH))
+                .set("aligned", batch.weight.rows.is_multiple_of(4));
+            launch.number("scales_at", 16 * batch.vectors as u32 * batch.units());
         }
         match batch.prepared().filter(|_| cooperative || integers) {
             Some((prepared, _)) => {
                 self.prepare(batch, prepared, integers);
-                launch.read("x", self.item(prepared))
+                launch.read("x", self.item(prepared));
             }
-            None => launch.read("x", self.value(batch.x)),
-        };
+            None => self.with_vectors(&mut launch, batch.x, false),
+        }
         if let Some((choices, (groups, _))) = batch.choices.zip(batch.groups()) {
-            self.group(batch, choices, groups);
+            self.group(batch, choices, groups, items);
             launch.read("groups", self.item(groups)).number("order_at", 4 * tiles as u32);
         }
         launch
@@ -205,21 +262,26 @@ impl Run<'_> {
         let groups = if integers { (vectors * batch.units()).div_ceil(THREADS) } else { vectors };
         let mut launch = Launch::new("prepare.wgsl", [groups, 1, 1]);
         if !integers {
-            launch.teams(THREADS, self.profile);
+            let threads = if columns > 4096 { self.profile.threads_up_to(512) } else { THREADS };
+            launch.set("threads", threads).teams(threads, self.profile);
+            launch.set("unroll", self.unroll(columns.div_ceil(4 * threads).min(8)));
         }
         launch.set("integers", integers).set("grain", grain(columns));
         launch.number("vectors", vectors).number("units", batch.units()).number("columns", columns);
-        launch.read("x", self.value(batch.x)).write("result", self.item(prepared));
+        self.with_vectors(&mut launch, batch.x, !integers);
+        launch.write("result", self.item(prepared));
         self.launches.push(launch);
     }
 
-    fn group(&mut self, batch: &Batch, choices: ValueId, groups: Item) {
-        if !self.made.insert(groups) {
+    /// Sorts the choices into tiles of `items`, unless they are in those already.
+    fn group(&mut self, batch: &Batch, choices: ValueId, groups: Item, items: u32) {
+        if self.grouped.insert(groups, items) == Some(items) {
             return;
         }
         let mut launch = Launch::new("groups.wgsl", [1, 1, 1]);
-        launch.set("experts", batch.weight.experts).set("items", SHORT_TILE);
-        launch.number("items", batch.items as u32).number("order_at", 4 * batch.expert_tiles() as u32);
+        launch.set("threads", self.profile.threads_up_to(1024));
+        launch.set("experts", batch.weight.experts).set("items", items);
+        launch.number("items", batch.items as u32).number("order_at", 4 * batch.expert_tiles(items) as u32);
         launch.read("choices", self.value(choices)).write("fault", &self.bound.fault);
         launch.write("result", self.item(groups));
         self.launches.push(launch);

@@ -94,13 +94,15 @@ fn names(kernels: &[Kernel]) -> String {
 }
 
 #[test]
-fn ropes_gates_and_residuals_need_no_kernel_and_independent_kernels_no_barrier() {
-    let (kernels, barriers) = kernels("", 1).unwrap();
-    assert_eq!(
-        names(&kernels),
-        "norm matvec matvec matvec store store attention merge matvec norm matvec matvec "
-    );
-    assert_eq!(barriers, 8);
+fn norms_ropes_gates_and_residuals_need_no_kernel_and_independent_kernels_no_barrier() {
+    for (profile, expected, expected_barriers) in [
+        ("software=1", "norm matvec matvec matvec store store attention merge matvec norm matvec matvec ", 8),
+        ("", "staged staged staged store store attention merge staged staged staged ", 6),
+        ("matrix=16,bindings=64", "staged staged staged flash merge staged staged staged ", 5),
+    ] {
+        let (kernels, barriers) = kernels(profile, 1).unwrap();
+        assert_eq!((names(&kernels).as_str(), barriers), (expected, expected_barriers));
+    }
 }
 
 #[test]
@@ -108,16 +110,48 @@ fn products_of_one_input_narrow_it_once() {
     let start = |profile: &str| names(&kernels(profile, 512).unwrap().0[..5]);
     assert_eq!(start("dot=0"), "norm matmul matmul matmul store ");
     assert_eq!(start("dot=1"), "norm prepare matmul matmul matmul ");
-    assert_eq!(start("matrix=16"), "norm prepare cooperative cooperative cooperative ");
+    assert_eq!(start("matrix=16"), "prepare cooperative cooperative cooperative store ");
+}
+
+/// The bytes of a module's workgroup variables.
+fn workgroup_bytes(code: &[u32]) -> u32 {
+    use spirv::{Op, StorageClass};
+    // The size of each type, and the value of each constant.
+    let (mut known, mut rest, mut total) = (BTreeMap::new(), &code[5..], 0);
+    while let Some(first) = rest.first() {
+        let words;
+        (words, rest) = rest.split_at((first >> 16) as usize);
+        let of = |index: usize| known.get(&words[index]).copied().unwrap_or(0);
+        known.extend(match Op::from_u32(first & 0xffff) {
+            Some(Op::TypeInt | Op::TypeFloat) => Some((words[1], words[2] / 8)),
+            Some(Op::TypeVector) => Some((words[1], of(2) * words[3])),
+            Some(Op::TypeArray) => Some((words[1], of(2) * of(3))),
+            Some(Op::TypePointer) => Some((words[1], of(3))),
+            Some(Op::Constant) => Some((words[2], words[3])),
+            Some(Op::Variable) if words[3] == StorageClass::Workgroup as u32 => {
+                total += of(1);
+                None
+            }
+            _ => None,
+        });
+    }
+    total
 }
 
 #[test]
-fn the_kernels_compile_for_wide_subgroups_and_large_matrices() {
-    for (profile, tokens) in
-        [("subgroup=32,matrix=16", 512), ("subgroup=64,matrix=16", 20), ("subgroup=128", 1)]
-    {
-        for kernel in kernels(profile, tokens).unwrap().0 {
-            assert_eq!(kernel.spirv().unwrap()[0], spirv::MAGIC_NUMBER);
+fn the_kernels_of_other_gpus_compile_and_keep_to_their_limits() {
+    for (profile, sizes) in [
+        ("subgroup=32,matrix=16,shared=49152,bindings=64", &[1, 512][..]),
+        ("subgroup=64,matrix=16", &[20, 512]),
+        ("subgroup=128,threads=128", &[1]),
+        ("subgroup=1,dot=0", &[1, 4]),
+    ] {
+        let limits = Profile::USUAL.edited(profile).unwrap();
+        for kernel in sizes.iter().flat_map(|&tokens| kernels(profile, tokens).unwrap().0) {
+            let (code, name) = (kernel.spirv().unwrap(), &kernel.0["kernel"]);
+            assert!(kernel.0["threads"] <= limits.threads.into(), "{name} with {profile}");
+            let bytes = workgroup_bytes(&code);
+            assert!(bytes <= limits.shared, "{name} takes {bytes} bytes with {profile}");
         }
     }
 }

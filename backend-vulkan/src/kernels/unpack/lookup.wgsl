@@ -14,20 +14,20 @@ fn look_up(codes: vec4u) -> vec4u {
 }
 {% else %}
 {% if encoding == "IQ4_NL" %}
-    let scales = vec2f({{ w }}_f16(p1, n));
+    let scales = vec2f(scales_of(item1).x);
 {% elif encoding == "IQ4_XS" %}
-    let head = {{ w }}_u64(p1, block);
+    let head = item1;
     let number = ((head.y >> (4u * g)) & 15u) | (((head.x >> (16u + 2u * g)) & 3u) << 4u);
     let scales = vec2f(scales_of(head.x).x * (f32(number) - 32.0));
 {% elif encoding == "MXFP4" %}
     // The levels are doubled, so this is half of the power of two.
-    let scales = vec2f(0.5 * bitcast<f32>({{ w }}_u8(p1, n) << 23u));
+    let scales = vec2f(0.5 * bitcast<f32>(item1 << 23u));
 {% elif encoding == "NVFP4" %}
-    let bytes = both_bytes({{ w }}_u16(p1, n));
+    let bytes = both_bytes(item1);
     let bits = select(bytes & vec2u(0x7fu), vec2u(), bytes == vec2u(0x7fu));
     let normal = bitcast<vec2f>((bits << vec2u(20u)) + (119u << 23u));
     let scales = select(normal, vec2f(bits) / 1024.0, bits < vec2u(8u));
 {% endif %}
-    let codes = {{ w }}_u128(p0, n);
+    let codes = item0;
     return centred(Levels(look_up(codes), look_up(codes >> vec4u(4u))), scales, 0.0);
 {% endif %}

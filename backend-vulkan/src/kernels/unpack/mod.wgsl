@@ -1,7 +1,27 @@
 {#
-For each name `w` in `weights`: `w_unpack(base, row, unit)` reads 32 columns of one row of the matrix at `base`, and
-`w_quad0` to `w_quad7` give them as floats. `layout.rs` says what each encoding's planes hold.
+For each name `w` in `weights`: `w_fetch(base, row, unit)` reads 32 columns of one row of the matrix at `base`, `unpack`
+makes a unit of that, and `w_quad0` to `w_quad7` give it as floats. `layout.rs` says what each encoding's planes hold.
+
+Where a unit takes one item from each plane, `reads` has each item's bits, and whether it is the unit's own (`n`) or
+its block's. Fetching then only loads, so a kernel can work while it waits.
 #}
+{% set reads = {
+    "F16": [[128, "n"]] * 4, "BF16": [[128, "n"]] * 4,
+    "Q8_0": [[128, "n"], [128, "n"], [16, "n"]],
+    "Q4_0": [[128, "n"], [16, "n"]],
+    "Q4_1": [[128, "n"], [32, "n"]],
+    "Q5_0": [[128, "n"], [32, "n"], [16, "n"]],
+    "Q5_1": [[128, "n"], [32, "n"], [32, "n"]],
+    "Q2_K": [[64, "n"], [16, "n"], [32, "block"]],
+    "Q4_K": [[128, "n"], [128, "block"]],
+    "Q5_K": [[128, "n"], [32, "n"], [128, "block"]],
+    "Q6_K": [[128, "n"], [64, "n"], [16, "n"], [16, "block"]],
+    "IQ4_NL": [[128, "n"], [16, "n"]],
+    "IQ4_XS": [[128, "n"], [64, "block"]],
+    "MXFP4": [[128, "n"], [8, "n"]],
+    "NVFP4": [[128, "n"], [16, "n"]],
+    "TQ2_0": [[64, "n"], [16, "block"]],
+}[encoding] | default([]) %}
 {% if encoding == "F32" %}
 struct Unit { start: u32, column: u32 }
 {% elif family == "float" %}
@@ -36,6 +56,37 @@ fn both_bytes(half: u32) -> vec2u { return vec2u(half & 255u, half >> 8u); }
 {% with part = "shared" %}{% include "unpack/" ~ family ~ ".wgsl" %}{% endwith %}
 {% endif %}
 
+{% if reads %}
+struct Fetched {
+    n: u32,
+{% for bits, _ in reads %}
+    item{{ loop.index0 }}: {{ "vec4u" if bits == 128 else "vec2u" if bits == 64 else "u32" }},
+{% endfor %}
+}
+
+fn unpack(fetched: Fetched) -> Unit {
+    let n = fetched.n;
+    let block = n / 8u;
+    let g = n % 8u;
+{% for bits, index in reads %}
+{% if bits < 32 %}
+    let item{{ loop.index0 }} = (fetched.item{{ loop.index0 }} >> ({{ index }} % {{ 32 // bits }}u * {{ bits }}u)) & {{ 2 ** bits - 1 }}u;
+{% else %}
+    let item{{ loop.index0 }} = fetched.item{{ loop.index0 }};
+{% endif %}
+{% endfor %}
+{% if family == "float" %}
+    return Unit(item0, item1, item2, item3);
+{% else %}
+{% with part = "unpack" %}{% include "unpack/" ~ family ~ ".wgsl" %}{% endwith %}
+{% endif %}
+}
+{% else %}
+alias Fetched = Unit;
+
+fn unpack(fetched: Fetched) -> Unit { return fetched; }
+{% endif %}
+
 {% for w in weights %}
 {% if encoding == "F32" %}{% with name = w %}{% include "columns.wgsl" %}{% endwith %}{% endif %}
 
@@ -47,19 +98,24 @@ fn {{ w }}_u16(plane: u32, index: u32) -> u32 { return ({{ w }}_u32(plane, index
 fn {{ w }}_u8(plane: u32, index: u32) -> u32 { return ({{ w }}_u32(plane, index / 4u) >> (index % 4u * 8u)) & 0xffu; }
 fn {{ w }}_f16(plane: u32, index: u32) -> f32 { return scales_of({{ w }}_u16(plane, index)).x; }
 
-fn {{ w }}_unpack(base: u32, row: u32, unit: u32) -> Unit {
+fn {{ w }}_fetch(base: u32, row: u32, unit: u32) -> Fetched {
     let n = row * args.units + unit;
-{% for plane in range(planes) %}
-    let p{{ plane }} = base + args.plane{{ plane }};
-{% endfor %}
-{% if encoding == "F32" %}
-    return Unit(4u * p0 + row * args.columns, 32u * unit);
-{% elif family == "float" %}
-    return Unit({{ w }}_u128(p0, n), {{ w }}_u128(p1, n), {{ w }}_u128(p2, n), {{ w }}_u128(p3, n));
-{% else %}
     // In the encodings with blocks of 256, the block and the unit within it.
     let block = n / 8u;
     let g = n % 8u;
+{% for plane in range(planes) %}
+    let p{{ plane }} = base + args.plane{{ plane }};
+{% endfor %}
+{% if reads %}
+    return Fetched(
+        n,
+{% for bits, index in reads %}
+        {{ w }}_u{{ [bits, 32] | max }}(p{{ loop.index0 }}, {{ index }} / {{ [32 // bits, 1] | max }}u),
+{% endfor %}
+    );
+{% elif encoding == "F32" %}
+    return Unit(4u * p0 + row * args.columns, 32u * unit);
+{% else %}
 {% with part = "unpack" %}{% include "unpack/" ~ family ~ ".wgsl" %}{% endwith %}
 {% endif %}
 }

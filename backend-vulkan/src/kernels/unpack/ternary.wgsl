@@ -16,5 +16,5 @@ fn digits(words: vec4u, places: vec4u) -> vec4u {
     let high = digits(words, select(vec4u(place + u32(!early)), vec4u(0u, 1u, 2u, 3u), g == 7u));
     return centred(Levels(low, high), vec2f({{ w }}_f16(p2, block)), 1.0);
 {% elif encoding == "TQ2_0" %}
-    return centred(two_bits({{ w }}_u64(p0, n)), vec2f({{ w }}_f16(p1, block)), 1.0);
+    return centred(two_bits(item0), vec2f(scales_of(item1).x), 1.0);
 {% endif %}

@@ -1,0 +1,50 @@
+{# What the kernels of attention share. A span's queries are numbered with the heads that share a KV head changing fastest. #}
+{% for c in caches %}{% include "kv.wgsl" %}{% endfor %}
+
+const KV_HEADS = {{ kv_heads }}u;
+const SHARING = {{ sharing }}u;
+const HEADS = KV_HEADS * SHARING;
+const KEY_SIZE = {{ caches[0].width }}u;
+const VALUE_SIZE = {{ value_size }}u;
+const KEY_OCTETS = (KEY_SIZE + 7u) / 8u;
+const VALUE_OCTETS = (VALUE_SIZE + 7u) / 8u;
+
+fn first_seen(positions: vec4u) -> vec4u { return positions - min(positions, vec4u(args.window - 1u)); }
+
+// The last position that one of a span's queries sees.
+fn last_seen(span: Span, query: u32) -> u32 {
+    let index = min(query / SHARING, span.len - 1u);
+{% if looks_ahead %}
+    // The bits of a negative number, and of what is not a number, are above those of infinity.
+    let bits = ahead_word(span.first + index);
+    let more = u32(min(bitcast<f32>(select(bits, 0u, bits > 0x7f800000u)), f32(span.len - 1u - index)));
+    return span.position + index + more;
+{% else %}
+    return span.position + index;
+{% endif %}
+}
+
+// Stores four columns of one head's result.
+fn leave(vector: u32, split: u32, start: u32, sum: vec4f, peak: f32, total: f32) {
+    let partial = (vector * args.splits + split) * (VALUE_SIZE + 2u);
+    if start >= VALUE_SIZE { return; }
+    if args.splits > 1u {
+        if start == 0u {
+            set_partials(partial + VALUE_SIZE, peak);
+            set_partials(partial + VALUE_SIZE + 1u, total);
+        }
+{% if value_size % 4 == 0 %}
+        set_partials_pair((partial + start) / 2u, bitcast<vec2u>(sum.xy));
+        set_partials_pair((partial + start) / 2u + 1u, bitcast<vec2u>(sum.zw));
+{% else %}
+        for (var column = start; column < min(start + 4u, VALUE_SIZE); column++) { set_partials(partial + column, sum[column % 4u]); }
+{% endif %}
+        return;
+    }
+    let whole = sum / (total{% if sunk %} + exp(min(sinks(vector % HEADS) - peak, 80.0)){% endif %});
+{% if value_size % 4 == 0 %}
+    set_result_words((vector * VALUE_SIZE + start) / 4u, bitcast<vec4u>(whole));
+{% else %}
+    for (var column = start; column < min(start + 4u, VALUE_SIZE); column++) { set_result(vector * VALUE_SIZE + column, whole[column % 4u]); }
+{% endif %}
+}
