@@ -88,7 +88,7 @@ fn the_whole_suite_conforms_as_a_gpu() {
 #[ignore = "slow"]
 fn cooperative_matrices_conform() {
     check(COOPERATIVE, &["/many-tokens", "/one-few-and-many", "MatMul/F16/", "MatMul/Q4_K/", "/fused"]);
-    check(COOPERATIVE, &["Attention/"]);
+    check(COOPERATIVE, &["Attention/", "/tall-"]);
 }
 
 #[test]

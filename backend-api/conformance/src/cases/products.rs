@@ -79,6 +79,14 @@ pub(super) fn add(cases: &mut Cases) {
             sample.output(product(x, weight), Tolerance::HALF);
         });
     }
+    // Enough tiles to fill a large GPU, whose backend may then choose larger ones.
+    cases.graph("MatMul/Q8_0/tall-with-many-tokens", batches(&[3, 70]), |sample| {
+        let (x, weight) = (
+            sample.input(96, whole(1.0 / 64.0)),
+            sample.weight_of(Weight::matrix(Q8_0, 96, 12_301), noise(1.0)),
+        );
+        sample.output(product(x, weight), Tolerance::HALF);
+    });
     // More rows than one dimension of a grid may have.
     cases.graph("MatMul/Q8_0/a-vocabulary-of-rows", batches(&[1]), |sample| {
         let (x, weight) = (
