@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use super::integer::{block_scale, finish_block, products};
 use super::simd::methods;
-use super::{BLOCK, Block, Lanes, Simd};
+use super::{BLOCK, Bits, Block, Lanes, Simd};
 
 pub(super) fn available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -41,7 +41,7 @@ impl Dot for Pairs {
 #[derive(Clone, Copy)]
 pub(super) struct Avx2<D = Pairs>(PhantomData<D>);
 
-products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, batch: Avx2, inputs: 2);
+products!(#[target_feature(enable = "avx2,fma,f16c")] Avx2, unpacker: Avx2, inputs: 2);
 
 #[target_feature(enable = "avx")]
 #[inline]
@@ -65,6 +65,9 @@ impl<D: Dot> Lanes for Avx2<D> {
     methods! {
         @unsafe fn read(from: *const f32) -> __m256 { _mm256_loadu_ps(from) }
         @unsafe fn read_f16(from: *const u16) -> __m256 { _mm256_cvtph_ps(_mm_loadu_si128(from.cast())) }
+        @unsafe fn read_bf16(from: *const u16) -> __m256 {
+            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
+        }
         @unsafe fn read_int(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
         @unsafe fn write(to: *mut f32, x: __m256) -> () { _mm256_storeu_ps(to, x) }
 
@@ -75,6 +78,11 @@ impl<D: Dot> Lanes for Avx2<D> {
         fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
         fn mul_sub(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmsub_ps(a, b, c) }
         fn sub_mul(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fnmadd_ps(b, c, a) }
+        fn sum_lanes(x: __m256) -> f32 {
+            let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
+        }
 
         fn dot(sums: __m256i, weights: __m256i, quants: __m256i) -> __m256i { D::dot(sums, weights, quants) }
         fn widen_dots(total: __m256i, sums: __m256i, bits: usize) -> __m256i {
@@ -86,41 +94,25 @@ impl<D: Dot> Lanes for Avx2<D> {
     }
 }
 
-impl<D: Dot> Simd for Avx2<D> {
+impl<D: Dot> Bits for Avx2<D> {
+    type Group = Self;
     const UNROLLS: bool = true;
 
+    #[inline(always)]
+    fn group(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn join(self, [first, _]: [__m256i; 2]) -> __m256i {
+        first
+    }
+
     methods! {
-        fn load(values: &[f32; 8]) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
-        fn store(x: __m256) -> [f32; 8] { transmute::<__m256, [f32; 8]>(x) }
-        fn widen_f16(bits: [u16; 8]) -> __m256 { _mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)) }
-        fn widen_bf16(bits: [u16; 8]) -> __m256 {
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(transmute::<[u16; 8], __m128i>(bits))))
-        }
         fn low_f16(x: __m256i) -> __m256 {
             let x = _mm256_and_si256(x, _mm256_set1_epi32(0xffff));
             _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256::<1>(x)))
         }
-        fn narrow_f16(x: __m256) -> [u16; 8] {
-            transmute::<__m128i, [u16; 8]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
-        }
-
-        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
-        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
-        fn sum_lanes(x: __m256) -> f32 {
-            let x = _mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
-            let x = _mm_add_ps(x, _mm_movehl_ps(x, x));
-            _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)))
-        }
-        fn max_lanes(x: __m256) -> f32 {
-            let x = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
-            let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
-            _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
-        }
-
-        fn load_bytes(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
-        fn widen_bytes(bytes: [u8; 8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))) }
         fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
         fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
         fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
@@ -163,6 +155,30 @@ impl<D: Dot> Simd for Avx2<D> {
             }
             transmute::<[u32; 8], __m256i>(entries)
         }
+    }
+}
+
+impl<D: Dot> Simd for Avx2<D> {
+    methods! {
+        fn load(values: &[f32; 8]) -> __m256 { _mm256_loadu_ps(values.as_ptr()) }
+        fn store(x: __m256) -> [f32; 8] { transmute::<__m256, [f32; 8]>(x) }
+        fn widen_f16(bits: [u16; 8]) -> __m256 { _mm256_cvtph_ps(transmute::<[u16; 8], __m128i>(bits)) }
+        fn narrow_f16(x: __m256) -> [u16; 8] {
+            transmute::<__m128i, [u16; 8]>(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x))
+        }
+
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
+        fn max(a: __m256, b: __m256) -> __m256 { _mm256_max_ps(a, b) }
+        fn min(a: __m256, b: __m256) -> __m256 { _mm256_min_ps(a, b) }
+        fn max_lanes(x: __m256) -> f32 {
+            let x = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x));
+            let x = _mm_max_ps(x, _mm_movehl_ps(x, x));
+            _mm_cvtss_f32(_mm_max_ss(x, _mm_movehdup_ps(x)))
+        }
+
+        fn load_bytes(bytes: &[u8; 32]) -> __m256i { _mm256_loadu_si256(bytes.as_ptr().cast()) }
+        fn widen_bytes(bytes: [u8; 8]) -> __m256i { _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(i64::from_le_bytes(bytes))) }
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use super::integer::{Products, factors, fields, offset, run, word};
 use super::patch::{Patch, add_patch};
 use super::simd::unrolled;
 use super::unpack::{Fields, Unpack};
-use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, TILE_ROWS, Tile, TileRow, prefetch};
+use super::{BLOCK, Bits, Block, LINE, Lanes, TILE_GROUPS, TILE_ROWS, Tile, TileRow, prefetch};
 use crate::layout::LANES;
 
 /// The parts that are unpacked at once.
@@ -62,7 +62,7 @@ pub(super) unsafe fn tile<P: Products, U: Unpack>(tile: &Tile<'_>, sums: &mut [T
 }
 
 #[inline(always)]
-pub(super) unsafe fn stage<S: Simd, U: Unpack>(
+pub(super) unsafe fn stage<S: Bits, U: Unpack>(
     weights: &[*const u8; TILE_GROUPS],
     parts: &mut [MaybeUninit<Part>],
 ) {
@@ -70,8 +70,8 @@ pub(super) unsafe fn stage<S: Simd, U: Unpack>(
     unsafe {
         let s = S::new();
         for (block, parts) in parts.chunks_exact_mut(U::PARTS).enumerate() {
-            for (row, &group) in (0..).step_by(LANES).zip(weights) {
-                let fields = fields::<S, U>(s, group, block);
+            for vector in 0..TILE_ROWS / S::WIDTH {
+                let (fields, row) = (fields::<S, U>(s, weights, vector, block), vector * S::WIDTH);
                 // Unrolled, a part's number is a constant, so shifts and offsets fold.
                 if const { S::UNROLLS && U::DIRECT } {
                     unrolled!(part < U::PARTS, { stage_part::<S, U>(fields, part, row, &mut parts[part]) });
@@ -85,20 +85,20 @@ pub(super) unsafe fn stage<S: Simd, U: Unpack>(
     }
 }
 
-/// Unpacks one part of the group that starts at `row`.
+/// Unpacks one part of the vector that starts at `row`.
 #[inline(always)]
-fn stage_part<S: Simd, U: Unpack>(
+fn stage_part<S: Bits, U: Unpack>(
     fields: Fields<'_, S>,
     part: usize,
     row: usize,
     to: &mut MaybeUninit<Part>,
 ) {
     let (s, to, halves) = (fields.0, to.as_mut_ptr(), U::FORM.has_halves());
-    let ((scales, minimums), row) = (factors::<S, U>(fields, part), row % TILE_ROWS / LANES * LANES);
+    let ((scales, minimums), row) = (factors::<S, U>(fields, part), row % TILE_ROWS / S::WIDTH * S::WIDTH);
     // All are worked out before any is stored, or the compiler would share nothing among them.
     let mut words = [s.splat_int(0); 8];
     unrolled!(index < 8, { words[index] = word::<S, U>(fields, part, index) });
-    // SAFETY: each store is one group's lanes of an array of the part.
+    // SAFETY: each store is one vector's lanes of an array of the part.
     unsafe {
         for (index, word) in words.into_iter().enumerate() {
             s.write((&raw mut (*to).words[index]).cast::<f32>().add(row), s.bits_to_float(word));

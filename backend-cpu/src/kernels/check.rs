@@ -15,7 +15,7 @@ use crate::layout::{LANES, Layout};
 const TOLERANCE: f32 = 1e-3;
 const COLUMNS: usize = 256;
 /// One more than the most that any set takes at once.
-const INPUTS: usize = 5;
+const INPUTS: usize = 7;
 
 /// The first kernel or encoding on which the sets disagree. The processor must run both.
 pub(super) fn first_difference(tried: &Kernels, trusted: &Kernels) -> Option<&'static str> {

@@ -4,89 +4,84 @@ use half::{bf16, f16};
 use plimsoll_backend_api::Encoding;
 
 use super::simd::unrolled;
-use super::{LINE, PREFETCH_BYTES, Simd, TILE_GROUPS, Tile, TileRow, prefetch};
+use super::{LINE, Lanes, PREFETCH_BYTES, TILE_GROUPS, Tile, TileRow, prefetch};
 use crate::layout::LANES;
 
 /// A stored number.
 trait Float: Copy {
-    fn widen<S: Simd>(s: S, values: [Self; 8]) -> S::F;
+    /// # Safety
+    /// There must be a whole vector at the address.
+    unsafe fn read<L: Lanes>(l: L, from: *const Self) -> L::F;
     fn to_f32(self) -> f32;
 }
 
-impl Float for f32 {
-    #[inline(always)]
-    fn widen<S: Simd>(s: S, values: [Self; 8]) -> S::F {
-        s.load(&values)
-    }
-
-    fn to_f32(self) -> f32 {
-        self
-    }
-}
-
-macro_rules! sixteen_bits {
-    ($($type:ty: $widen:ident),*) => {$(
+macro_rules! floats {
+    ($($type:ty: $read:ident, $widen:path;)*) => {$(
         impl Float for $type {
             #[inline(always)]
-            fn widen<S: Simd>(s: S, values: [Self; 8]) -> S::F {
-                // SAFETY: the type is a transparent `u16`.
-                s.$widen(unsafe { std::mem::transmute::<[Self; 8], [u16; 8]>(values) })
+            unsafe fn read<L: Lanes>(l: L, from: *const Self) -> L::F {
+                // SAFETY: the caller's promise; the types of sixteen bits are transparent.
+                unsafe { l.$read(from.cast()) }
             }
 
             fn to_f32(self) -> f32 {
-                self.to_f32_const()
+                $widen(self)
             }
         }
     )*};
 }
 
-sixteen_bits!(f16: widen_f16, bf16: widen_bf16);
-
-#[inline(always)]
-unsafe fn load<S: Simd, T: Float>(s: S, start: *const T) -> S::F {
-    // SAFETY: the caller vouches for eight values.
-    T::widen(s, unsafe { start.cast::<[T; 8]>().read() })
+floats! {
+    f32: read, f32::from;
+    f16: read_f16, f16::to_f32_const;
+    bf16: read_bf16, bf16::to_f32_const;
 }
 
 #[inline(always)]
-pub(super) unsafe fn multiply_floats<S: Simd>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+pub(super) unsafe fn multiply_floats<L: Lanes>(tile: &Tile<'_>, sums: &mut [TileRow]) {
     // SAFETY: the caller's promise.
     unsafe {
         match tile.encoding {
-            Encoding::F16 => multiply_as::<S, f16>(tile, sums),
-            Encoding::BF16 => multiply_as::<S, bf16>(tile, sums),
-            _ => multiply_as::<S, f32>(tile, sums),
+            Encoding::F16 => multiply_as::<L, f16>(tile, sums),
+            Encoding::BF16 => multiply_as::<L, bf16>(tile, sums),
+            _ => multiply_as::<L, f32>(tile, sums),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn multiply_as<S: Simd, T: Float>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+unsafe fn multiply_as<L: Lanes, T: Float>(tile: &Tile<'_>, sums: &mut [TileRow]) {
+    // The sums of this many inputs fill the registers, of which sets of sixteen lanes have twice as many.
+    let most = 3 * L::WIDTH / LANES;
     for lane in 0..tile.rows.min(LANES) {
-        for (index, (inputs, sums)) in tile.inputs.chunks(3).zip(sums.chunks_mut(3)).enumerate() {
+        let mut done = 0;
+        while done < sums.len() {
+            let (inputs, sums) = (&tile.inputs[done..], &mut sums[done..]);
             // SAFETY: the caller's promise.
-            unsafe {
-                match (inputs.len(), index) {
-                    (1, _) => dots::<S, T, 1, true>(tile, lane, inputs, sums),
-                    (2, _) => dots::<S, T, 2, true>(tile, lane, inputs, sums),
-                    (_, 0) => dots::<S, T, 3, true>(tile, lane, inputs, sums),
-                    _ => dots::<S, T, 3, false>(tile, lane, inputs, sums),
+            done += unsafe {
+                match (inputs.len().min(most), done) {
+                    (1, _) => dots::<L, T, 1, true>(tile, lane, inputs, sums),
+                    (2, _) => dots::<L, T, 2, true>(tile, lane, inputs, sums),
+                    (6, 0) => dots::<L, T, 6, true>(tile, lane, inputs, sums),
+                    (6, _) => dots::<L, T, 6, false>(tile, lane, inputs, sums),
+                    (_, 0) => dots::<L, T, 3, true>(tile, lane, inputs, sums),
+                    _ => dots::<L, T, 3, false>(tile, lane, inputs, sums),
                 }
-            }
+            };
         }
     }
 }
 
 /// Multiplies row `lane` of each group by `N` inputs, so that each group is one stream from memory. Past the tile's
-/// end, its first row stands in. With `FETCH`, later weights are asked for meanwhile.
+/// end, its first row stands in. With `FETCH`, later weights are asked for meanwhile. It returns `N`.
 #[inline(always)]
-unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
+unsafe fn dots<L: Lanes, T: Float, const N: usize, const FETCH: bool>(
     tile: &Tile<'_>,
     lane: usize,
     inputs: &[*const u8],
     sums: &mut [TileRow],
-) {
-    let (columns, whole) = (tile.columns, tile.columns / 8 * 8);
+) -> usize {
+    let (columns, whole) = (tile.columns, tile.columns / L::WIDTH * L::WIDTH);
     let rows: [*const T; TILE_GROUPS] = std::array::from_fn(|group| {
         let (group, lane) = if group * LANES + lane < tile.rows { (group, lane) } else { (0, 0) };
         tile.weights[group].cast::<T>().wrapping_add(lane * columns)
@@ -94,8 +89,8 @@ unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
     let inputs: [*const f32; N] = std::array::from_fn(|index| inputs[index].cast());
     // SAFETY: the caller vouches for the instruction set, the rows and the inputs.
     unsafe {
-        let s = S::new();
-        let mut totals = [[s.splat(0.0); N]; TILE_GROUPS];
+        let l = L::new();
+        let mut totals = [[l.splat(0.0); N]; TILE_GROUPS];
         let lines = whole / 32 * 32;
         for first in (0..lines).step_by(32) {
             for row in if FETCH { &rows[..] } else { &[] } {
@@ -103,40 +98,43 @@ unsafe fn dots<S: Simd, T: Float, const N: usize, const FETCH: bool>(
                     prefetch(row.wrapping_add(first).cast::<u8>().wrapping_add(PREFETCH_BYTES + line * LINE));
                 }
             }
-            unrolled!(vector < 4, { add_columns(s, &mut totals, rows, inputs, first + 8 * vector) });
+            unrolled!(vector < 32 / L::WIDTH, {
+                add_columns(l, &mut totals, rows, inputs, first + L::WIDTH * vector)
+            });
         }
-        for column in (lines..whole).step_by(8) {
-            add_columns(s, &mut totals, rows, inputs, column);
+        for column in (lines..whole).step_by(L::WIDTH) {
+            add_columns(l, &mut totals, rows, inputs, column);
         }
         for (index, (row, totals)) in rows.iter().zip(totals).enumerate() {
             for ((input, total), sums) in inputs.iter().zip(totals).zip(&mut *sums) {
                 let rest: f32 =
                     (whole..columns).map(|column| (*row.add(column)).to_f32() * *input.add(column)).sum();
-                sums.0[index * LANES + lane] = s.sum_lanes(total) + rest;
+                sums.0[index * LANES + lane] = l.sum_lanes(total) + rest;
             }
         }
     }
+    N
 }
 
-/// Adds the products of eight columns.
+/// Adds the products of one vector of columns.
 #[inline(always)]
-unsafe fn add_columns<S: Simd, T: Float, const N: usize>(
-    s: S,
-    totals: &mut [[S::F; N]; TILE_GROUPS],
+unsafe fn add_columns<L: Lanes, T: Float, const N: usize>(
+    l: L,
+    totals: &mut [[L::F; N]; TILE_GROUPS],
     rows: [*const T; TILE_GROUPS],
     inputs: [*const f32; N],
     column: usize,
 ) {
     // SAFETY: the caller vouches for those columns of the rows and the inputs.
     unsafe {
-        let mut values = [s.splat(0.0); N];
+        let mut values = [l.splat(0.0); N];
         for (values, input) in values.iter_mut().zip(inputs) {
-            *values = load(s, input.add(column));
+            *values = l.read(input.add(column));
         }
         for (row, totals) in rows.iter().zip(totals) {
-            let weights = load(s, row.add(column));
+            let weights = T::read(l, row.add(column));
             for (&values, total) in values.iter().zip(totals) {
-                *total = s.settle(s.mul_add(weights, values, *total));
+                *total = l.settle(l.mul_add(weights, values, *total));
             }
         }
     }

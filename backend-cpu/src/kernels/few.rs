@@ -6,20 +6,19 @@ use super::integer::{factors, fetch, fields, offset, run, word};
 use super::patch::{Patch, add_patch};
 use super::simd::unrolled;
 use super::unpack::{Fields, Unpack};
-use super::{BLOCK, Block, Simd, TILE_GROUPS, Tile, TileRow};
-use crate::layout::LANES;
+use super::{BLOCK, Bits, Block, TILE_ROWS, Tile, TileRow};
 
-/// The groups that go together, and share their broadcasts.
-const GROUPS: usize = 2;
+/// The vectors that go together, and share their broadcasts.
+const VECTORS: usize = 2;
 
 /// Whether this is faster than a batch. Elsewhere the scales, or the masks for a fifth bit, crowd the registers.
 pub(super) const fn suits<U: Unpack>() -> bool {
     U::PARTS == 1 && U::BITS != 5
 }
 
-struct Blocks<'a, S, U>([Fields<'a, S>; GROUPS], PhantomData<U>);
+struct Blocks<'a, S, U>([Fields<'a, S>; VECTORS], PhantomData<U>);
 
-impl<S: Simd, U: Unpack> Patch<S> for Blocks<'_, S, U> {
+impl<S: Bits, U: Unpack> Patch<S> for Blocks<'_, S, U> {
     const HALVES: bool = U::FORM.has_halves();
     const MINIMUM: bool = U::FORM.has_minimum();
     const RUN: usize = run::<U>();
@@ -37,7 +36,7 @@ impl<S: Simd, U: Unpack> Patch<S> for Blocks<'_, S, U> {
 }
 
 #[inline(always)]
-pub(super) unsafe fn few<S: Simd, U: Unpack, const N: usize>(tile: &Tile<'_>, sums: &mut [TileRow; N]) {
+pub(super) unsafe fn few<S: Bits, U: Unpack, const N: usize>(tile: &Tile<'_>, sums: &mut [TileRow; N]) {
     let inputs: [*const u8; N] = *tile.inputs.first_chunk().expect("an input for each row of sums");
     *sums = [TileRow::ZERO; N];
     // SAFETY: the caller vouches for the instruction set, for whole groups of rows and for whole vectors.
@@ -46,13 +45,14 @@ pub(super) unsafe fn few<S: Simd, U: Unpack, const N: usize>(tile: &Tile<'_>, su
         for block in 0..tile.columns / BLOCK {
             let mut x = [&*inputs[0].cast::<Block>(); N];
             unrolled!(n < N, { x[n] = &*inputs[n].cast::<Block>().add(block) });
-            for first in (0..TILE_GROUPS).step_by(GROUPS) {
-                let mut blocks = Blocks([fields::<S, U>(s, weights[first], block); GROUPS], PhantomData::<U>);
-                unrolled!(group < GROUPS, {
-                    blocks.0[group] = fields::<S, U>(s, weights[first + group], block);
-                    fetch::<U>(&weights, block, first + group, 0);
+            for first in (0..TILE_ROWS / S::WIDTH).step_by(VECTORS) {
+                let mut blocks =
+                    Blocks([fields::<S, U>(s, &weights, first, block); VECTORS], PhantomData::<U>);
+                unrolled!(v < VECTORS, {
+                    blocks.0[v] = fields::<S, U>(s, &weights, first + v, block);
+                    fetch::<S, U>(&weights, block, first + v, 0);
                 });
-                add_patch::<S, _, GROUPS, N>(s, (&blocks, offset::<S, U>()), x, sums, first * LANES);
+                add_patch::<S, _, VECTORS, N>(s, (&blocks, offset::<S, U>()), x, sums, first * S::WIDTH);
             }
         }
     }

@@ -9,8 +9,13 @@ use std::mem::MaybeUninit;
 
 use super::batch::{self, Batch, Part};
 use super::unpack::{Fields, Form, Unpack};
-use super::{BLOCK, Block, LINE, Lanes, Simd, TILE_GROUPS, Tile, TileRow, few, prefetch, prefetch_bytes};
+use super::{
+    BLOCK, Bits, Block, LINE, Lanes, Simd, TILE_GROUPS, Tile, TileRow, few, prefetch, prefetch_bytes,
+};
 use crate::layout::LANES;
+
+/// The least distance at which sixteen lanes ask for long blocks, which they get through sooner than eight.
+const WIDE_PREFETCH_BYTES: usize = 1536;
 
 /// The scale of a block whose largest value or pair is `largest`, and the factor that quantizes it.
 #[inline(always)]
@@ -37,7 +42,7 @@ pub(super) unsafe fn quantize<S: Simd>(values: &[f32], blocks: &mut [Block]) {
 /// slowly. They are defined by [`products`], and are as unsafe as [`Kernels::multiply`](super::Kernels::multiply).
 pub(super) trait Products {
     /// The vectors that unpack.
-    type Unpacker: Simd + Products;
+    type Unpacker: Bits + Products;
 
     unsafe fn single<U: Unpack>(tile: &Tile<'_>, sums: &mut TileRow);
     unsafe fn few<U: Unpack, const N: usize>(tile: &Tile<'_>, sums: &mut [TileRow; N]);
@@ -48,10 +53,10 @@ pub(super) trait Products {
     );
 }
 
-/// Implements [`Products`] for a set of eight lanes. It may leave unpacking for a batch to another set, and runs
-/// a batch `$inputs` inputs at a time on `$wide` vectors.
+/// Implements [`Products`] for a set. It may leave unpacking for a batch to another set, and runs a batch `$inputs`
+/// inputs at a time.
 macro_rules! products {
-    ($(#[$features:meta])? $set:ty, unpacker: $unpacker:ty, batch: $wide:ty, inputs: $inputs:literal) => {
+    ($(#[$features:meta])? $set:ty, unpacker: $unpacker:ty, inputs: $inputs:literal) => {
         const _: () = {
             use std::mem::MaybeUninit;
 
@@ -60,6 +65,8 @@ macro_rules! products {
             use $crate::kernels::unpack::Unpack;
             use $crate::kernels::{Lanes, TILE_GROUPS, TILE_ROWS, Tile, TileRow, few, single};
 
+            const VECTORS: usize = TILE_ROWS / <$set>::WIDTH;
+
             impl Products for $set {
                 type Unpacker = $unpacker;
 
@@ -67,7 +74,7 @@ macro_rules! products {
                 #[inline(never)]
                 unsafe fn single<U: Unpack>(tile: &Tile<'_>, sums: &mut TileRow) {
                     // SAFETY: the same promise as this function's.
-                    unsafe { single::single::<Self, U>(tile, sums) }
+                    unsafe { single::single::<Self, U, VECTORS>(tile, sums) }
                 }
 
                 $(#[$features])?
@@ -90,9 +97,8 @@ macro_rules! products {
                     batch: &Batch<'_>,
                     sums: &mut [TileRow],
                 ) {
-                    const VECTORS: usize = TILE_ROWS / <$wide>::WIDTH;
                     // SAFETY: as above.
-                    unsafe { batch::batch::<$wide, VECTORS, $inputs, HALVES, MINIMUM, RUN>(batch, sums) }
+                    unsafe { batch::batch::<Self, VECTORS, $inputs, HALVES, MINIMUM, RUN>(batch, sums) }
                 }
             }
         };
@@ -135,42 +141,57 @@ pub(super) unsafe fn tile<P: Products, U: Unpack>(tile: &Tile<'_>, sums: &mut [T
     }
 }
 
+/// One block of the rows in a vector of the tile.
 #[inline(always)]
-pub(super) unsafe fn fields<'a, S: Simd, U: Unpack>(s: S, group: *const u8, block: usize) -> Fields<'a, S> {
+pub(super) unsafe fn fields<'a, S: Bits, U: Unpack>(
+    s: S,
+    weights: &[*const u8; TILE_GROUPS],
+    vector: usize,
+    block: usize,
+) -> Fields<'a, S> {
     let bytes = U::ENCODING.block_bytes() * LANES;
     // SAFETY: the caller vouches for the block.
-    Fields(s, unsafe { std::slice::from_raw_parts(group.add(block * bytes), bytes) })
+    let of = |group: usize| unsafe { std::slice::from_raw_parts(weights[group].add(block * bytes), bytes) };
+    Fields(s, [of(vector * S::GROUPS), of((vector + 1) * S::GROUPS - 1)])
 }
 
-/// Asks for the lines that come later, a share with each part of each group's block.
+/// Asks for the lines that come later, a share with each part of each vector's block.
 #[inline(always)]
-pub(super) fn fetch<U: Unpack>(weights: &[*const u8; TILE_GROUPS], block: usize, group: usize, part: usize) {
+pub(super) fn fetch<S: Bits, U: Unpack>(
+    weights: &[*const u8; TILE_GROUPS],
+    block: usize,
+    vector: usize,
+    part: usize,
+) {
     let bytes = U::ENCODING.block_bytes() * LANES;
-    let next = block * bytes + prefetch_bytes(U::ENCODING);
-    if const { U::PARTS == 1 } {
-        for line in 0..bytes.div_ceil(LINE) {
-            prefetch(weights[group].wrapping_add(next + line * LINE));
+    if const { U::PARTS == 1 || S::GROUPS > 1 } {
+        let least = if U::PARTS == 1 { 0 } else { WIDE_PREFETCH_BYTES };
+        let (next, lines) = (block * bytes + prefetch_bytes(U::ENCODING).max(least), bytes.div_ceil(LINE));
+        for group in &weights[vector * S::GROUPS..][..S::GROUPS] {
+            for line in lines * part / U::PARTS..lines * (part + 1) / U::PARTS {
+                prefetch(group.wrapping_add(next + line * LINE));
+            }
         }
         return;
     }
-    // Long blocks are read one group after another. The requests go round the groups all the
+    // On eight lanes, long blocks are read one group after another. The requests go round the groups all the
     // same, a quarter of the next block at a time, since memory serves several streams faster than one.
     let (quarter, lines) = (bytes / TILE_GROUPS, bytes.div_ceil(TILE_GROUPS * LINE) * TILE_GROUPS);
-    let start = next + group * quarter;
+    let start = block * bytes + prefetch_bytes(U::ENCODING) + vector * quarter;
     for line in lines * part / U::PARTS..lines * (part + 1) / U::PARTS {
         prefetch(weights[line % TILE_GROUPS].wrapping_add(start + line / TILE_GROUPS * LINE));
     }
 }
 
 #[inline(always)]
-pub(super) fn word<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+pub(super) fn word<S: Bits, U: Unpack>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
     let (s, quants) = (fields.0, U::quants(fields, part, index));
     if is_centred::<S, U>() { s.xor(quants, s.splat_int(i32::from_ne_bytes([128; 4]))) } else { quants }
 }
 
 /// The scales and the minimums of each half.
 #[inline(always)]
-pub(super) fn factors<S: Simd, U: Unpack>(fields: Fields<'_, S>, part: usize) -> ([S::F; 2], [S::F; 2]) {
+pub(super) fn factors<S: Bits, U: Unpack>(fields: Fields<'_, S>, part: usize) -> ([S::F; 2], [S::F; 2]) {
     let scales = U::scales(fields, part);
     (scales, if U::FORM == Form::Minimum { [scales[1]; 2] } else { U::minimums(fields, part) })
 }

@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod batch;
 mod check;
 mod delta;
@@ -29,7 +31,7 @@ pub(crate) use delta::{DELTA_STRIP, DeltaStep};
 pub(crate) use elementwise::Rotation;
 pub(crate) use emit::Sink;
 pub(crate) use sets::Kernels;
-use simd::{Lanes, Simd};
+use simd::{Bits, Lanes, Simd};
 
 use crate::layout::LANES;
 

@@ -6,7 +6,7 @@ use std::mem::transmute;
 
 use super::integer::{block_scale, finish_block, products};
 use super::simd::methods;
-use super::{BLOCK, Block, Lanes, Simd};
+use super::{BLOCK, Bits, Block, Lanes, Simd};
 
 pub(super) fn available() -> bool {
     is_aarch64_feature_detected!("dotprod")
@@ -15,7 +15,7 @@ pub(super) fn available() -> bool {
 #[derive(Clone, Copy)]
 pub(super) struct Neon(());
 
-products!(#[target_feature(enable = "dotprod")] Neon, unpacker: Neon, batch: Neon, inputs: 2);
+products!(#[target_feature(enable = "dotprod")] Neon, unpacker: Neon, inputs: 2);
 
 type F = [float32x4_t; 2];
 type I = [uint32x4_t; 2];
@@ -67,11 +67,13 @@ impl Lanes for Neon {
         @unsafe fn write(to: *mut f32, x: F) -> () { to.cast::<F>().write_unaligned(x) }
         fn splat(x: f32) -> F { [vdupq_n_f32(x); 2] }
         fn splat_int(x: i32) -> I { [vdupq_n_u32(x.cast_unsigned()); 2] }
+        fn sum_lanes(x: F) -> f32 { vaddvq_f32(vaddq_f32(x[0], x[1])) }
     }
 
     halves! { h:
         @unsafe fn read(from: *const f32) -> F { vld1q_f32(from.add(4 * h)) }
         @unsafe fn read_f16(from: *const u16) -> F { widen(vld1_u16(from.add(4 * h))) }
+        @unsafe fn read_bf16(from: *const u16) -> F { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from.add(4 * h)))) }
         @unsafe fn read_int(from: *const i32) -> I { vld1q_u32(from.add(4 * h).cast()) }
 
         fn to_float(x: I) -> F { vcvtq_f32_s32(vreinterpretq_s32_u32(x[h])) }
@@ -85,17 +87,21 @@ impl Lanes for Neon {
     }
 }
 
-impl Simd for Neon {
+impl Bits for Neon {
+    type Group = Self;
     const UNROLLS: bool = true;
 
+    #[inline(always)]
+    fn group(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    fn join(self, [first, _]: [I; 2]) -> I {
+        first
+    }
+
     methods! {
-        fn load(values: &[f32; 8]) -> F { transmute::<[f32; 8], F>(*values) }
-        fn store(x: F) -> [f32; 8] { transmute::<F, [f32; 8]>(x) }
-        fn narrow_f16(x: F) -> [u16; 8] { transmute::<float16x8_t, [u16; 8]>(vcvt_high_f16_f32(vcvt_f16_f32(x[0]), x[1])) }
-        fn sum_lanes(x: F) -> f32 { vaddvq_f32(vaddq_f32(x[0], x[1])) }
-        fn max_lanes(x: F) -> f32 { vmaxvq_f32(vmaxq_f32(x[0], x[1])) }
-        fn load_bytes(bytes: &[u8; 32]) -> I { transmute::<[u8; 32], I>(*bytes) }
-        fn widen_bytes(bytes: [u8; 8]) -> I { transmute::<[u32; 8], I>(bytes.map(u32::from)) }
         fn gather(table: &[u32], indices: I) -> I {
             let indices = transmute::<I, [u32; 8]>(indices);
             transmute::<[u32; 8], I>(indices.map(|index| table[index as usize & (table.len() - 1)]))
@@ -103,15 +109,7 @@ impl Simd for Neon {
     }
 
     halves! { h:
-        fn widen_f16(bits: [u16; 8]) -> F { widen(vld1_u16(bits.as_ptr().add(4 * h))) }
-        fn widen_bf16(bits: [u16; 8]) -> F { vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(bits.as_ptr().add(4 * h)))) }
         fn low_f16(x: I) -> F { widen(vmovn_u32(x[h])) }
-
-        fn add(a: F, b: F) -> F { vaddq_f32(a[h], b[h]) }
-        fn div(a: F, b: F) -> F { vdivq_f32(a[h], b[h]) }
-        fn max(a: F, b: F) -> F { vbslq_f32(vcgtq_f32(a[h], b[h]), a[h], b[h]) }
-        fn min(a: F, b: F) -> F { vbslq_f32(vcltq_f32(a[h], b[h]), a[h], b[h]) }
-
         fn and(a: I, b: I) -> I { vandq_u32(a[h], b[h]) }
         fn or(a: I, b: I) -> I { vorrq_u32(a[h], b[h]) }
         fn xor(a: I, b: I) -> I { veorq_u32(a[h], b[h]) }
@@ -137,6 +135,26 @@ impl Simd for Neon {
         }
         fn float_to_bits(x: F) -> I { vreinterpretq_u32_f32(x[h]) }
         fn bits_to_float(x: I) -> F { vreinterpretq_f32_u32(x[h]) }
+    }
+}
+
+impl Simd for Neon {
+    methods! {
+        fn load(values: &[f32; 8]) -> F { transmute::<[f32; 8], F>(*values) }
+        fn store(x: F) -> [f32; 8] { transmute::<F, [f32; 8]>(x) }
+        fn narrow_f16(x: F) -> [u16; 8] { transmute::<float16x8_t, [u16; 8]>(vcvt_high_f16_f32(vcvt_f16_f32(x[0]), x[1])) }
+        fn max_lanes(x: F) -> f32 { vmaxvq_f32(vmaxq_f32(x[0], x[1])) }
+        fn load_bytes(bytes: &[u8; 32]) -> I { transmute::<[u8; 32], I>(*bytes) }
+        fn widen_bytes(bytes: [u8; 8]) -> I { transmute::<[u32; 8], I>(bytes.map(u32::from)) }
+    }
+
+    halves! { h:
+        fn widen_f16(bits: [u16; 8]) -> F { widen(vld1_u16(bits.as_ptr().add(4 * h))) }
+
+        fn add(a: F, b: F) -> F { vaddq_f32(a[h], b[h]) }
+        fn div(a: F, b: F) -> F { vdivq_f32(a[h], b[h]) }
+        fn max(a: F, b: F) -> F { vbslq_f32(vcgtq_f32(a[h], b[h]), a[h], b[h]) }
+        fn min(a: F, b: F) -> F { vbslq_f32(vcltq_f32(a[h], b[h]), a[h], b[h]) }
     }
 
     #[inline(always)]

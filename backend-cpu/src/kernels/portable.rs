@@ -6,13 +6,13 @@ use half::{bf16, f16};
 
 use super::integer::{block_scale, finish_block, products};
 use super::simd::methods;
-use super::{BLOCK, Block, Lanes, Simd};
+use super::{BLOCK, Bits, Block, Lanes, Simd};
 
 /// Kernels use eight lanes. Tests use sixteen too, in place of a set that their processor lacks.
 #[derive(Clone, Copy)]
 pub(super) struct Portable<const N: usize = 8>;
 
-products!(Portable, unpacker: Portable, batch: Portable, inputs: 1);
+products!(Portable, unpacker: Portable, inputs: 1);
 
 type F = [f32; 8];
 type I = [i32; 8];
@@ -39,12 +39,17 @@ impl<const N: usize> Lanes for Portable<N> {
     methods! {
         @unsafe fn read(from: *const f32) -> [f32; N] { from.cast::<[f32; N]>().read() }
         @unsafe fn read_f16(from: *const u16) -> [f32; N] { from.cast::<[f16; N]>().read().map(f16::to_f32_const) }
+        @unsafe fn read_bf16(from: *const u16) -> [f32; N] { from.cast::<[bf16; N]>().read().map(bf16::to_f32_const) }
         @unsafe fn read_int(from: *const i32) -> [i32; N] { from.cast::<[i32; N]>().read() }
         @unsafe fn write(to: *mut f32, x: [f32; N]) -> () { to.cast::<[f32; N]>().write(x) }
     }
 
     fn splat(self, x: f32) -> [f32; N] {
         [x; N]
+    }
+
+    fn sum_lanes(self, x: [f32; N]) -> f32 {
+        x.iter().sum()
     }
 
     fn splat_int(self, x: i32) -> [i32; N] {
@@ -71,15 +76,43 @@ impl<const N: usize> Lanes for Portable<N> {
     }
 }
 
-impl Simd for Portable {
+impl<const N: usize> Bits for Portable<N> {
+    type Group = Portable;
     const UNROLLS: bool = false;
 
+    fn group(self) -> Portable {
+        Portable
+    }
+
+    lanes! { i:
+        fn join(groups: [I; 2]) -> Self::I { groups.as_flattened()[i] }
+        fn low_f16(x: Self::I) -> Self::F { f16::from_bits(x[i] as u16).to_f32_const() }
+        fn and(a: Self::I, b: Self::I) -> Self::I { a[i] & b[i] }
+        fn or(a: Self::I, b: Self::I) -> Self::I { a[i] | b[i] }
+        fn xor(a: Self::I, b: Self::I) -> Self::I { a[i] ^ b[i] }
+        fn add_int(a: Self::I, b: Self::I) -> Self::I { a[i].wrapping_add(b[i]) }
+        fn shift_left(x: Self::I, bits: usize) -> Self::I { x[i] << bits }
+        fn shift_right(x: Self::I, bits: usize) -> Self::I { (x[i].cast_unsigned() >> bits).cast_signed() }
+        fn shift_right_signed(x: Self::I, bits: usize) -> Self::I { x[i] >> bits }
+        fn spread_nibble(x: Self::I, nibble: usize) -> Self::I { ((x[i] >> (4 * nibble) & 15) * 0x0204_0810) & 0x1010_1010 }
+        fn look_up(table: &[u8; 16], codes: Self::I) -> Self::I {
+            i32::from_le_bytes(codes[i].to_le_bytes().map(|code| table[usize::from(code & 15)]))
+        }
+        fn gather(table: &[u32], indices: Self::I) -> Self::I { table[indices[i] as usize & (table.len() - 1)].cast_signed() }
+        fn ternary_digits(x: Self::I, power: u8) -> Self::I {
+            let tripled = |bytes: i32| (((bytes & 0x00ff_00ff) * i32::from(power)) & 0x00ff_00ff) * 3;
+            ((tripled(x[i]) >> 8) & 0x0003_0003) | (tripled(x[i] >> 8) & 0x0300_0300)
+        }
+        fn float_to_bits(x: Self::F) -> Self::I { x[i].to_bits().cast_signed() }
+        fn bits_to_float(x: Self::I) -> Self::F { f32::from_bits(x[i].cast_unsigned()) }
+    }
+}
+
+impl Simd for Portable {
     lanes! { i:
         fn load(values: &F) -> F { values[i] }
         fn store(x: F) -> F { x[i] }
         fn widen_f16(bits: [u16; 8]) -> F { f16::from_bits(bits[i]).to_f32_const() }
-        fn widen_bf16(bits: [u16; 8]) -> F { bf16::from_bits(bits[i]).to_f32_const() }
-        fn low_f16(x: I) -> F { f16::from_bits(x[i] as u16).to_f32_const() }
         fn narrow_f16(x: F) -> [u16; 8] { f16::from_f32_const(x[i]).to_bits() }
 
         fn add(a: F, b: F) -> F { a[i] + b[i] }
@@ -89,28 +122,6 @@ impl Simd for Portable {
 
         fn load_bytes(bytes: &[u8; 32]) -> I { i32::from_le_bytes(bytes.as_chunks().0[i]) }
         fn widen_bytes(bytes: [u8; 8]) -> I { bytes[i].into() }
-        fn and(a: I, b: I) -> I { a[i] & b[i] }
-        fn or(a: I, b: I) -> I { a[i] | b[i] }
-        fn xor(a: I, b: I) -> I { a[i] ^ b[i] }
-        fn add_int(a: I, b: I) -> I { a[i].wrapping_add(b[i]) }
-        fn shift_left(x: I, bits: usize) -> I { x[i] << bits }
-        fn shift_right(x: I, bits: usize) -> I { (x[i].cast_unsigned() >> bits).cast_signed() }
-        fn shift_right_signed(x: I, bits: usize) -> I { x[i] >> bits }
-        fn spread_nibble(x: I, nibble: usize) -> I { ((x[i] >> (4 * nibble) & 15) * 0x0204_0810) & 0x1010_1010 }
-        fn look_up(table: &[u8; 16], codes: I) -> I {
-            i32::from_le_bytes(codes[i].to_le_bytes().map(|code| table[usize::from(code & 15)]))
-        }
-        fn gather(table: &[u32], indices: I) -> I { table[indices[i] as usize & (table.len() - 1)].cast_signed() }
-        fn ternary_digits(x: I, power: u8) -> I {
-            let tripled = |bytes: i32| (((bytes & 0x00ff_00ff) * i32::from(power)) & 0x00ff_00ff) * 3;
-            ((tripled(x[i]) >> 8) & 0x0003_0003) | (tripled(x[i] >> 8) & 0x0300_0300)
-        }
-        fn float_to_bits(x: F) -> I { x[i].to_bits().cast_signed() }
-        fn bits_to_float(x: I) -> F { f32::from_bits(x[i].cast_unsigned()) }
-    }
-
-    fn sum_lanes(self, x: F) -> f32 {
-        x.iter().sum()
     }
 
     fn max_lanes(self, x: F) -> f32 {

@@ -11,7 +11,7 @@ use super::neon::{self, Neon};
 use super::portable::Portable;
 use super::{Block, DeltaStep, Panel, Rotation, Running, Sink, Sweep, Tile, TileRow};
 #[cfg(target_arch = "x86_64")]
-use super::{avx2, avx2::Avx2, vnni};
+use super::{avx2, avx2::Avx2, avx512, vnni};
 use super::{check, delta, dense, elementwise, emit, integer, pages, sweep, unpack};
 
 /// Multiplies a tile of one quantized encoding.
@@ -111,7 +111,7 @@ const NEON: Kernels =
 /// Every set in this build, the fastest first.
 const ALL: &[Kernels] = &[
     #[cfg(target_arch = "x86_64")]
-    vnni::AVX512_VNNI,
+    avx512::AVX512_VNNI,
     #[cfg(target_arch = "x86_64")]
     vnni::AVX_VNNI,
     #[cfg(target_arch = "x86_64")]

@@ -4,6 +4,7 @@
 //! `#[inline(always)]`, and it uses these operations in no closure.
 
 use super::{BLOCK, Block};
+use crate::layout::LANES;
 
 /// Repeats the body for each index below a constant of at most eight. The compiler leaves loops as long as the
 /// kernels' rolled, and their arrays then stay out of the registers.
@@ -53,9 +54,10 @@ pub(super) trait Lanes: Copy {
     unsafe fn new() -> Self;
 
     /// # Safety
-    /// This and the next three need a whole vector at the address, which is aligned only for one lane.
+    /// This and the next four need a whole vector at the address, which is aligned only for one lane.
     unsafe fn read(self, from: *const f32) -> Self::F;
     unsafe fn read_f16(self, from: *const u16) -> Self::F;
+    unsafe fn read_bf16(self, from: *const u16) -> Self::F;
     unsafe fn read_int(self, from: *const i32) -> Self::I;
     unsafe fn write(self, to: *mut f32, x: Self::F);
 
@@ -69,6 +71,7 @@ pub(super) trait Lanes: Copy {
     fn mul_sub(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
     /// `a - b · c`.
     fn sub_mul(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    fn sum_lanes(self, x: Self::F) -> f32;
 
     /// Adds each lane's four `weights` times its four signed `quants` to `sums`, in whatever form is cheapest.
     fn dot(self, sums: Self::I, weights: Self::I, quants: Self::I) -> Self::I;
@@ -87,31 +90,21 @@ pub(super) trait Lanes: Copy {
     }
 }
 
-/// Everything else that kernels need, on eight lanes.
-pub(super) trait Simd: Lanes {
+/// What unpacking weights needs. A vector holds one or two groups of eight rows.
+pub(super) trait Bits: Lanes {
+    /// The vectors that hold one group.
+    type Group: Simd;
     /// Whether speed is worth more code, and the time to compile it.
     const UNROLLS: bool;
+    /// The groups in a vector.
+    const GROUPS: usize = Self::WIDTH / LANES;
 
-    fn load(self, values: &[f32; 8]) -> Self::F;
-    fn store(self, x: Self::F) -> [f32; 8];
-    fn widen_f16(self, bits: [u16; 8]) -> Self::F;
-    fn widen_bf16(self, bits: [u16; 8]) -> Self::F;
+    fn group(self) -> Self::Group;
+    /// The first [`GROUPS`](Self::GROUPS) of `groups`, side by side.
+    fn join(self, groups: [<Self::Group as Lanes>::I; 2]) -> Self::I;
+
     /// The half-precision number in the low 16 bits of each lane.
     fn low_f16(self, x: Self::I) -> Self::F;
-    fn narrow_f16(self, x: Self::F) -> [u16; 8];
-
-    fn add(self, a: Self::F, b: Self::F) -> Self::F;
-    fn div(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `b` where either is NaN.
-    fn max(self, a: Self::F, b: Self::F) -> Self::F;
-    /// `b` where either is NaN.
-    fn min(self, a: Self::F, b: Self::F) -> Self::F;
-    fn sum_lanes(self, x: Self::F) -> f32;
-    fn max_lanes(self, x: Self::F) -> f32;
-
-    fn load_bytes(self, bytes: &[u8; 32]) -> Self::I;
-    /// One unsigned byte to a lane.
-    fn widen_bytes(self, bytes: [u8; 8]) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn xor(self, a: Self::I, b: Self::I) -> Self::I;
@@ -129,6 +122,26 @@ pub(super) trait Simd: Lanes {
     fn ternary_digits(self, x: Self::I, power: u8) -> Self::I;
     fn float_to_bits(self, x: Self::F) -> Self::I;
     fn bits_to_float(self, x: Self::I) -> Self::F;
+}
+
+/// Everything else that kernels need, on eight lanes.
+pub(super) trait Simd: Bits {
+    fn load(self, values: &[f32; 8]) -> Self::F;
+    fn store(self, x: Self::F) -> [f32; 8];
+    fn widen_f16(self, bits: [u16; 8]) -> Self::F;
+    fn narrow_f16(self, x: Self::F) -> [u16; 8];
+
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    fn max_lanes(self, x: Self::F) -> f32;
+
+    fn load_bytes(self, bytes: &[u8; 32]) -> Self::I;
+    /// One unsigned byte to a lane.
+    fn widen_bytes(self, bytes: [u8; 8]) -> Self::I;
 
     /// A NaN among the values makes the scale NaN, so that it reaches the logits.
     fn quantize(self, values: &[f32; BLOCK]) -> Block;

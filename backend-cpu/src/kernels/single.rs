@@ -6,42 +6,46 @@ use std::mem::MaybeUninit;
 use super::integer::{excess, factors, fetch, fields, offset, rescale, word};
 use super::simd::unrolled;
 use super::unpack::{Fields, Unpack};
-use super::{Block, Simd, TILE_GROUPS, Tile, TileRow};
+use super::{Bits, Block, TILE_GROUPS, Tile, TileRow};
 
+/// `V` vectors cover the tile's rows.
 #[inline(always)]
-pub(super) unsafe fn single<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut TileRow) {
+pub(super) unsafe fn single<S: Bits, U: Unpack, const V: usize>(tile: &Tile<'_>, sums: &mut TileRow) {
     // SAFETY: the caller vouches for the instruction set, for whole groups of rows and for a whole vector.
     unsafe {
         let (s, weights) = (S::new(), tile.weights);
-        let mut totals = [s.splat(0.0); TILE_GROUPS];
+        let mut totals = [s.splat(0.0); V];
         for block in 0..tile.columns / U::ENCODING.block_values() {
             let x =
                 std::slice::from_raw_parts(tile.inputs[0].cast::<Block>().add(block * U::PARTS), U::PARTS);
             if const { U::PARTS == 1 } {
-                // The groups of a short block go together, and share their broadcasts.
-                let mut cells = [(fields::<S, U>(s, tile.weights[0], block), 0); TILE_GROUPS];
-                unrolled!(group < TILE_GROUPS, {
-                    cells[group].0 = fields::<S, U>(s, tile.weights[group], block);
-                    fetch::<U>(&weights, block, group, 0);
+                // The vectors of a short block go together, and share their broadcasts.
+                let mut cells = [(fields::<S, U>(s, &tile.weights, 0, block), 0); V];
+                unrolled!(v < V, {
+                    cells[v].0 = fields::<S, U>(s, &tile.weights, v, block);
+                    fetch::<S, U>(&weights, block, v, 0);
                 });
-                let dots = dots::<S, U, TILE_GROUPS>(s, cells, Input::Packed(&x[0]));
+                let dots = dots::<S, U, V>(s, cells, Input::Packed(x));
                 let input = input_factors::<S, U>(s, &x[0], 0);
-                unrolled!(group < TILE_GROUPS, {
-                    totals[group] = add_part::<S, U>(totals[group], dots[group], cells[group], &input);
-                });
+                unrolled!(v < V, { totals[v] = add_part::<S, U>(totals[v], dots[v], cells[v], &input) });
                 continue;
             }
-            let mut room = [const { MaybeUninit::uninit() }; 8];
-            unrolled!(part < U::PARTS, {
-                let spread: *mut Spread<S> = room[part].as_mut_ptr();
-                unrolled!(index < 8, { (*spread).words[index] = s.splat_int(x[part].word(index)) });
-                (*spread).factors = input_factors::<S, U>(s, &x[part], part);
-            });
-            for (group, total) in totals.iter_mut().enumerate() {
+            // With sixteen lanes, a broadcast is part of the instruction that uses it.
+            let (spreads, mut room) = (S::GROUPS == 1, [const { MaybeUninit::uninit() }; 8]);
+            if spreads {
+                unrolled!(part < U::PARTS, {
+                    let spread: *mut Spread<S> = room[part].as_mut_ptr();
+                    unrolled!(index < 8, { (*spread).words[index] = s.splat_int(x[part].word(index)) });
+                    (*spread).factors = input_factors::<S, U>(s, &x[part], part);
+                });
+            }
+            for (v, total) in totals.iter_mut().enumerate() {
                 // Hidden from the compiler, which would otherwise copy it to the stack once more.
-                let x = &black_box(&room)[..U::PARTS];
-                let (fields, x) = (fields::<S, U>(s, weights[group], block), x.assume_init_ref());
-                let ahead = (&weights, block, group);
+                let x = match spreads {
+                    true => Input::Spread(black_box(&room)[..U::PARTS].assume_init_ref()),
+                    false => Input::Packed(&black_box(x)[..U::PARTS]),
+                };
+                let (fields, ahead) = (fields::<S, U>(s, &weights, v, block), (&weights, block, v));
                 if const { U::SHARING == 4 } {
                     unrolled!(half < U::PARTS / 4, {
                         *total = add_parts::<S, U, 4>(*total, fields, 4 * half, x, ahead)
@@ -53,58 +57,62 @@ pub(super) unsafe fn single<S: Simd, U: Unpack>(tile: &Tile<'_>, sums: &mut Tile
                 }
             }
         }
-        for (sums, total) in sums.0.as_chunks_mut().0.iter_mut().zip(totals) {
-            *sums = s.store(total);
+        for (sums, total) in sums.0.chunks_exact_mut(S::WIDTH).zip(totals) {
+            s.write(sums.as_mut_ptr(), total);
         }
     }
 }
 
-/// One part of a group's block.
+/// One part of a vector's block.
 type Cell<'a, S> = (Fields<'a, S>, usize);
 
-/// One part of the input, broadcast once for all the groups.
-struct Spread<S: Simd> {
+/// One part of the input, broadcast once for all the vectors.
+struct Spread<S: Bits> {
     words: [S::I; 8],
     factors: [S::F; 3],
 }
 
 #[derive(Clone, Copy)]
-enum Input<'a, S: Simd> {
-    Packed(&'a Block),
+enum Input<'a, S: Bits> {
+    Packed(&'a [Block]),
     Spread(&'a [Spread<S>]),
 }
 
 /// Adds `N` parts from `first` to `total`.
 #[inline(always)]
-fn add_parts<S: Simd, U: Unpack, const N: usize>(
+fn add_parts<S: Bits, U: Unpack, const N: usize>(
     mut total: S::F,
     fields: Fields<'_, S>,
     first: usize,
-    x: &[Spread<S>],
-    (weights, block, group): (&[*const u8; TILE_GROUPS], usize, usize),
+    x: Input<'_, S>,
+    (weights, block, vector): (&[*const u8; TILE_GROUPS], usize, usize),
 ) -> S::F {
     let mut cells = [(fields.afresh(), first); N];
     unrolled!(n < N, {
         cells[n].1 += n;
-        fetch::<U>(weights, block, group, first + n);
+        fetch::<S, U>(weights, block, vector, first + n);
     });
-    let dots = dots::<S, U, N>(fields.0, cells, Input::Spread(x));
+    let dots = dots::<S, U, N>(fields.0, cells, x);
     unrolled!(n < N, {
-        total = add_part::<S, U>(total, dots[n], (fields, first + n), &x[first + n].factors)
+        let input = match x {
+            Input::Packed(parts) => &input_factors::<S, U>(fields.0, &parts[first + n], first + n),
+            Input::Spread(parts) => &parts[first + n].factors,
+        };
+        total = add_part::<S, U>(total, dots[n], (fields, first + n), input);
     });
     total
 }
 
 /// How many bits too high a word's weights are left, because masking them where they lie saves a shift.
 #[inline(always)]
-fn lift<S: Simd, U: Unpack>(part: usize, index: usize) -> usize {
+fn lift<S: Bits, U: Unpack>(part: usize, index: usize) -> usize {
     U::place(part, index).filter(|_| !S::SIGNED).map_or(0, |(_, bit)| bit)
 }
 
 /// The integer products of each cell's halves, or of the whole as the first. They are lifted as its last word is.
 #[inline(always)]
 #[allow(unused_assignments, reason = "the last word is unrolled like the others")]
-fn dots<S: Simd, U: Unpack, const N: usize>(
+fn dots<S: Bits, U: Unpack, const N: usize>(
     s: S,
     mut cells: [Cell<'_, S>; N],
     x: Input<'_, S>,
@@ -120,7 +128,7 @@ fn dots<S: Simd, U: Unpack, const N: usize>(
                 _ => word::<S, U>(fields, part, index),
             };
             let quants = match x {
-                Input::Packed(block) => s.splat_int(block.word(index)),
+                Input::Packed(parts) => s.splat_int(parts[part].word(index)),
                 Input::Spread(parts) => parts[part].words[index],
             };
             narrow[n] = s.dot(narrow[n], weights, quants);
@@ -142,7 +150,7 @@ fn dots<S: Simd, U: Unpack, const N: usize>(
 
 /// The input's scale, and its [`excess`] in each half.
 #[inline(always)]
-fn input_factors<S: Simd, U: Unpack>(s: S, x: &Block, part: usize) -> [S::F; 3] {
+fn input_factors<S: Bits, U: Unpack>(s: S, x: &Block, part: usize) -> [S::F; 3] {
     let (halves, minimum) = (U::FORM.has_halves(), U::FORM.has_minimum());
     let lowered = s.splat(1.0 / f32::from(1u8 << lift::<S, U>(part, 7)));
     let first = excess(s, minimum, x.sum_of(halves, 0), offset::<S, U>());
@@ -151,7 +159,7 @@ fn input_factors<S: Simd, U: Unpack>(s: S, x: &Block, part: usize) -> [S::F; 3] 
 }
 
 #[inline(always)]
-fn add_part<S: Simd, U: Unpack>(
+fn add_part<S: Bits, U: Unpack>(
     mut total: S::F,
     dots: [S::I; 2],
     (fields, part): Cell<'_, S>,

@@ -5,30 +5,30 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack, levels};
+use super::{Bits, Fields, Form, Unpack, levels};
 
 /// The weights of four columns: half `half` of each row's `point`, with `flags` as the codes' fourth bits.
 #[inline(always)]
-fn weights<S: Simd, U: Unpack>(s: S, point: S::I, half: usize, flags: S::I) -> S::I {
+fn weights<S: Bits, U: Unpack>(s: S, point: S::I, half: usize, flags: S::I) -> S::I {
     let codes = s.gather(const { U::ENCODING.codebook().expect("a grid").points }, point);
     levels::<S, U>(s, s.or(s.and(s.shift_right(codes, 4 * half), s.splat_int(0x0707_0707)), flags))
 }
 
 /// Four of the `signs`, as flags.
 #[inline(always)]
-fn sign_flags<S: Simd>(s: S, signs: S::I, nibble: usize) -> S::I {
+fn sign_flags<S: Bits>(s: S, signs: S::I, nibble: usize) -> S::I {
     s.shift_right(s.spread_nibble(signs, nibble), 1)
 }
 
 /// One bit of `word`, as all four flags.
 #[inline(always)]
-fn shared_flags<S: Simd>(s: S, word: S::I, bit: usize) -> S::I {
+fn shared_flags<S: Bits>(s: S, word: S::I, bit: usize) -> S::I {
     s.and(s.shift_right_signed(s.shift_left(word, 31 - bit), 31), s.splat_int(0x0808_0808))
 }
 
 /// Gives each byte of seven signs the eighth, which makes the number of negative weights even.
 #[inline(always)]
-fn even_signs<S: Simd>(s: S, sevens: S::I) -> S::I {
+fn even_signs<S: Bits>(s: S, sevens: S::I) -> S::I {
     const PARITY: [u8; 16] = [0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0];
     let folded = s.and(s.xor(sevens, s.shift_right(sevens, 4)), s.splat_int(0x0f0f_0f0f));
     s.or(sevens, s.look_up(&PARITY, folded))
@@ -36,7 +36,7 @@ fn even_signs<S: Simd>(s: S, sevens: S::I) -> S::I {
 
 /// The 32 signs that the low 28 bits of `word` stand for.
 #[inline(always)]
-fn packed_signs<S: Simd>(s: S, word: S::I) -> S::I {
+fn packed_signs<S: Bits>(s: S, word: S::I) -> S::I {
     let mut sevens = s.splat_int(0);
     for byte in 0..4 {
         sevens = s.or(sevens, s.and(s.shift_left(word, byte), s.splat_int(0x7f << (8 * byte))));
@@ -46,13 +46,13 @@ fn packed_signs<S: Simd>(s: S, word: S::I) -> S::I {
 
 /// `unit · (2 · scale + 1) / divisor`.
 #[inline(always)]
-fn odd<S: Simd>(s: S, unit: S::F, scale: S::I, divisor: f32) -> S::F {
+fn odd<S: Bits>(s: S, unit: S::F, scale: S::I, divisor: f32) -> S::F {
     s.mul(unit, s.mul_add(s.to_float(scale), s.splat(2.0 / divisor), s.splat(1.0 / divisor)))
 }
 
 /// The scales of IQ2_S and IQ2_XS: four bits for each 16 columns, from `offset`.
 #[inline(always)]
-fn half_scales<S: Simd>(fields: Fields<'_, S>, offset: usize, part: usize) -> [S::F; 2] {
+fn half_scales<S: Bits>(fields: Fields<'_, S>, offset: usize, part: usize) -> [S::F; 2] {
     let (s, unit) = (fields.0, fields.half(0));
     let (low, high) = (fields.number(offset, 8 * part, 4), fields.number(offset, 8 * part + 4, 4));
     [odd(s, unit, low, 8.0), odd(s, unit, high, 8.0)]
@@ -67,7 +67,7 @@ impl Unpack for Iq3S {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let s = fields.0;
         let high = s.shift_right(fields.number(66, 8 * part, 8), index);
         let point = s.or(fields.number(2 + 8 * part, 8 * index, 8), s.shift_left(high, 8));
@@ -75,7 +75,7 @@ impl Unpack for Iq3S {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         [odd(fields.0, fields.half(0), fields.number(106, 4 * part, 4), 1.0); 2]
     }
 }
@@ -89,14 +89,14 @@ impl Unpack for Iq3Xxs {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let s = fields.0;
         let flags = sign_flags(s, packed_signs(s, fields.word(66 + 4 * part)), index);
         weights::<S, Self>(s, fields.number(2 + 8 * part, 8 * index, 8), 0, flags)
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         [odd(fields.0, fields.half(0), fields.number(66 + 4 * part, 28, 4), 4.0); 2]
     }
 }
@@ -110,7 +110,7 @@ impl Unpack for Iq2S {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (s, run) = (fields.0, index / 2);
         let high = s.shift_right(fields.number(66, 8 * part, 8), 2 * run);
         let point = s.or(fields.number(2 + 4 * part, 8 * run, 8), s.shift_left(high, 8));
@@ -118,7 +118,7 @@ impl Unpack for Iq2S {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         half_scales(fields, 74, part)
     }
 }
@@ -132,7 +132,7 @@ impl Unpack for Iq2Xs {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (s, pair, run) = (fields.0, fields.word(2 + 8 * part + index / 4 * 4), index / 2 % 2);
         let signs = even_signs(s, s.and(s.shift_right(pair, 9), s.splat_int(0x007f_007f)));
         weights::<S, Self>(
@@ -144,7 +144,7 @@ impl Unpack for Iq2Xs {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         half_scales(fields, 66, part)
     }
 }
@@ -158,14 +158,14 @@ impl Unpack for Iq2Xxs {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let s = fields.0;
         let flags = sign_flags(s, packed_signs(s, fields.word(6 + 8 * part)), index);
         weights::<S, Self>(s, fields.number(2 + 8 * part, index / 2 * 8, 8), index % 2, flags)
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         [odd(fields.0, fields.half(0), fields.number(6 + 8 * part, 28, 4), 8.0); 2]
     }
 }
@@ -179,7 +179,7 @@ impl Unpack for Iq1S {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (s, rest, run) = (fields.0, fields.number(34, 16 * part, 16), index / 2);
         let point =
             s.or(fields.number(2 + 4 * part, 8 * run, 8), s.shift_left(s.shift_right(rest, 3 * run), 8));
@@ -187,7 +187,7 @@ impl Unpack for Iq1S {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         [odd(fields.0, fields.half(0), fields.number(34, 16 * part + 12, 3), 8.0); 2]
     }
 }
@@ -201,14 +201,14 @@ impl Unpack for Iq1M {
     const DIRECT: bool = false;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (s, rest, run) = (fields.0, fields.number(32, 16 * part, 16), index / 2);
         let point = s.or(fields.number(4 * part, 8 * run, 8), s.shift_left(s.shift_right(rest, 4 * run), 8));
         weights::<S, Self>(s, point, index % 2, shared_flags(s, rest, 4 * run + 3))
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         let s = fields.0;
         let mut bits = s.splat_int(0);
         for quarter in 0..4 {

@@ -9,7 +9,7 @@ mod ternary;
 use plimsoll_backend_api::Encoding;
 
 use super::integer::{Products, tile};
-use super::{BLOCK, Simd, Tile, TileRow};
+use super::{BLOCK, Bits, Simd, Tile, TileRow};
 use crate::layout::LANES;
 
 /// The kernel that multiplies a tile of a quantized encoding.
@@ -43,45 +43,62 @@ pub(super) fn kernel<P: Products>(encoding: Encoding) -> unsafe fn(&Tile<'_>, &m
     }
 }
 
-/// One block of each of eight rows. Offsets are those of the file's block.
+/// One block of each row of a vector, in its first group and its last. Offsets are those of the file's block.
 #[derive(Clone, Copy)]
-pub(super) struct Fields<'a, S>(pub(super) S, pub(super) &'a [u8]);
+pub(super) struct Fields<'a, S>(pub(super) S, pub(super) [&'a [u8]; 2]);
 
-impl<S: Simd> Fields<'_, S> {
+impl<'a, S: Bits> Fields<'a, S> {
     /// The same fields, at an address that the compiler does not recognize. It then reads them again as operands,
-    /// where it would have kept earlier reads on the stack.
+    /// where it would have kept earlier reads on the stack. Wider sets have the registers to keep them.
     #[inline(always)]
     #[allow(clippy::pointers_in_nomem_asm_block, reason = "nothing is read")]
     pub(super) fn afresh(self) -> Self {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: there is no instruction, so the slice is the same.
-        unsafe {
-            let mut start = self.1.as_ptr();
-            std::arch::asm!("/* {0} */", inout(reg) start, options(nomem, nostack, preserves_flags));
-            Self(self.0, std::slice::from_raw_parts(start, self.1.len()))
+        if S::GROUPS == 1 {
+            let mut start = self.1[0].as_ptr();
+            // SAFETY: there is no instruction, so the slice is the same.
+            unsafe {
+                std::arch::asm!("/* {0} */", inout(reg) start, options(nomem, nostack, preserves_flags));
+                return Self(self.0, [std::slice::from_raw_parts(start, self.1[0].len()); 2]);
+            }
         }
-        #[cfg(not(target_arch = "x86_64"))]
         self
+    }
+
+    /// The fields from `offset` on.
+    #[inline(always)]
+    fn skip(self, offset: usize) -> Self {
+        Self(self.0, [&self.1[0][offset * LANES..], &self.1[1][offset * LANES..]])
+    }
+
+    /// The `N` bytes of each group that hold the field at `offset`.
+    #[inline(always)]
+    fn at<const N: usize>(self, offset: usize) -> [&'a [u8; N]; 2] {
+        let [first, last] = self.skip(offset).1;
+        [first.first_chunk().expect("inside the block"), last.first_chunk().expect("inside the block")]
     }
 
     /// The four bytes at `offset`, from each row.
     #[inline(always)]
     fn word(self, offset: usize) -> S::I {
-        self.0.load_bytes(self.1[offset * LANES..].first_chunk().expect("inside the block"))
+        let (g, [first, last]) = (self.0.group(), self.at(offset));
+        self.0.join([g.load_bytes(first), g.load_bytes(last)])
     }
 
     /// The half-precision number at `offset`, from each row.
     #[inline(always)]
     fn half(self, offset: usize) -> S::F {
-        let bytes: &[u8; 16] = self.1[offset * LANES..].first_chunk().expect("inside the block");
-        // SAFETY: the array is eight `u16`, read without regard to alignment.
-        self.0.widen_f16(unsafe { bytes.as_ptr().cast::<[u16; 8]>().read_unaligned() })
+        let (s, g, [first, last]) = (self.0, self.0.group(), self.at::<16>(offset));
+        // SAFETY: any sixteen bytes are eight `u16`.
+        let [first, last] = unsafe { std::mem::transmute::<[[u8; 16]; 2], [[u16; 8]; 2]>([*first, *last]) };
+        s.bits_to_float(s.join([g.float_to_bits(g.widen_f16(first)), g.float_to_bits(g.widen_f16(last))]))
     }
 
     /// The byte at `offset`, from each row.
     #[inline(always)]
     fn byte(self, offset: usize) -> S::I {
-        self.0.widen_bytes(*self.1[offset * LANES..].first_chunk().expect("inside the block"))
+        let (g, [first, last]) = (self.0.group(), self.at(offset));
+        self.0.join([g.widen_bytes(*first), g.widen_bytes(*last)])
     }
 
     /// The `count` bits that start at bit `from` of the words at `offset`. They must lie in one word.
@@ -155,27 +172,27 @@ pub(super) trait Unpack {
 
     /// Those four columns. An encoding defines either this or [`place`](Self::place).
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (offset, bit) = Self::place(part, index).expect("a place");
         fields.bits(offset, bit, Self::BITS, 0)
     }
 
     /// The scales of the 32 columns that are part `part` of the block.
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
         [fields.half(0); 2]
     }
 
     /// The minimums of those columns, for [`Form::HalfMinimums`].
     #[inline(always)]
-    fn minimums<S: Simd>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
+    fn minimums<S: Bits>(fields: Fields<'_, S>, _part: usize) -> [S::F; 2] {
         [fields.0.splat(0.0); 2]
     }
 }
 
 /// The levels that the four-bit `codes` of an encoding stand for, raised by its form's offset.
 #[inline(always)]
-fn levels<S: Simd, U: Unpack>(s: S, codes: S::I) -> S::I {
+fn levels<S: Bits, U: Unpack>(s: S, codes: S::I) -> S::I {
     let table = const {
         let (levels, mut table, mut code) = (U::ENCODING.codebook().expect("levels").levels, [0; 16], 0);
         while code < 16 {

@@ -2,8 +2,7 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack};
-use crate::layout::LANES;
+use super::{Bits, Fields, Form, Unpack};
 
 pub(super) struct Q8_0;
 
@@ -13,7 +12,7 @@ impl Unpack for Q8_0 {
     const FORM: Form = Form::Offset(128);
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, _: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, _: usize, index: usize) -> S::I {
         fields.0.xor(fields.word(2 + 4 * index), fields.0.splat_int(i32::from_ne_bytes([128; 4])))
     }
 }
@@ -39,7 +38,7 @@ impl Unpack for Q5_0 {
     const FORM: Form = Form::Offset(16);
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, _: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, _: usize, index: usize) -> S::I {
         let s = fields.0;
         s.or(fields.bits(6 + index % 4 * 4, index / 4 * 4, 4, 0), s.spread_nibble(fields.word(2), index))
     }
@@ -59,12 +58,12 @@ impl<U: Unpack> Unpack for Raised<U> {
     }
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
-        U::quants(Fields(fields.0, &fields.1[2 * LANES..]), part, index)
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+        U::quants(fields.skip(2), part, index)
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
         [fields.half(0), fields.0.mul(fields.half(2), fields.0.splat(-1.0))]
     }
 }

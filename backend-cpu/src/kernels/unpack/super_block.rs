@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack, two_bits};
+use super::{Bits, Fields, Form, Unpack, two_bits};
 
 pub(super) struct Q2K;
 
@@ -17,19 +17,19 @@ impl Unpack for Q2K {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         alternate_nibbles(fields, 16 * part, fields.half(80))
     }
 
     #[inline(always)]
-    fn minimums<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn minimums<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         alternate_nibbles(fields, 16 * part + 4, fields.half(82))
     }
 }
 
 /// `unit` times the four bits at bit `from`, and times those a byte later.
 #[inline(always)]
-fn alternate_nibbles<S: Simd>(fields: Fields<'_, S>, from: usize, unit: S::F) -> [S::F; 2] {
+fn alternate_nibbles<S: Bits>(fields: Fields<'_, S>, from: usize, unit: S::F) -> [S::F; 2] {
     let s = fields.0;
     [
         s.mul(unit, s.to_float(fields.number(0, from, 4))),
@@ -46,13 +46,13 @@ impl Unpack for Q3K {
     const SHARING: usize = 4;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (offset, bit) = two_bits(32, part, index);
         fields.0.or(fields.bits(offset, bit, 2, 0), fields.bits(4 * index, part, 1, 2))
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         let s = fields.0;
         let four = s
             .or(fields.bits(96 + part / 2 % 2 * 4, part / 4 * 4, 4, 0), fields.bits(104, part / 2 * 2, 2, 4));
@@ -67,7 +67,7 @@ impl Unpack for Q3K {
 
 /// Q4_K and Q5_K pack eight six-bit scales and as many minimums into the twelve bytes after their two factors.
 #[inline(always)]
-fn scale_and_minimum<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+fn scale_and_minimum<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
     let s = fields.0;
     let mut result = [fields.half(0), fields.half(2)];
     for (which, result) in result.iter_mut().enumerate() {
@@ -94,7 +94,7 @@ impl Unpack for Q4K {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         scale_and_minimum(fields, part)
     }
 }
@@ -108,13 +108,13 @@ impl Unpack for Q5K {
     const SHARING: usize = 4;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let low = fields.bits(48 + part / 2 * 32 + 4 * index, part % 2 * 4, 4, 0);
         fields.0.or(low, fields.bits(16 + 4 * index, part, 1, 4))
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         scale_and_minimum(fields, part)
     }
 }
@@ -128,14 +128,14 @@ impl Unpack for Q6K {
     const SHARING: usize = 4;
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (half, quarter) = (part / 4, part % 4);
         let low = fields.bits(half * 64 + quarter % 2 * 32 + 4 * index, quarter / 2 * 4, 4, 0);
         fields.0.or(low, fields.bits(128 + half * 32 + 4 * index, quarter * 2, 2, 4))
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, part: usize) -> [S::F; 2] {
         let (s, four) = (fields.0, fields.word(192 + part / 2 * 4));
         let mut result = [fields.half(208); 2];
         for (byte, result) in (part % 2 * 2..).zip(&mut result) {

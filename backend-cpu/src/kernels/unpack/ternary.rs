@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::Encoding;
 
-use super::{Fields, Form, Simd, Unpack, two_bits};
+use super::{Bits, Fields, Form, Unpack, two_bits};
 
 pub(super) struct Tq1;
 
@@ -12,7 +12,7 @@ impl Unpack for Tq1 {
     const FORM: Form = Form::Offset(1);
 
     #[inline(always)]
-    fn quants<S: Simd>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
+    fn quants<S: Bits>(fields: Fields<'_, S>, part: usize, index: usize) -> S::I {
         let (offset, place) = match 32 * part + 4 * index {
             column @ ..160 => (column % 32, column / 32),
             column @ ..240 => (32 + column % 16, (column - 160) / 16),
@@ -22,7 +22,7 @@ impl Unpack for Tq1 {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
         [fields.half(52); 2]
     }
 }
@@ -40,7 +40,7 @@ impl Unpack for Tq2 {
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+    fn scales<S: Bits>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
         [fields.half(64); 2]
     }
 }
