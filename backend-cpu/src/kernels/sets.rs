@@ -25,7 +25,7 @@ macro_rules! kernels {
         pub(crate) struct Kernels {
             pub(crate) name: &'static str,
             pub(super) available: fn() -> bool,
-            /// Whether the tests have run it on a real processor. Any other is checked before it is used.
+            /// Whether it is used unchecked. A set that few real processors have run, or none, is checked first.
             pub(super) proven: bool,
             pub(super) quantized: fn(Encoding) -> TileKernel,
             $(pub(super) $name: unsafe fn($($type),*),)*
