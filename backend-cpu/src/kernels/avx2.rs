@@ -99,11 +99,6 @@ impl<D: Dot> Bits for Avx2<D> {
     const UNROLLS: bool = true;
 
     #[inline(always)]
-    fn group(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
     fn join(self, [first, _]: [__m256i; 2]) -> __m256i {
         first
     }

@@ -88,7 +88,6 @@ impl Bits for Avx512 {
     const UNROLLS: bool = true;
 
     methods! {
-        fn group() -> Avx2 { Avx2::new() }
         fn join(groups: [__m256i; 2]) -> __m512i { _mm512_inserti64x4::<1>(_mm512_castsi256_si512(groups[0]), groups[1]) }
 
         fn low_f16(x: __m512i) -> __m512 { _mm512_cvtph_ps(_mm512_cvtepi32_epi16(x)) }

@@ -92,11 +92,6 @@ impl Bits for Neon {
     const UNROLLS: bool = true;
 
     #[inline(always)]
-    fn group(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
     fn join(self, [first, _]: [I; 2]) -> I {
         first
     }

@@ -80,10 +80,6 @@ impl<const N: usize> Bits for Portable<N> {
     type Group = Portable;
     const UNROLLS: bool = false;
 
-    fn group(self) -> Portable {
-        Portable
-    }
-
     lanes! { i:
         fn join(groups: [I; 2]) -> Self::I { groups.as_flattened()[i] }
         fn low_f16(x: Self::I) -> Self::F { f16::from_bits(x[i] as u16).to_f32_const() }

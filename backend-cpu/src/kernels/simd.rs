@@ -92,14 +92,19 @@ pub(super) trait Lanes: Copy {
 
 /// What unpacking weights needs. A vector holds one or two groups of eight rows.
 pub(super) trait Bits: Lanes {
-    /// The vectors that hold one group.
+    /// The vectors that hold one group. Every processor that runs this set must run that one.
     type Group: Simd;
     /// Whether speed is worth more code, and the time to compile it.
     const UNROLLS: bool;
     /// The groups in a vector.
     const GROUPS: usize = Self::WIDTH / LANES;
 
-    fn group(self) -> Self::Group;
+    #[inline(always)]
+    fn group(self) -> Self::Group {
+        // SAFETY: `self` proves this instruction set, which includes the group's.
+        unsafe { Self::Group::new() }
+    }
+
     /// The first [`GROUPS`](Self::GROUPS) of `groups`, side by side.
     fn join(self, groups: [<Self::Group as Lanes>::I; 2]) -> Self::I;
 
