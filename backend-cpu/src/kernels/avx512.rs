@@ -130,7 +130,7 @@ impl Avx512 {
     }
 }
 
-/// The set's batches and attention on any processor, with portable code in place of its vectors.
+/// The set's products and attention on any processor, with portable code in place of its vectors.
 #[cfg(test)]
 mod tests {
     use super::super::portable::Portable;

@@ -78,7 +78,8 @@ impl<const N: usize> Lanes for Portable<N> {
 
 impl<const N: usize> Bits for Portable<N> {
     type Group = Portable;
-    const UNROLLS: bool = false;
+    // Sixteen lanes stand in for a set that unrolls, and must reach the same kernels.
+    const UNROLLS: bool = N == 16;
 
     lanes! { i:
         fn join(groups: [I; 2]) -> Self::I { groups.as_flattened()[i] }
