@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 
 use abi_stable::StableAbi;
 use abi_stable::library::RootModule;
+use abi_stable::std_types::{RStr, RString, RVec};
 use abi_stable::type_layout::{TLField, TypeLayout};
 
 use crate::abi::{Handle, Reply, RootRef};
-use crate::extension::{ArgmaxCalls, CopyCalls, PeerCopyCalls};
+use crate::extension::{
+    ArgmaxCalls, CopyCalls, DedicatedCalls, FallbackCalls, IdentityCalls, KernelsCalls, PeerCopyCalls,
+};
 use crate::graph::{MAX_DIMENSION, MAX_EXPERTS, wire};
 use crate::{ALIGNMENT, Address, Argmax, DeviceKind, ErrorKind, Extension, Limits};
 use crate::{NO_PAGE, NO_SLOT, PAGE_TOKENS, ROW_GROUP};
@@ -67,6 +70,7 @@ fn lines() -> BTreeSet<String> {
     lines.extend(values![RootRef::NAME, ALIGNMENT, ROW_GROUP, PAGE_TOKENS, NO_PAGE, NO_SLOT]);
     lines.extend(values![Limits::MAX, MAX_DIMENSION, MAX_EXPERTS]);
     lines.extend(values![Extension::COPY, Extension::PEER_COPY, Extension::ARGMAX]);
+    lines.extend(values![Extension::IDENTITY, Extension::FALLBACK, Extension::DEDICATED, Extension::KERNELS]);
     lines.extend(values![
         DeviceKind::CPU,
         DeviceKind::DISCRETE,
@@ -95,3 +99,11 @@ const _: fn(CopyCalls, PeerCopyCalls, ArgmaxCalls) = |copy, peer_copy, argmax| {
         peer_copy.call;
     let _: unsafe extern "C" fn(&mut Handle, Address, u32) -> Reply<Argmax> = argmax.call;
 };
+
+const _: fn(IdentityCalls, FallbackCalls, DedicatedCalls, KernelsCalls) =
+    |identity, fallback, dedicated, kernels| {
+        let _: unsafe extern "C" fn(RStr<'_>) -> Reply<RString> = identity.call;
+        let _: unsafe extern "C" fn(RStr<'_>, RStr<'_>) -> Reply<RVec<RString>> = fallback.call;
+        let _: unsafe extern "C" fn(RStr<'_>) -> Reply<u64> = dedicated.call;
+        let _: unsafe extern "C" fn() -> Reply<RString> = kernels.call;
+    };

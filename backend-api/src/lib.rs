@@ -19,8 +19,8 @@ pub use extension::Extension;
 pub use plimsoll_quant::Encoding;
 pub use step::{Limits, NO_PAGE, PAGE_TOKENS, Span, Step};
 pub use types::{
-    ALIGNMENT, Address, Argmax, Bindings, BufferId, DeviceInfo, DeviceKind, Memory, NO_SLOT, ProgramId,
-    ROW_GROUP, Rows, WeightLayout,
+    ALIGNMENT, Address, Argmax, Bindings, BufferId, DeviceInfo, DeviceKind, Fallback, Memory, NO_SLOT,
+    ProgramId, ROW_GROUP, Rows, WeightLayout,
 };
 
 /// The version of the ABI. A host and a plugin work together if its first number is the same.

@@ -111,6 +111,15 @@ impl DeviceInfo {
     }
 }
 
+/// A profile to try on a device whose kernels gave wrong results or did not compile.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fallback {
+    /// The profile.
+    pub profile: String,
+    /// The one feature that it gives up, such as `tensor cores`.
+    pub without: String,
+}
+
 /// The memory of an open device.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, StableAbi)]

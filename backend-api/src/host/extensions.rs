@@ -2,18 +2,56 @@
 
 use std::sync::Arc;
 
-use super::Device;
+use super::{Device, Plugin};
+use crate::abi::Reply;
 use crate::error::ensure;
-use crate::extension::{ArgmaxCalls, Calls, CopyCalls, PeerCopyCalls};
-use crate::{Address, Argmax, ErrorKind, Result};
+use crate::extension::{
+    ArgmaxCalls, Calls, CopyCalls, DedicatedCalls, FallbackCalls, IdentityCalls, KernelsCalls, PeerCopyCalls,
+};
+use crate::{Address, Argmax, ErrorKind, Fallback, Result};
 
 /// The most that a copy through the host holds at once.
 const BOUNCE_BYTES: u64 = 1 << 20;
 
-impl Device {
+impl Plugin {
     fn calls<T: Calls>(&self) -> Option<T> {
         // SAFETY: the ABI gives each extension's number one layout, and plugins are never unloaded.
-        self.plugin.extension(T::EXTENSION.id()).map(|table| unsafe { table.cast::<T>().read() })
+        self.extension(T::EXTENSION.id()).map(|table| unsafe { table.cast::<T>().read() })
+    }
+
+    /// Text that changes with the device, its driver and the backend's kernels, if the backend has such.
+    pub fn identity(&self, id: &str) -> Result<Option<String>> {
+        // SAFETY: the call takes no handle.
+        let reply = self.calls().map(|IdentityCalls { call }| unsafe { call(id.into()) });
+        Ok(answer(reply)?.map(String::from))
+    }
+
+    /// The profile to try on a device that fails with `profile`, if there is one.
+    pub fn fallback(&self, id: &str, profile: &str) -> Result<Option<Fallback>> {
+        // SAFETY: the call takes no handle.
+        let reply = self.calls().map(|FallbackCalls { call }| unsafe { call(id.into(), profile.into()) });
+        let mut texts = answer(reply)?.into_iter().flatten().map(String::from);
+        Ok(texts.next().zip(texts.next()).map(|(profile, without)| Fallback { profile, without }))
+    }
+
+    /// The bytes of an integrated GPU's memory that are not the host's; 0 if the backend does not say.
+    pub fn dedicated(&self, id: &str) -> Result<u64> {
+        // SAFETY: the call takes no handle.
+        let reply = self.calls().map(|DedicatedCalls { call }| unsafe { call(id.into()) });
+        Ok(answer(reply)?.unwrap_or(0))
+    }
+
+    /// `embedded` if the kernels need no compiler but the driver's, or else the compiler, if the backend says.
+    pub fn kernels(&self) -> Result<Option<String>> {
+        // SAFETY: the call takes nothing.
+        let reply = self.calls().map(|KernelsCalls { call }| unsafe { call() });
+        Ok(answer(reply)?.map(String::from))
+    }
+}
+
+impl Device {
+    fn calls<T: Calls>(&self) -> Option<T> {
+        self.plugin.calls()
     }
 
     /// Copies between two places that do not overlap, through the host if the backend cannot.
@@ -67,6 +105,10 @@ impl Device {
         ensure!(!found.finite || found.index < len, "the backend chose float {} of {len}", found.index);
         Ok(found)
     }
+}
+
+fn answer<T>(reply: Option<Reply<T>>) -> Result<Option<T>> {
+    unless_declined(reply.map(|reply| reply.into_result().map(Some)), || Ok(None))
 }
 
 fn unless_declined<T>(reply: Option<Result<T>>, instead: impl FnOnce() -> Result<T>) -> Result<T> {

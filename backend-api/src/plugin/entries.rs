@@ -1,7 +1,7 @@
 //! The C entry points of a backend, generated from its traits.
 
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use abi_stable::library::{CheckTypeLayout, LibHeader, RootModuleError, RootModuleResult};
@@ -12,11 +12,14 @@ use super::Backend;
 use super::ledger::{Ledger, Planned};
 use super::panics::{self, contain, discard};
 use crate::abi::{self, Handle, Reply, Root, RootRef};
-use crate::extension::{ArgmaxCalls, CopyCalls, PeerCopyCalls};
+use crate::extension::{
+    ArgmaxCalls, CopyCalls, DedicatedCalls, FallbackCalls, IdentityCalls, KernelsCalls, PeerCopyCalls,
+};
 use crate::graph::Graph;
 use crate::graph::wire::{self, Record};
 use crate::{
-    Address, Argmax, BufferId, Error, ErrorKind, Extension, Limits, Memory, ProgramId, Result, Table,
+    Address, Argmax, BufferId, Error, ErrorKind, Extension, Fallback, Limits, Memory, ProgramId, Result,
+    Table,
 };
 
 /// The table of entry points for `B`. Each call leaks one small table.
@@ -111,15 +114,36 @@ extern "C" fn lower<B: Backend>(
 }
 
 extern "C" fn extension<B: Backend>(id: u32) -> *const c_void {
-    let table = match B::EXTENSIONS.iter().copied().find(|offered| offered.id() == id) {
-        Some(Extension::COPY) => Some(NonNull::from(const { &CopyCalls { call: copy::<B> } }).cast()),
-        Some(Extension::PEER_COPY) => {
-            Some(NonNull::from(const { &PeerCopyCalls { call: copy_from::<B> } }).cast())
-        }
-        Some(Extension::ARGMAX) => Some(NonNull::from(const { &ArgmaxCalls { call: argmax::<B> } }).cast()),
-        _ => contain(|| Ok(B::extension(id))).ok().flatten(),
-    };
-    table.map_or(std::ptr::null(), |table| table.as_ptr())
+    fn pointer<T>(table: &'static T) -> *const c_void {
+        ptr::from_ref(table).cast()
+    }
+    match B::EXTENSIONS.iter().copied().find(|offered| offered.id() == id) {
+        Some(Extension::COPY) => pointer(const { &CopyCalls { call: copy::<B> } }),
+        Some(Extension::PEER_COPY) => pointer(const { &PeerCopyCalls { call: copy_from::<B> } }),
+        Some(Extension::ARGMAX) => pointer(const { &ArgmaxCalls { call: argmax::<B> } }),
+        Some(Extension::IDENTITY) => pointer(const { &IdentityCalls { call: identity::<B> } }),
+        Some(Extension::FALLBACK) => pointer(const { &FallbackCalls { call: fallback::<B> } }),
+        Some(Extension::DEDICATED) => pointer(const { &DedicatedCalls { call: dedicated::<B> } }),
+        Some(Extension::KERNELS) => pointer(const { &KernelsCalls { call: kernels::<B> } }),
+        _ => contain(|| Ok(B::extension(id))).ok().flatten().map_or(ptr::null(), |table| table.as_ptr()),
+    }
+}
+
+extern "C" fn identity<B: Backend>(id: RStr<'_>) -> Reply<RString> {
+    contain(|| B::identity(&id).map(RString::from)).into()
+}
+
+extern "C" fn fallback<B: Backend>(id: RStr<'_>, profile: RStr<'_>) -> Reply<RVec<RString>> {
+    let texts = |Fallback { profile, without }| [profile, without].map(RString::from);
+    contain(|| Ok(B::fallback(&id, &profile)?.into_iter().flat_map(texts).collect())).into()
+}
+
+extern "C" fn dedicated<B: Backend>(id: RStr<'_>) -> Reply<u64> {
+    contain(|| B::dedicated(&id)).into()
+}
+
+extern "C" fn kernels<B: Backend>() -> Reply<RString> {
+    contain(|| Ok(B::kernels().into())).into()
 }
 
 extern "C" fn devices<B: Backend>() -> Reply<RVec<abi::DeviceInfo>> {

@@ -17,15 +17,18 @@ pub use entries::Export;
 pub use entries::table;
 
 use crate::graph::{Cache, Graph, Op, Weight};
-use crate::{Argmax, Bindings, DeviceInfo, Error, Extension, Limits, Result, Rows, Step, WeightLayout};
+use crate::{
+    Argmax, Bindings, DeviceInfo, Error, Extension, Fallback, Limits, Result, Rows, Step, WeightLayout,
+};
 
-/// A backend. All but [`devices`](Self::devices) and [`open`](Self::open) are pure, and work with no driver.
+/// A backend. All but [`devices`](Self::devices) and the calls that take a device's id are pure, and work with no
+/// driver.
 pub trait Backend: 'static {
     /// The name, in lower case. The plugin file is `libplimsoll_backend_<name>`.
     const NAME: &'static str;
     /// The backend's own version.
     const VERSION: &'static str;
-    /// The optional calls that its [`Device`] implements. The host does without the rest.
+    /// The optional calls that it and its [`Device`] implement. The host does without the rest.
     const EXTENSIONS: &'static [Extension] = &[];
     /// An open device.
     type Device: Device;
@@ -63,6 +66,30 @@ pub trait Backend: 'static {
 
     /// Opens the device called `id`, for graphs lowered with `profile` and at least `threads` threads.
     fn open(id: &str, profile: &str, threads: u32) -> Result<Self::Device>;
+
+    /// For [`Extension::IDENTITY`]: text that changes with the device, its driver and the backend's kernels.
+    ///
+    /// The host checks a device that has one against the reference before it loads a model, and remembers the
+    /// verdict under this text.
+    fn identity(_id: &str) -> Result<String> {
+        Err(Error::unsupported("this backend does not identify its devices"))
+    }
+
+    /// For [`Extension::FALLBACK`]: the profile that gives up one more feature than `profile`, if it has any left.
+    fn fallback(_id: &str, _profile: &str) -> Result<Option<Fallback>> {
+        Ok(None)
+    }
+
+    /// For [`Extension::DEDICATED`]: the bytes of an integrated GPU's memory that are not the host's.
+    fn dedicated(_id: &str) -> Result<u64> {
+        Ok(0)
+    }
+
+    /// For [`Extension::KERNELS`]: `embedded` if the kernels need no compiler but the driver's, and else the name of
+    /// the compiler.
+    fn kernels() -> String {
+        "embedded".into()
+    }
 }
 
 /// A place in one of a device's buffers. What goes there is known to fit.

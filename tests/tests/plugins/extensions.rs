@@ -66,5 +66,8 @@ fn a_plugin_offers_what_it_lists_and_no_more() {
     let plugin = faulty();
     assert!(Extension::ALL.iter().all(|&extension| plugin.has(extension)));
     assert_eq!([0, 77, u32::MAX].map(|id| plugin.extension(id)), [None; 3]);
-    assert_eq!(Extension::ALL.iter().map(|extension| extension.id()).collect::<Vec<_>>(), [1, 2, 3]);
+    assert_eq!(
+        Extension::ALL.iter().map(|extension| extension.id()).collect::<Vec<_>>(),
+        [1, 2, 3, 4, 5, 6, 7]
+    );
 }
