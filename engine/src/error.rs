@@ -62,7 +62,8 @@ pub enum Error {
     /// The ledger of holds cannot be read.
     #[error(transparent)]
     Holds(#[from] plimsoll_holds::Error),
-    /// Reading the model's weights, or writing what is stored, failed.
+    /// Reading the model's weights, or writing what is stored, failed. Damaged weights have the kind
+    /// [`InvalidData`](io::ErrorKind::InvalidData), and a [`plimsoll_gguf::Error`] inside.
     #[error("{file}: {error}")]
     Io {
         /// The file.
@@ -130,6 +131,7 @@ impl Error {
             | Self::Unsupported { .. }
             | Self::Text(_)
             | Self::NotFinite => Cause::Model,
+            Self::Io { error, .. } if error.kind() == io::ErrorKind::InvalidData => Cause::Model,
             Self::Holds(_) | Self::Io { .. } | Self::Device { .. } => Cause::Machine,
         }
     }

@@ -22,6 +22,7 @@ mod handover;
 mod home;
 mod host;
 mod images;
+mod integrity;
 mod layout;
 mod load;
 mod loan;

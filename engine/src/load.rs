@@ -1,6 +1,6 @@
 //! Allocates an admitted plan, binds it, seals it and fills it. What a loaded model already has is kept.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use plimsoll_backend_api::BufferId;
@@ -16,6 +16,7 @@ use crate::devices::{Devices, Location, Opened};
 use crate::engine::Loaded;
 use crate::files::File;
 use crate::host::{Admission, hold_name};
+use crate::integrity::{Mapped, WeightFiles, check_mapped, embedding_tables};
 use crate::layout::{Layout, Placed};
 use crate::member::Member;
 use crate::pages::Pages;
@@ -24,7 +25,7 @@ use crate::schedule::{Action, Runner, push};
 use crate::stock::{Provenance, Stock, obtain};
 use crate::stream::{Shard, Streamed, Streamer};
 use crate::upload::Uploader;
-use crate::{Engine, Error, Files, Result};
+use crate::{Engine, Error, Result};
 
 /// `old` is given up before anything is allocated, so no device ever holds more than the larger of the two plans.
 pub(crate) fn load(
@@ -35,7 +36,9 @@ pub(crate) fn load(
     let Admission { files, admitted, plan, mut opened, mut lease } = admission;
     let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
     let (blueprint, provenance) = (Blueprint::new(layout, placement), Provenance::new(files, request));
-    let mut uploader = Uploader::new(files, request.host_memory != HostMemory::Resident)?;
+    let weight_files = WeightFiles::new(files)?;
+    weight_files.check_unchanged()?;
+    weight_files.check_tails(files, &layout.members)?;
     let (still_open, kept) =
         old.stock.thin(old.runner.devices, &layout.targets, &provenance, &blueprint.buffers)?;
     drop(old.lease);
@@ -52,10 +55,14 @@ pub(crate) fn load(
     drop(opened);
 
     // Everything is allocated before anything is read, so that a device which falls short does so at once.
-    let mut loader =
-        Loader { files, shards: HashMap::new(), devices: Devices { all: devices }, buffers: Vec::new() };
+    let mut loader = Loader {
+        files: weight_files,
+        shards: HashMap::new(),
+        devices: Devices { all: devices },
+        buffers: Vec::new(),
+    };
     for (buffer, kept) in blueprint.buffers.iter().zip(&kept) {
-        let id = kept.map_or_else(|| obtain(buffer, &mut loader.devices, &uploader), Ok)?;
+        let id = kept.map_or_else(|| obtain(buffer, &mut loader.devices, &loader.files), Ok)?;
         loader.buffers.push((buffer.clone(), id));
     }
     let mut programs = Vec::new();
@@ -65,7 +72,9 @@ pub(crate) fn load(
     for opened in loader.devices.all.iter_mut().filter(|opened| opened.device.is_some()) {
         opened.call(|device| device.seal())?;
     }
-    loader.fill(&kept, &mut uploader, progress)?;
+    let tables = loader.fill(&admitted, &kept, progress);
+    // A file that is being written to explains whatever else went wrong.
+    let tables = loader.files.check_unchanged().and(tables)?;
     if request.host_memory == HostMemory::Pinned {
         loader.lock()?;
     }
@@ -78,7 +87,9 @@ pub(crate) fn load(
     let runner = Runner {
         devices: loader.devices,
         streamer,
-        uploader: Uploader::new(files, false)?,
+        uploader: Uploader::after_load(loader.files.clone(), !blueprint.streams.is_empty()),
+        files: loader.files,
+        tables,
         paces: request.paces(),
     };
     Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan))
@@ -123,16 +134,16 @@ fn pace(request: &Request, stages: &[(&Stage, &Placed)]) -> (f64, f64) {
     (seconds, further / seconds.max(f64::MIN_POSITIVE))
 }
 
-struct Loader<'a> {
-    files: Files<'a>,
-    /// By file and number, the shards that are read from again after the load.
+struct Loader {
+    files: WeightFiles,
+    /// By file and number, the shards that experts are streamed from.
     shards: HashMap<(usize, usize), Arc<Shard>>,
     devices: Devices,
     /// The blueprint's.
     buffers: Vec<(Buffer, BufferId)>,
 }
 
-impl Loader<'_> {
+impl Loader {
     fn locate(&self, (index, offset): Spot) -> Location {
         let (buffer, id) = &self.buffers[index];
         (buffer.device, id.at(offset))
@@ -175,7 +186,6 @@ impl Loader<'_> {
                     file,
                     source: source.clone(),
                     to: self.locate(to),
-                    shard: self.shard(file, source),
                 },
                 Task::Either { from, shape, ref long, ref short } => {
                     Action::Either { from, shape, long: self.bind(long)?, short: self.bind(short)? }
@@ -231,29 +241,49 @@ impl Loader<'_> {
         })
     }
 
-    /// Reads the weights of the buffers that were not `kept`, in the order in which the files have them.
+    /// Reads and checks the weights of the buffers that were not `kept`, in the order in which the files have them.
+    /// Returns the tables whose rows are left for the steps to check.
     fn fill(
         &mut self,
+        admitted: &Admitted<Layout>,
         kept: &[Option<BufferId>],
-        uploader: &mut Uploader,
         progress: &mut dyn FnMut(u64, u64),
-    ) -> Result<()> {
+    ) -> Result<Vec<Mapped>> {
         let mut pending = Vec::new();
-        for ((buffer, id), _) in self.buffers.iter().zip(kept).filter(|(_, kept)| kept.is_none()) {
-            if let Contents::Weights(file, weights) = &buffer.contents {
-                pending.extend(
-                    weights.iter().map(|(offset, weight, source)| {
+        let mut in_place = Vec::new();
+        for ((buffer, id), kept) in self.buffers.iter().zip(kept) {
+            match &buffer.contents {
+                Contents::Weights(file, weights) if kept.is_none() => {
+                    pending.extend(weights.iter().map(|(offset, weight, source)| {
                         (buffer.device, id.at(*offset), weight, *file, source)
-                    }),
-                );
+                    }))
+                }
+                Contents::Mapped(file, source) => in_place.push((*file, &source.tensor, kept.is_some())),
+                _ => {}
             }
         }
+        let copied: HashSet<_> =
+            pending.iter().map(|&(.., file, source)| (file as u8, source.tensor.name())).collect();
+        let embeddings = embedding_tables(&admitted.priced().members);
+        let (mut tables, mut unchecked) = (Vec::new(), Vec::new());
+        for (file, tensor, is_kept) in in_place {
+            let mapped = Mapped::new(&self.files, &embeddings, file, tensor);
+            if mapped.is_checked_by_row() {
+                tables.push(mapped);
+            } else if !is_kept && !copied.contains(&(file as u8, tensor.name())) {
+                unchecked.push(mapped);
+            }
+        }
+
         pending.sort_by_key(|&(.., file, source)| {
             (file as u8, source.tensor.shard(), source.tensor.range().start)
         });
         let matrix = |weight: &Weight| weight.row_bytes() as u64 * u64::from(weight.rows);
-        let total =
-            pending.iter().map(|(_, _, weight, ..)| matrix(weight) * u64::from(weight.experts.max(1))).sum();
+        let copies =
+            pending.iter().map(|(_, _, weight, ..)| matrix(weight) * u64::from(weight.experts.max(1)));
+        let total = copies.chain(unchecked.iter().map(Mapped::bytes)).sum();
+        let request = admitted.request();
+        let mut uploader = Uploader::new(self.files.clone(), request.host_memory != HostMemory::Resident);
         let mut done = 0;
         for (device, address, weight, file, source) in pending {
             for expert in 0..weight.experts.max(1) {
@@ -262,7 +292,11 @@ impl Loader<'_> {
                 progress(done, total);
             }
         }
-        Ok(())
+        check_mapped(&unchecked, request.threads, &mut |checked| progress(done + checked, total))?;
+        if done < total {
+            progress(total, total);
+        }
+        Ok(tables)
     }
 
     /// Keeps the host's weights from being paged out.
@@ -276,9 +310,7 @@ impl Loader<'_> {
 
     fn shard(&mut self, file: File, source: &Source) -> Arc<Shard> {
         let key = (file as usize, source.tensor.shard());
-        let shard = &self.files.all()[key.0].expect("a member has its file").shards()[key.1];
-        let open =
-            || Arc::new(Shard::new(shard.name(), shard.mapping().expect("the uploader has mapped it")));
+        let open = || Arc::new(Shard::new(self.files.of(file, &source.tensor)));
         Arc::clone(self.shards.entry(key).or_insert_with(open))
     }
 

@@ -1,19 +1,19 @@
 //! What one step does, in order: programs to run, and values and weights to move between devices.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use plimsoll_backend_api::graph::{MAX_EXPERTS, Shape, Weight};
 use plimsoll_backend_api::{ProgramId, Step};
 use plimsoll_model::Source;
 use plimsoll_placement::Paces;
 
+use crate::Result;
 use crate::blueprint::{Choices, Sharing};
 use crate::devices::{Devices, Location, after};
 use crate::files::File;
-use crate::stream::{Chosen, Shard, Streamer};
+use crate::integrity::{Mapped, WeightFiles};
+use crate::stream::{Chosen, Streamer};
 use crate::upload::Uploader;
-use crate::{Error, Result};
 
 pub(crate) enum Action {
     Run {
@@ -52,7 +52,6 @@ pub(crate) enum Action {
         weight: Weight,
         file: File,
         source: Source,
-        shard: Arc<Shard>,
         to: Location,
     },
     /// `long` if a value of this shape has at least `from` rows, and otherwise `short`.
@@ -82,6 +81,9 @@ pub(crate) struct Runner {
     pub(crate) devices: Devices,
     pub(crate) streamer: Streamer,
     pub(crate) uploader: Uploader,
+    pub(crate) files: WeightFiles,
+    /// The embedding tables whose rows are checked as they are used.
+    pub(crate) tables: Vec<Mapped>,
     pub(crate) paces: Paces,
 }
 
@@ -92,8 +94,12 @@ impl Runner {
         step: &Step<'_>,
         embeddings: &[(usize, &[f32])],
     ) -> Result<()> {
+        // Before, since a mapped file that has shrunk must not be touched. After, since the step may have read new bytes.
+        self.files.check_unchanged()?;
+        self.tables.iter().try_for_each(|table| table.check_rows(step.tokens))?;
         self.streamer.begin_step();
-        self.run(actions, step, embeddings).inspect_err(|_| self.streamer.recover())
+        let outcome = self.run(actions, step, embeddings).inspect_err(|_| self.streamer.recover());
+        self.files.check_unchanged().and(outcome)
     }
 
     fn run(&mut self, actions: &[Action], step: &Step<'_>, embeddings: &[(usize, &[f32])]) -> Result<()> {
@@ -122,14 +128,13 @@ impl Runner {
                     self.streamer.fetch(&mut self.devices, streams.clone(), &chosen)?;
                 }
                 Action::Share { places, on_gpu, on_host } => self.share(places, [on_gpu, on_host], step)?,
-                Action::Upload { choices, weight, file, source, shard, to: (device, address) } => {
+                Action::Upload { choices, weight, file, source, to: (device, address) } => {
                     for (expert, _) in
                         if weight.experts > 0 { tally(&self.choices(choices, step)?) } else { vec![(0, 0)] }
                     {
                         let device = &mut self.devices.all[*device];
                         self.uploader.upload(device, (weight, *file, source), expert, *address)?;
                     }
-                    shard.check().map_err(|error| Error::Io { file: shard.name.clone(), error })?;
                 }
                 Action::Either { from, shape, long, short } => {
                     self.run(

@@ -4,15 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use plimsoll_backend_api::{BufferId, host};
-use plimsoll_gguf::Gguf;
+use plimsoll_gguf::{Gguf, Stamp};
 use plimsoll_placement::{Bytes, HOST, HostMemory, Request};
 
 use crate::blueprint::{Buffer, Contents};
 use crate::cut::Target;
 use crate::devices::{Devices, Opened};
 use crate::files::{File, Files};
-use crate::platform::Stamp;
-use crate::upload::Uploader;
+use crate::integrity::WeightFiles;
 use crate::{Error, Result};
 
 /// Devices by their ids.
@@ -31,7 +30,7 @@ impl Provenance {
     pub(crate) fn new(files: Files<'_>, request: &Request) -> Self {
         let identify = |file: Option<&Gguf>| {
             let shards = file.into_iter().flat_map(Gguf::shards);
-            shards.filter_map(|shard| Stamp::of(shard.mapping()?.file()).ok()).collect()
+            shards.filter_map(|shard| Some(shard.mapping()?.stamp())).collect()
         };
         Self { files: files.all().map(identify), host: Some((request.threads, request.host_memory)) }
     }
@@ -110,12 +109,12 @@ impl Stock {
 }
 
 /// Allocates `buffer`, or maps it.
-pub(crate) fn obtain(buffer: &Buffer, devices: &mut Devices, uploader: &Uploader) -> Result<BufferId> {
+pub(crate) fn obtain(buffer: &Buffer, devices: &mut Devices, files: &WeightFiles) -> Result<BufferId> {
     devices.all[buffer.device].call(|device| match &buffer.contents {
         Contents::Mapped(file, source) => {
             let range = source.tensor.range();
             device.import(
-                Arc::new(uploader.mapping(*file, source).clone()),
+                Arc::new(files.of(*file, &source.tensor).mapping.clone()),
                 range.start as usize..range.end as usize,
             )
         }

@@ -1,15 +1,14 @@
 //! Moves weights from the file to a device, a few megabytes at a time.
 
-use std::io;
-
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
-use plimsoll_gguf::{Gguf, Mapping, Shard, Tensor};
+use plimsoll_gguf::Tensor;
 use plimsoll_model::Source;
 
 use crate::devices::Opened;
 use crate::extent::Extent;
-use crate::files::{File, Files};
+use crate::files::File;
+use crate::integrity::WeightFiles;
 use crate::platform::FileExt;
 use crate::{Error, Result};
 
@@ -19,8 +18,9 @@ const CHUNK_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Uploader {
-    /// For each file, each shard's name and mapping.
-    shards: Vec<Vec<(String, Mapping)>>,
+    files: WeightFiles,
+    /// Whether all that it will be asked for is known to be sound.
+    is_checked: bool,
     /// Where data is read to; `None` if it is taken from the mapping.
     staging: Option<Vec<u8>>,
     /// Where the pages start that are still mapped, of a tensor whose further experts come next.
@@ -28,28 +28,22 @@ pub(crate) struct Uploader {
 }
 
 impl Uploader {
-    pub(crate) fn new(files: Files<'_>, through_mapping: bool) -> Result<Self> {
-        let mapped = |shard: &Shard| match shard.mapping() {
-            Some(mapping) => Ok((shard.name().to_owned(), mapping.clone())),
-            None => Err(Error::Io {
-                file: shard.name().into(),
-                error: io::Error::other("only its header is here"),
-            }),
-        };
-        let shards =
-            files.all().into_iter().map(|file| file.into_iter().flat_map(Gguf::shards).map(mapped).collect());
-        let staging = (!through_mapping).then(Vec::new);
-        Ok(Self { shards: shards.collect::<Result<_>>()?, staging, unreleased: None })
+    /// For a load. It checks what it reads.
+    pub(crate) fn new(files: WeightFiles, through_mapping: bool) -> Self {
+        Self { files, staging: (!through_mapping).then(Vec::new), ..Self::default() }
     }
 
-    pub(crate) fn mapping(&self, file: File, source: &Source) -> &Mapping {
-        &self.shards[file as usize][source.tensor.shard()].1
+    /// For steps. The load has checked every weight, unless some are streamed.
+    pub(crate) fn after_load(files: WeightFiles, has_streams: bool) -> Self {
+        Self { is_checked: !has_streams, ..Self::new(files, false) }
     }
 
+    /// Reads whole blocks, and checks them.
     fn read(&self, file: File, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let (name, mapping) = &self.shards[file as usize][tensor.shard()];
-        let read = mapping.file().read_exact_at(bytes, tensor.range().start + offset as u64);
-        read.map_err(|error| Error::Io { file: name.clone(), error })
+        let shard = self.files.of(file, tensor);
+        let read = shard.mapping.file().read_exact_at(bytes, tensor.range().start + offset as u64);
+        read.map_err(|error| shard.failed(error))?;
+        shard.check(tensor, bytes)
     }
 
     /// Adds some rows of a table to `sum`, each by its weight. The table is as wide as `sum`.
@@ -103,7 +97,8 @@ impl Uploader {
         if source.transposed {
             return self.upload_transposed(device, (weight, file, &source.tensor), address);
         }
-        let (name, mapping) = &self.shards[file as usize][source.tensor.shard()];
+        let shard = self.files.of(file, &source.tensor);
+        let mapping = &shard.mapping;
         if expert >= weight.experts.max(1) {
             return Err(Error::Input(format!("expert {expert} was chosen, and does not exist")));
         }
@@ -113,12 +108,16 @@ impl Uploader {
                 Some(staging) => {
                     staging.resize(staging.len().max(range.len()), 0);
                     let read = mapping.file().read_exact_at(&mut staging[..range.len()], range.start as u64);
-                    read.map_err(|error| Error::Io { file: name.clone(), error })?;
+                    read.map_err(|error| shard.failed(error))?;
                     &staging[..range.len()]
                 }
                 None => &mapping.as_ref()[range.clone()],
             };
             device.call(|device| device.load_weight(weight, address, &extent.rows(expert, bytes)))?;
+            // By now the backend's threads have taken the page faults, and the bytes are in the processor's caches.
+            if !self.is_checked {
+                shard.check(&source.tensor, bytes)?;
+            }
             // Releasing interrupts every other thread, so small experts are released several at a time.
             let start = self.unreleased.take().unwrap_or(range.start);
             if expert + 1 < weight.experts && range.end.abs_diff(start) < CHUNK_BYTES {

@@ -48,6 +48,30 @@ pub enum Error {
         /// The type number.
         id: u32,
     },
+    /// A weight, or a block's scale, is infinite or NaN.
+    #[error(
+        "tensor {tensor:?} has a value or a scale that is not finite, so the file is damaged; download it again"
+    )]
+    NotFinite {
+        /// The tensor's name.
+        tensor: String,
+    },
+    /// The file has its size, and not its last part.
+    #[error(
+        "the file is zeros from tensor {tensor:?} to its end, as an unfinished download is; finish the download, or start it again"
+    )]
+    ZeroTail {
+        /// The tensor in which the zeros start.
+        tensor: String,
+    },
+    /// The file has its size, and lacks a part in the middle.
+    #[error(
+        "the file is zeros in and around tensor {tensor:?}, as an unfinished download is; finish the download, or start it again"
+    )]
+    ZeroGap {
+        /// A tensor in that part.
+        tensor: String,
+    },
     /// One file of a split model is absent.
     #[error("this shard of a split model is missing; put all of them in one folder")]
     MissingShard,

@@ -2,6 +2,9 @@
 
 use crate::{Header, Value};
 
+/// Any of these in an architecture's name makes it a draft head, as in `gemma4-assistant` or `dflash-draft`.
+const DRAFT_WORDS: [&str; 8] = ["assistant", "dflash", "draft", "dspark", "eagle", "eagle3", "medusa", "mtp"];
+
 /// A sound GGUF file that only accompanies a model. Each message ends with the next step.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -18,6 +21,16 @@ pub enum NotAModel {
     /// Directions that steer a model's activations.
     #[error("this is a control vector, not a model; name the model that it was made for")]
     ControlVector,
+    /// A head such as EAGLE's, which proposes tokens from another model's hidden states.
+    #[error(
+        "this is a draft head for speculative decoding, not a model, and it cannot be used here; name the model that it drafts for"
+    )]
+    DraftHead,
+    /// A model's multi-token prediction block, without the model.
+    #[error(
+        "this is only the MTP block of a model; name the model, and for --mtp a file of it that includes the block"
+    )]
+    MtpBlock,
     /// `general.type` is this, which is quoted and cut short.
     #[error("this file is of the type {0}, not a model; name the model that it belongs to")]
     Other(String),
@@ -28,15 +41,37 @@ impl Header {
     /// their architecture and their tensors count too.
     pub fn check_is_model(&self) -> Result<(), NotAModel> {
         let text = |key: &str| self.get::<&str>(key).ok().flatten();
-        let has_lora = self.tensors().iter().any(|tensor| tensor.name().ends_with(".lora_a"));
+        let has = |end: &str| self.tensors().iter().any(|tensor| tensor.name().ends_with(end));
         Err(match (text("general.type"), text("general.architecture")) {
-            (kind, _) if has_lora || kind == Some("adapter") => NotAModel::Adapter,
-            (Some("mmproj"), _) | (_, Some("clip")) => NotAModel::Projector,
-            (Some("imatrix"), _) => NotAModel::ImportanceMatrix,
             (_, Some("controlvector")) => NotAModel::ControlVector,
+            (kind, _) if kind == Some("adapter") || has(".lora_a") => NotAModel::Adapter,
+            (Some("mmproj" | "projector"), _) | (_, Some("clip")) => NotAModel::Projector,
+            (kind, _) if kind == Some("imatrix") || has(".in_sum2") => NotAModel::ImportanceMatrix,
+            (_, Some(architecture)) if self.is_draft_head(architecture) => NotAModel::DraftHead,
+            (_, Some(architecture)) if self.is_mtp_block(architecture) => NotAModel::MtpBlock,
             (None | Some("model"), _) => return Ok(()),
             (Some(other), _) => NotAModel::Other(Value::String(other.as_bytes()).to_string()),
         })
+    }
+
+    /// New heads appear often, so one is also known by what it says of its target, or by its map to the target's tokens.
+    fn is_draft_head(&self, architecture: &str) -> bool {
+        let is_of_target =
+            |key: &str| key.strip_prefix(architecture).is_some_and(|rest| rest.starts_with(".target_"));
+        architecture.split(['-', '_']).any(|word| DRAFT_WORDS.contains(&word))
+            || self.metadata().any(|(key, _)| is_of_target(key))
+            || self.tensors().iter().any(|tensor| tensor.name() == "d2t")
+    }
+
+    /// Such a file has the metadata of the whole model, and none of its ordinary blocks.
+    fn is_mtp_block(&self, architecture: &str) -> bool {
+        let count = |key: &str| self.get::<u32>(key).ok().flatten().unwrap_or(0);
+        let has = |part: &str| self.tensors().iter().any(|tensor| tensor.name().contains(part));
+        // In a split model, the first block may be in another shard.
+        let lacks_blocks = count("split.count") <= 1 && !has("blk.0.");
+        let blocks = count(&format!("{architecture}.block_count"));
+        let has_no_others = (1..=count(&format!("{architecture}.nextn_predict_layers"))).contains(&blocks);
+        has("nextn.") && (lacks_blocks || has_no_others)
     }
 }
 

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
+mod damage;
 mod error;
 mod header;
 mod identify;
@@ -8,10 +9,12 @@ mod metadata;
 mod model;
 mod parse;
 mod source;
+mod stamp;
 mod tensor;
 mod value;
 mod writer;
 
+pub use damage::check_tail;
 pub use error::{Error, FileError, MetadataError};
 pub use header::Header;
 pub use identify::NotAModel;
@@ -19,6 +22,7 @@ pub use metadata::{Encode, Metadata};
 pub use model::{Gguf, Shard, shard_names};
 pub use plimsoll_quant::Encoding;
 pub use source::{Mapping, Ranged, Source};
+pub use stamp::Stamp;
 pub use tensor::{Tensor, TensorSpec};
 pub use value::{Array, FromValue, Kind, Value};
 pub use writer::Writer;

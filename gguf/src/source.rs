@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::limits;
+use crate::{Stamp, limits};
 
 /// A file whose first bytes can be made available on demand. A header keeps its source and points into it.
 pub trait Source: Send + Sync {
@@ -77,7 +77,7 @@ impl<F: FnMut(u64, &mut [u8]) -> io::Result<()> + Send + Sync> Source for Ranged
 ///
 /// As with any mapping, the file must not be changed in place while this exists. Replacing or deleting it is fine.
 #[derive(Clone, Debug)]
-pub struct Mapping(Arc<(File, memmap2::Mmap)>);
+pub struct Mapping(Arc<(File, memmap2::Mmap, Stamp)>);
 
 impl Mapping {
     /// Maps the regular file at `path`.
@@ -88,9 +88,25 @@ impl Mapping {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
         }
         let file = File::open(path)?;
+        let stamp = file.metadata()?.into();
         // SAFETY: the mapping is read-only, and the type's contract rules out writes to the file.
-        let map = unsafe { memmap2::Mmap::map(&file)? };
-        Ok(Self(Arc::new((file, map))))
+        let map = unsafe { memmap2::Mmap::map(&file) }.map_err(|error| match error.kind() {
+            kind @ io::ErrorKind::OutOfMemory => {
+                io::Error::new(kind, "the address space has no room to map this file; raise `ulimit -v`")
+            }
+            _ => error,
+        })?;
+        Ok(Self(Arc::new((file, map, stamp))))
+    }
+
+    /// The file as it was when it was mapped.
+    pub fn stamp(&self) -> Stamp {
+        self.0.2
+    }
+
+    /// Whether the file has been written to since it was mapped, or can no longer be reached.
+    pub fn has_changed(&self) -> bool {
+        self.file().metadata().ok().map(Stamp::from) != Some(self.stamp())
     }
 
     /// The open file, for reads that should bypass the mapping.

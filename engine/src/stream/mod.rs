@@ -216,8 +216,9 @@ impl Streamer {
     fn start_reads(&mut self) {
         let Some(reader) = &mut self.reader else { return };
         while let Some(read) = self.backlog.pop_front_if(|_| !reader.is_full()) {
-            let (shard, range) = (&self.tensors[read.tensor].shard, read.extent.range.clone());
-            reader.start(read, shard, range);
+            let Streamed { shard, source, .. } = &self.tensors[read.tensor];
+            let range = read.extent.range.clone();
+            reader.start(read, shard, &source.tensor, range);
         }
     }
 
@@ -232,8 +233,7 @@ impl Streamer {
             let landed = reader.finish(|done| {
                 let (index, expert, extent) = (done.tag.tensor, done.tag.expert, done.tag.extent.clone());
                 let tensor = &mut self.tensors[index];
-                let bytes =
-                    done.bytes().map_err(|error| Error::Io { file: tensor.shard.name.clone(), error })?;
+                let bytes = done.bytes()?;
                 let ((device, start), _) = self.classes[tensor.class].as_ref().expect("it has a slot there");
                 let rows = extent.rows(tensor.slots[expert as usize], bytes);
                 devices.all[*device].call(|device| device.load_weight(&tensor.weight, *start, &rows))?;

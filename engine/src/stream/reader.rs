@@ -7,9 +7,11 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use plimsoll_gguf::Mapping;
+use plimsoll_gguf::Tensor;
 
-use crate::platform::{FileExt, Stamp};
+use crate::Result;
+use crate::integrity::WeightFile;
+use crate::platform::FileExt;
 
 /// A disk needs about this many requests at once to reach its speed.
 const THREADS: usize = 8;
@@ -22,25 +24,18 @@ const SECTOR: usize = 4096;
 
 /// One shard, opened for reading after the load.
 pub(crate) struct Shard {
-    pub(crate) name: String,
-    mapping: Mapping,
+    file: WeightFile,
     /// The same file for direct reads, where the system offers them.
     direct: Option<File>,
-    stamp: Option<Stamp>,
 }
 
 impl Shard {
-    pub(crate) fn new(name: &str, mapping: &Mapping) -> Self {
-        Self {
-            name: name.into(),
-            direct: reopen(mapping.file()),
-            stamp: Stamp::of(mapping.file()).ok(),
-            mapping: mapping.clone(),
-        }
+    pub(crate) fn new(file: &WeightFile) -> Self {
+        Self { direct: reopen(file.mapping.file()), file: file.clone() }
     }
 
-    /// Returns where in `buffer` the bytes are.
-    fn read(&self, range: &Range<usize>, buffer: &mut Vec<u8>) -> io::Result<Range<usize>> {
+    /// Reads part of `tensor` and checks it. Returns where in `buffer` the bytes are.
+    fn read(&self, tensor: &Tensor, range: &Range<usize>, buffer: &mut Vec<u8>) -> Result<Range<usize>> {
         let (start, end) = (range.start / SECTOR * SECTOR, range.end.next_multiple_of(SECTOR));
         if buffer.len() < end - start + SECTOR {
             *buffer = vec![0; end - start + SECTOR];
@@ -52,23 +47,13 @@ impl Shard {
             .as_ref()
             .map(|file| file.read_at(&mut buffer[aligned..][..end - start], start as u64));
         // Some file systems open a file for direct reads and then refuse them.
-        let outcome = match direct {
-            Some(Ok(count)) if start + count >= range.end => Ok(()),
-            _ => self.mapping.file().read_exact_at(&mut buffer[wanted.clone()], range.start as u64).inspect(
-                |()| {
-                    forget(self.mapping.file(), start..end);
-                },
-            ),
-        };
-        self.check().and(outcome).map(|()| wanted)
-    }
-
-    /// Fails if what has been read of it may not be what was loaded.
-    pub(crate) fn check(&self) -> io::Result<()> {
-        if Stamp::of(self.mapping.file()).ok() == self.stamp {
-            return Ok(());
+        if !matches!(direct, Some(Ok(count)) if start + count >= range.end) {
+            let file = self.file.mapping.file();
+            let read = file.read_exact_at(&mut buffer[wanted.clone()], range.start as u64);
+            read.map_err(|error| self.file.failed(error))?;
+            forget(file, start..end);
         }
-        Err(io::Error::other("the file has changed since it was loaded; load it again"))
+        self.file.check(tensor, &buffer[wanted.clone()]).map(|()| wanted)
     }
 }
 
@@ -99,16 +84,16 @@ fn forget(_: &File, _: Range<usize>) {}
 pub(super) struct Done<T> {
     pub(super) tag: T,
     buffer: Vec<u8>,
-    outcome: io::Result<Range<usize>>,
+    outcome: Result<Range<usize>>,
 }
 
 impl<T> Done<T> {
-    pub(super) fn bytes(&mut self) -> io::Result<&[u8]> {
+    pub(super) fn bytes(&mut self) -> Result<&[u8]> {
         std::mem::replace(&mut self.outcome, Ok(0..0)).map(|range| &self.buffer[range])
     }
 }
 
-type Job<T> = (T, Arc<Shard>, Range<usize>, Vec<u8>);
+type Job<T> = (T, Arc<Shard>, Tensor, Range<usize>, Vec<u8>);
 
 /// Its threads end when it is dropped.
 pub(super) struct Reader<T> {
@@ -125,8 +110,8 @@ impl<T: Send + 'static> Reader<T> {
             let (queue, results) = (Arc::clone(&queue), results.clone());
             let next = move || queue.lock().ok()?.recv().ok();
             thread::Builder::new().name("plimsoll-read".into()).stack_size(64 << 10).spawn(move || {
-                while let Some((tag, shard, range, mut buffer)) = next() {
-                    let outcome = shard.read(&range, &mut buffer);
+                while let Some((tag, shard, tensor, range, mut buffer)) = next() {
+                    let outcome = shard.read(&tensor, &range, &mut buffer);
                     let _ = results.send(Done { tag, buffer, outcome });
                 }
             })?;
@@ -139,9 +124,9 @@ impl<T: Send + 'static> Reader<T> {
     }
 
     /// Starts a read, which it must have room for.
-    pub(super) fn start(&mut self, tag: T, shard: &Arc<Shard>, range: Range<usize>) {
+    pub(super) fn start(&mut self, tag: T, shard: &Arc<Shard>, tensor: &Tensor, range: Range<usize>) {
         let buffer = self.spare.pop().expect("it is not full");
-        let _ = self.jobs.send((tag, Arc::clone(shard), range, buffer));
+        let _ = self.jobs.send((tag, Arc::clone(shard), tensor.clone(), range, buffer));
     }
 
     /// Waits for a read to end and shows it to `take`; `None` if none is under way.

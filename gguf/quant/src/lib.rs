@@ -5,6 +5,7 @@ mod bits;
 mod codebook;
 mod codec;
 mod encoding;
+mod finite;
 mod float;
 mod grid;
 mod lookup;

@@ -180,6 +180,13 @@ fn a_file_that_only_accompanies_a_model_is_recognised() {
         ("general.architecture", "clip", "t", Some(NotAModel::Projector)),
         ("general.type", "imatrix", "t", Some(NotAModel::ImportanceMatrix)),
         ("general.architecture", "controlvector", "t", Some(NotAModel::ControlVector)),
+        ("general.architecture", "llama", "blk.0.attn_q.weight.in_sum2", Some(NotAModel::ImportanceMatrix)),
+        ("general.architecture", "eagle3", "t", Some(NotAModel::DraftHead)),
+        ("general.architecture", "gemma4-assistant", "t", Some(NotAModel::DraftHead)),
+        ("general.architecture", "gemma4_mtp", "t", Some(NotAModel::DraftHead)),
+        ("general.architecture", "llama", "d2t", Some(NotAModel::DraftHead)),
+        ("general.architecture", "qwen35", "blk.24.nextn.eh_proj.weight", Some(NotAModel::MtpBlock)),
+        ("general.architecture", "qwen35", "blk.0.nextn.eh_proj.weight", None),
         ("general.type", "new\n", "t", Some(NotAModel::Other(r#""new\n""#.into()))),
     ] {
         assert_eq!(verdict(key, value, tensor).err(), expected, "{value}");

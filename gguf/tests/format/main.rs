@@ -4,6 +4,7 @@ mod damage;
 mod reading;
 mod shards;
 mod writing;
+mod zeros;
 
 use plimsoll_gguf::{Encode, Encoding, Error, Header, Kind, Metadata, TensorSpec, Writer};
 
