@@ -23,8 +23,8 @@ fn fetch() -> Result<(), Box<dyn Error>> {
     let is_checkpoint = |file: &&RemoteFile| {
         !file.path.contains('/') && [".safetensors", ".json"].iter().any(|end| file.path.ends_with(end))
     };
-    let files = match listing.gguf(&name) {
-        Some(quant) => quant.files,
+    let files = match hub.choose(&listing, &name) {
+        Some(choice) => choice.quant.files,
         None if listing.has_safetensors() => listing.files().iter().filter(is_checkpoint).cloned().collect(),
         None => return Err(format!("{name} has no such GGUF, and no safetensors").into()),
     };

@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::cache::{RepoCache, file_size, free_space, open_to_append};
 use crate::checksum::{Checksum, Hasher};
 use crate::http::{Client, Request};
+use crate::transfer::Transfer;
 use crate::url::Url;
 use crate::{Error, Hub, Listing, RemoteFile};
 
@@ -145,42 +146,18 @@ impl<'a> Partial<'a> {
 
     /// Fetches until the file has its size, or the server says that there is no more.
     fn fill(&mut self, client: &Client, request: &Request, report: &mut dyn FnMut(u64)) -> Result<(), Error> {
-        let mut retries = client.retries();
-        while self.len < self.size {
-            match self.fill_once(client, request, report) {
-                Ok(()) | Err(Error::Status { status: 416, .. }) => break,
-                Err(error) => retries.wait(error, self.len)?,
-            }
+        let mut transfer = Transfer::new(client, request, self.len, self.size);
+        loop {
+            let bytes = match transfer.read() {
+                Ok(None) | Err(Error::Status { status: 416, .. }) => return Ok(()),
+                Ok(Some(bytes)) => bytes,
+                Err(error) => return Err(error),
+            };
+            self.file.write_all(&bytes).map_err(Error::at(&self.path))?;
+            self.hasher.update(&bytes);
+            self.len += bytes.len() as u64;
+            report(transfer.arrived());
         }
-        Ok(())
-    }
-
-    fn fill_once(
-        &mut self,
-        client: &Client,
-        request: &Request,
-        report: &mut dyn FnMut(u64),
-    ) -> Result<(), Error> {
-        let range = (self.len > 0).then_some(self.len..self.size);
-        let mut reply = client.get(&Request { range, ..request.clone() })?;
-        match reply.extent()? {
-            (_, Some(size)) if size != self.size => {
-                let reason = format!("it has {size} bytes, but was listed with {}", self.size);
-                return Err(Error::malformed(request.what, reason));
-            }
-            (start, _) if start == self.len => {}
-            (0, _) => self.clear()?,
-            _ => return Err(Error::malformed(request.what, "it is not the range that was asked for")),
-        }
-        let mut buffer = vec![0; BUFFER_BYTES];
-        while self.len < self.size {
-            let len = reply.read_some(&mut buffer[..chunk_len(self.size - self.len)])?;
-            self.file.write_all(&buffer[..len]).map_err(Error::at(&self.path))?;
-            self.hasher.update(&buffer[..len]);
-            self.len += len as u64;
-            report(self.len);
-        }
-        Ok(())
     }
 
     fn clear(&mut self) -> Result<(), Error> {

@@ -186,17 +186,29 @@ pub(crate) struct Reply {
 }
 
 impl Reply {
+    pub(crate) fn url(&self) -> &Url {
+        &self.url
+    }
+
+    /// The offset at which the body ends, if it is a range and not the whole file.
+    pub(crate) fn range_end(&self) -> Option<u64> {
+        self.content_range().filter(|_| self.partial).map(|(range, _)| range.end)
+    }
+
+    fn content_range(&self) -> Option<(Range<u64>, Option<u64>)> {
+        let (range, size) =
+            header(&self.headers, "content-range")?.strip_prefix("bytes ")?.split_once('/')?;
+        let (first, last) = range.split_once('-')?;
+        Some((first.parse().ok()?..last.parse::<u64>().ok()?.checked_add(1)?, size.parse().ok()))
+    }
+
     /// The offset at which the body starts, and the size of the whole file if it is stated.
     /// A server that ignores `Range` starts at 0.
     pub(crate) fn extent(&self) -> Result<(u64, Option<u64>), Error> {
         if !self.partial {
             return Ok((0, header(&self.headers, "content-length").and_then(|size| size.parse().ok())));
         }
-        let parse = |text: &str| {
-            let (range, size) = text.strip_prefix("bytes ")?.split_once('/')?;
-            Some((range.split_once('-')?.0.parse().ok()?, size.parse().ok()))
-        };
-        let extent = header(&self.headers, "content-range").and_then(parse);
+        let extent = self.content_range().map(|(range, size)| (range.start, size));
         extent.ok_or_else(|| Error::malformed(&self.what, "it has no valid Content-Range"))
     }
 
@@ -246,10 +258,17 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 /// `Retry-After` in seconds or as a date, or else the reset time in the hub's `RateLimit` header.
 fn asked_wait(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
-    let reset = || header(headers, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="));
-    let text = header(headers, "retry-after").or_else(reset)?;
-    let date = || Some(httpdate::parse_http_date(text).ok()?.duration_since(now).unwrap_or_default());
-    text.parse().ok().map(Duration::from_secs).or_else(date)
+    let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    let date =
+        |text: &str| Some(httpdate::parse_http_date(text).ok()?.duration_since(now).unwrap_or_default());
+    let retry_after = header(headers, "retry-after").and_then(|text| seconds(text).or_else(|| date(text)));
+    // Each policy says what remains of it and when it resets. One with nothing left is what has to be waited for.
+    let policy = |text: &str| {
+        let field = |name: &str| text.split(';').find_map(|part| part.trim().strip_prefix(name));
+        Some((field("r=") == Some("0"), seconds(field("t=")?)?))
+    };
+    let policies = headers.get_all("ratelimit").into_iter().filter_map(|value| value.to_str().ok());
+    retry_after.or_else(|| Some(policies.flat_map(|list| list.split(',')).filter_map(policy).max()?.1))
 }
 
 fn transport_error(error: ureq::Error, url: &Url, what: &str) -> Error {
@@ -285,6 +304,7 @@ mod tests {
             ("retry-after", "Thu, 01 Jan 1970 00:00:01 GMT", Some(0)),
             ("retry-after", "soon", None),
             ("ratelimit", "\"api\";r=0;t=55", Some(55)),
+            ("ratelimit", "\"day\";r=9;t=8000, \"api\";r=0;t=200", Some(200)),
         ] {
             let mut headers = HeaderMap::new();
             headers.insert(name, HeaderValue::from_static(value));

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
@@ -47,7 +47,16 @@ impl Hub {
 
     /// The same client, which calls `listener` with a server's name and the pause before it waits out a rate limit.
     pub fn on_rate_limit(mut self, listener: impl Fn(&str, Duration) + Send + Sync + 'static) -> Self {
-        self.client.on_rate_limit = Some(Arc::new(listener));
+        // Several connections meet the same limit, and it is announced once.
+        let announced_until = Mutex::new(Instant::now());
+        self.client.on_rate_limit = Some(Arc::new(move |host: &str, pause| {
+            let mut until = announced_until.lock().unwrap_or_else(PoisonError::into_inner);
+            let now = Instant::now();
+            if now >= *until {
+                *until = now.checked_add(pause).unwrap_or(now);
+                listener(host, pause);
+            }
+        }));
         self
     }
 

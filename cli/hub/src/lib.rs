@@ -3,6 +3,7 @@
 
 mod cache;
 mod checksum;
+mod choice;
 mod config;
 mod download;
 mod error;
@@ -15,8 +16,10 @@ mod name;
 mod quant;
 mod remote;
 mod retry;
+mod transfer;
 mod url;
 
+pub use choice::Choice;
 pub use config::Config;
 pub use error::Error;
 pub use hub::Hub;

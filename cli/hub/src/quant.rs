@@ -1,21 +1,24 @@
-//! Which of a repository's files are GGUF models, what each is called, and which one a name means.
+//! Which of a repository's files are GGUF models, and what each is called, as far as their names say.
 
 use std::collections::HashSet;
 
 use plimsoll_gguf::shard_names;
 
-use crate::{Listing, RemoteFile, RepoName};
+use crate::choice::{Candidate, mark_neighbours};
+use crate::{Listing, RemoteFile};
 
 const FLOATS: [&str; 7] = ["BF16", "F16", "F32", "FP16", "FP32", "MXFP4", "NVFP4"];
 /// What may follow an underscore in a quant's name, besides one digit.
 const SUFFIXES: [&str; 10] = ["K", "S", "M", "L", "XS", "XXS", "XL", "XXL", "NL", "MOE"];
+/// In a path, these mark a file for speculative decoding.
+const DRAFT_WORDS: [&str; 7] = ["dflash", "draft", "drafter", "dspark", "eagle", "eagle3", "mtp"];
 
 /// One GGUF model in a repository.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Quant {
     /// What selects it after `owner/repo:`. That is its quant in capitals, such as `Q4_K_M`, or the path
-    /// of its first file if that shows no quant or an earlier model has the same one.
+    /// of its first file if that shows no quant or a likelier model has the same one.
     pub name: String,
     /// Its file, or its shards in order.
     pub files: Vec<RemoteFile>,
@@ -26,43 +29,41 @@ impl Quant {
     pub fn size(&self) -> u64 {
         self.files.iter().fold(0, |sum, file| sum.saturating_add(file.size))
     }
+
+    /// The quant that its path shows.
+    pub(crate) fn label(&self) -> Option<String> {
+        self.files[0].path.rsplit('/').find_map(label)
+    }
 }
 
 impl Listing {
-    /// The GGUF models, ordered by path. Projectors, importance matrices and split models that lack a shard
-    /// are left out.
+    /// The GGUF models, ordered by path. Split models that lack a shard are left out, and so are files that are named
+    /// like projectors or importance matrices.
     pub fn quants(&self) -> Vec<Quant> {
-        let (mut quants, mut names, mut shards) = (Vec::new(), HashSet::new(), HashSet::new());
-        for file in self.files().iter().filter(|file| is_model(&file.path)) {
+        self.all_ggufs().into_iter().map(|own| own.quant).filter(|own| is_model(&own.files[0].path)).collect()
+    }
+
+    /// Every whole GGUF, ordered by path.
+    pub(crate) fn all_ggufs(&self) -> Vec<Candidate> {
+        let (mut quants, mut shards) = (Vec::new(), HashSet::new());
+        for file in self.files().iter().filter(|file| is_gguf(&file.path)) {
             if shards.contains(&file.path) {
                 continue;
             }
-            let Some(mut quant) = self.model_with(&file.path) else { continue };
+            let Some(quant) = self.model_with(&file.path) else { continue };
             shards.extend(quant.files.iter().map(|shard| shard.path.clone()));
-            if !names.insert(quant.name.clone()) {
-                quant.name.clone_from(&file.path);
-            }
             quants.push(quant);
         }
-        quants
-    }
-
-    /// The model that `name` means: its file, or its quant in any case. `Q4_K_XL` also finds `UD-Q4_K_XL`.
-    ///
-    /// If it names neither, this is Q8_0. Failing that, and unless there are safetensors to convert, it is
-    /// Q4_K_M or else the first model. `None` leaves the safetensors, if there are any.
-    pub fn gguf(&self, name: &RepoName) -> Option<Quant> {
-        if let Some(path) = name.file() {
-            return self.model_with(path);
+        let mut all = mark_neighbours(quants);
+        let mut names = HashSet::new();
+        for neighbours in [false, true] {
+            for Candidate { quant, .. } in all.iter_mut().filter(|own| own.is_neighbour == neighbours) {
+                if !names.insert(quant.name.clone()) {
+                    quant.name.clone_from(&quant.files[0].path);
+                }
+            }
         }
-        let quants = self.quants();
-        let exactly = |wanted: &str| quants.iter().find(|quant| quant.name == wanted);
-        let found = match name.quant().map(canonical) {
-            Some(wanted) => exactly(&wanted).or_else(|| exactly(&format!("UD-{wanted}"))),
-            None if self.has_safetensors() => exactly("Q8_0"),
-            None => exactly("Q8_0").or_else(|| exactly("Q4_K_M")).or(quants.first()),
-        };
-        found.cloned()
+        all
     }
 
     /// Whether the top folder has safetensors.
@@ -71,7 +72,7 @@ impl Listing {
     }
 
     /// The model of which `path` is the file or any shard, if all of it is there.
-    fn model_with(&self, path: &str) -> Option<Quant> {
+    pub(crate) fn model_with(&self, path: &str) -> Option<Quant> {
         let paths = shard_names(path).unwrap_or_else(|| vec![path.into()]);
         let files = paths.iter().map(|path| self.file(path).cloned()).collect::<Option<_>>()?;
         let name = path.rsplit('/').find_map(label).unwrap_or_else(|| paths[0].clone());
@@ -83,12 +84,25 @@ pub(crate) fn is_gguf(path: &str) -> bool {
     path.rsplit_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))
 }
 
-fn is_model(path: &str) -> bool {
+pub(crate) fn is_model(path: &str) -> bool {
     let file = path.rsplit('/').next().unwrap_or(path).to_ascii_lowercase();
     // `x-Q4_K_M-imatrix.gguf` is a model made with an importance matrix. `x-f16.imatrix.gguf` is the matrix.
     let quantized = label(&file).is_some_and(|label| !FLOATS.contains(&label.as_str()));
     let matrix = file.starts_with("imatrix") || (file.contains("imatrix") && !quantized);
     is_gguf(&file) && !file.contains("mmproj") && !matrix
+}
+
+pub(crate) fn is_draft(path: &str) -> bool {
+    path.to_ascii_lowercase()
+        .split(|c: char| !c.is_ascii_alphanumeric())
+        .any(|word| DRAFT_WORDS.contains(&word))
+}
+
+/// The nominal bits for each weight of a [`label`]. A file without one is taken for 16-bit floats.
+pub(crate) fn bits(label: Option<&str>) -> u64 {
+    let number =
+        label.and_then(|label| label.split(|c: char| !c.is_ascii_digit()).find_map(|own| own.parse().ok()));
+    number.unwrap_or(16).max(1)
 }
 
 /// The last quant spelled out in the name of a file or a folder, in its canonical form.
@@ -121,7 +135,7 @@ fn is_digit(word: &str) -> bool {
     matches!(word.as_bytes(), [b'0'..=b'9'])
 }
 
-fn canonical(quant: &str) -> String {
+pub(crate) fn canonical(quant: &str) -> String {
     match quant.to_ascii_uppercase().as_str() {
         "FP16" => "F16".into(),
         "FP32" => "F32".into(),

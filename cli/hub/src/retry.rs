@@ -18,7 +18,7 @@ pub struct Patience {
     pub retries: u32,
     /// The pause before the first retry, which then doubles. 200 ms by default.
     pub pause: Duration,
-    /// The longest `Retry-After` that is waited out. 60 s by default.
+    /// The longest rate limit that is waited out. 300 s by default, which is the hub's window.
     pub retry_after: Duration,
 }
 
@@ -29,7 +29,7 @@ impl Default for Patience {
             cached: Duration::from_secs(3),
             retries: 4,
             pause: Duration::from_millis(200),
-            retry_after: Duration::from_secs(60),
+            retry_after: Duration::from_secs(300),
         }
     }
 }
@@ -94,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn retry_after_is_obeyed_up_to_a_minute() {
+    fn retry_after_is_obeyed_up_to_five_minutes() {
         let pause = |seconds| {
             let error = Error::RateLimited {
                 host: "h".into(),
@@ -103,6 +103,6 @@ mod tests {
             };
             Retries::new(Patience::default(), None).pause(&error, 0).map(|pause| pause.as_millis())
         };
-        assert_eq!([0, 60, 61].map(pause), [Some(200), Some(60_000), None]);
+        assert_eq!([0, 300, 301].map(pause), [Some(200), Some(300_000), None]);
     }
 }

@@ -63,6 +63,8 @@ pub enum Fault {
     Header(&'static str, String),
     /// The whole file, whatever range was asked for.
     IgnoreRange,
+    /// At most this many bytes of the range that was asked for, and a `Content-Range` that says so.
+    ShortRange(usize),
     /// The first byte of the body is wrong.
     Corrupt,
     /// The connection closes after this many bytes of the body.

@@ -59,6 +59,15 @@ impl State {
         if faults.iter().any(|fault| matches!(fault, Fault::IgnoreRange)) {
             request.range = None;
         }
+        for fault in faults {
+            if let (Fault::ShortRange(most), Some(range)) = (fault, &mut request.range) {
+                let bounds =
+                    Vec::from_iter(range.split(['=', '-']).filter_map(|own| own.parse::<usize>().ok()));
+                if let [first, last] = bounds[..] {
+                    *range = format!("bytes={first}-{}", last.min(first + most - 1));
+                }
+            }
+        }
         faults.iter().fold(self.site.answer(&request), |answer, fault| match fault {
             Fault::Status(status) => Answer::new(*status, Vec::new()),
             Fault::RateLimit(seconds) => Answer::empty(429, "Retry-After", seconds.to_string()),

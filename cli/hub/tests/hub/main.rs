@@ -6,6 +6,7 @@ mod download;
 mod listing;
 mod names;
 mod official;
+mod ranges;
 mod remote;
 
 use std::fs;
@@ -72,9 +73,10 @@ impl World {
         self.mock.requests().into_iter().filter(|request| request.target.contains(pattern)).collect()
     }
 
-    /// The `Range` of each request for a large file, or `all`.
+    /// The `Range` of each request for a large file, or `all` for the whole of [`MODEL`].
     fn ranges(&self) -> Vec<String> {
-        self.requests("/cdn/").into_iter().map(|request| request.range.unwrap_or("all".into())).collect()
+        let range = |request: Request| request.range.unwrap().replace("bytes=0-599999", "all");
+        self.requests("/cdn/").into_iter().map(range).collect()
     }
 
     /// The text of an error, with the mock's ports taken out.

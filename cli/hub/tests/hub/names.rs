@@ -125,11 +125,38 @@ fn a_quant_matches_whole_and_in_any_case() {
 }
 
 #[test]
-fn the_default_is_q8_0_then_safetensors_then_q4_k_m_then_the_first() {
-    let files =
-        ["m-Q8_0.gguf", "model.safetensors", "m-Q4_K_M.gguf", "m-Q2_K.gguf", "m-Q3_K.gguf", "README.md"];
-    let expected = [Some(0), None, Some(2), Some(3), Some(4), None];
-    for (first, expected) in expected.into_iter().enumerate() {
-        assert_eq!(choose(&listing_of(&files[first..]), "").as_deref(), expected.map(|index| files[index]));
+fn the_default_is_q8_0_then_safetensors_then_the_nearest_to_four_bits_then_floats() {
+    let files = [
+        "m-Q8_0.gguf",
+        "model.safetensors",
+        "m-Q4_K_M.gguf",
+        "m-UD-Q4_K_XL.gguf",
+        "m-MXFP4.gguf",
+        "m-Q6_K.gguf",
+        "m-UD-Q3_K_XL.gguf",
+        "m-UD-IQ1_S.gguf",
+        "m-BF16.gguf",
+        "a-F32.gguf",
+        "README.md",
+    ];
+    for (first, file) in files.into_iter().enumerate() {
+        let expected = Some(file).filter(|file| file.ends_with(".gguf"));
+        assert_eq!(choose(&listing_of(&files[first..]), "").as_deref(), expected);
+    }
+}
+
+#[test]
+fn a_draft_model_is_known_by_its_name_or_its_size() {
+    for (files, expected) in [
+        (["MTP/a-Q8_0.gguf", "m-Q8_0.gguf"], ["m-Q8_0.gguf"; 2]),
+        (["draft-Q8_0.gguf", "m-Q2_K.gguf"], ["m-Q2_K.gguf", "draft-Q8_0.gguf"]),
+        (["m-MTP-Q2_K.gguf", "m-MTP-Q8_0.gguf"], ["m-MTP-Q8_0.gguf"; 2]),
+    ] {
+        assert_eq!(["", ":Q8_0"].map(|quant| choose(&listing_of(&files), quant).unwrap()), expected);
+    }
+    let world = World::new();
+    for (other, size, expected) in [("m-Q4_0.gguf", 500, "m-Q4_0.gguf"), ("m-F32.gguf", 500, "a-Q8_0.gguf")] {
+        world.mock.publish(REPO, [("a-Q8_0.gguf", vec![0; 100]), (other, vec![0; size])]);
+        assert_eq!(choose(&world.list().unwrap(), "").unwrap(), expected);
     }
 }
