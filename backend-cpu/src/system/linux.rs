@@ -9,19 +9,28 @@ use super::HostMemory;
 
 /// The files of one version of the cgroup memory controller.
 struct Controller {
-    limit: &'static str,
+    /// The least counts. Past `memory.high` nothing is killed, but the process is slowed almost to a stop.
+    limits: &'static [&'static str],
     usage: &'static str,
     /// The lines of `memory.stat` that count page cache, which is given up before anything is killed.
     cache: [&'static str; 2],
 }
 
 const V1: Controller = Controller {
-    limit: "memory.limit_in_bytes",
+    limits: &["memory.limit_in_bytes"],
     usage: "memory.usage_in_bytes",
     cache: ["total_inactive_file", "total_active_file"],
 };
-const V2: Controller =
-    Controller { limit: "memory.max", usage: "memory.current", cache: ["inactive_file", "active_file"] };
+const V2: Controller = Controller {
+    limits: &["memory.max", "memory.high"],
+    usage: "memory.current",
+    cache: ["inactive_file", "active_file"],
+};
+
+/// `ulimit -v` and `ulimit -d`: each one's row in `/proc/self/limits`, and the row of `status` that it bounds.
+const PROCESS_LIMITS: [(&str, &str); 2] = [("Max address space", "VmSize:"), ("Max data size", "VmData:")];
+/// Those limits count all of a thread's stack, though little of it is ever touched.
+const STACK_BYTES: u64 = 2 << 20;
 
 pub(crate) fn processor_name() -> String {
     let info = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -29,7 +38,7 @@ pub(crate) fn processor_name() -> String {
     name.map_or(std::env::consts::ARCH, |(_, name)| name.trim()).into()
 }
 
-/// The least of what the system has available and what each cgroup above this process allows.
+/// The least of what the system has available, what each cgroup above this process allows, and its own limits.
 pub(crate) fn memory() -> Result<HostMemory> {
     memory_under(Path::new("/")).ok_or_else(|| {
         Error::new(ErrorKind::UNAVAILABLE, "free memory is unknown: /proc/meminfo cannot be read")
@@ -41,7 +50,28 @@ fn memory_under(root: &Path) -> Option<HostMemory> {
     let kib = |key: &str| field(&info, key)?.checked_mul(1024);
     let system = HostMemory { total: kib("MemTotal:")?, free: kib("MemAvailable:")? };
     let groups = cgroups(root).into_iter().filter_map(|(folder, controller)| controller.read(&folder));
-    Some(groups.fold(system, |a, b| HostMemory { total: a.total.min(b.total), free: a.free.min(b.free) }))
+    let limits = groups.chain(process_limits(root));
+    Some(limits.fold(system, |a, b| HostMemory { total: a.total.min(b.total), free: a.free.min(b.free) }))
+}
+
+fn process_limits(root: &Path) -> Vec<HostMemory> {
+    let text = |file: &str| fs::read_to_string(root.join(file)).unwrap_or_default();
+    let limits = text("proc/self/limits");
+    let limit = |(name, usage): (&str, &str)| {
+        // The soft limit comes first, and may be `unlimited`.
+        let total: u64 = limits
+            .lines()
+            .find_map(|line| line.strip_prefix(name))?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()?;
+        let stacks =
+            STACK_BYTES * std::thread::available_parallelism().map_or(1, |threads| threads.get() as u64);
+        let used = field(&text("proc/self/status"), usage)?.saturating_mul(1024);
+        Some(HostMemory { total, free: total.saturating_sub(used).saturating_sub(stacks) })
+    };
+    PROCESS_LIMITS.into_iter().filter_map(limit).collect()
 }
 
 fn field(text: &str, key: &str) -> Option<u64> {
@@ -55,7 +85,7 @@ impl Controller {
     /// `None` where there is no limit, which version 2 spells `max`.
     fn read(&self, folder: &Path) -> Option<HostMemory> {
         let text = |file: &str| fs::read_to_string(folder.join(file)).unwrap_or_default();
-        let total: u64 = text(self.limit).trim().parse().ok()?;
+        let total: u64 = self.limits.iter().filter_map(|limit| text(limit).trim().parse().ok()).min()?;
         let usage: u64 = text(self.usage).trim().parse().unwrap_or(0);
         let stat = text("memory.stat");
         let used = self.cache.iter().filter_map(|key| field(&stat, key)).fold(usage, u64::saturating_sub);
@@ -137,6 +167,15 @@ mod tests {
             ("a/memory.current", mib(7500)),
         ];
         assert_eq!(probe("0::/a/b\n", V2_MOUNT, &files), (4000, 500));
+    }
+
+    #[test]
+    fn memory_high_is_a_limit() {
+        for (max, expected) in [("max\n".into(), (900, 800)), (mib(4000), (900, 800)), (mib(500), (500, 400))]
+        {
+            let files = [("a/memory.max", max), ("a/memory.high", mib(900)), ("a/memory.current", mib(100))];
+            assert_eq!(probe("0::/a\n", V2_MOUNT, &files), expected);
+        }
     }
 
     #[test]
