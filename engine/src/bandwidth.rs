@@ -133,11 +133,18 @@ impl Bandwidths {
         if stored["version"].as_u64() > Some(VERSION.into()) {
             return Err(io::Error::other("a later version of plimsoll wrote it"));
         }
-        let mut all = Self::deserialize(stored).unwrap_or_default();
-        all.version = VERSION;
-        all.bytes_per_second.insert(key(device, threads), bytes_per_second);
         let folder = path.parent().unwrap_or(Path::new("."));
         fs::create_dir_all(folder)?;
+        let readable = Self::deserialize(stored).ok();
+        if readable.is_none() && path.exists() {
+            // Its other figures may still be read out of it by hand.
+            let aside = tempfile::Builder::new().prefix("bandwidth.damaged-").tempfile_in(folder)?;
+            fs::copy(path, aside.path())?;
+            aside.keep()?;
+        }
+        let mut all = readable.unwrap_or_default();
+        all.version = VERSION;
+        all.bytes_per_second.insert(key(device, threads), bytes_per_second);
         let mut file = tempfile::NamedTempFile::new_in(folder)?;
         file.write_all(&serde_json::to_vec_pretty(&all)?)?;
         file.persist(path).map(drop).map_err(|failed| failed.error)
@@ -147,6 +154,21 @@ impl Bandwidths {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn each_damaged_file_is_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("bandwidth.json");
+        let host = Device::host(Bytes::mib(1024));
+        for text in ["{first", "{second"] {
+            fs::write(&path, text).unwrap();
+            Bandwidths::store(&path, &host, 2, Bytes(7)).unwrap();
+        }
+        assert_eq!(Bandwidths::read(&path).of(&host, 2), Some(Bytes(7)));
+        let files = folder.path().read_dir().unwrap().flatten();
+        let texts = Vec::from_iter(files.map(|file| fs::read_to_string(file.path()).unwrap()));
+        assert!(texts.len() == 3 && texts.contains(&"{first".into()) && texts.contains(&"{second".into()));
+    }
 
     #[test]
     fn a_later_version_is_neither_used_nor_replaced() {

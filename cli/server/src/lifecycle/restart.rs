@@ -101,7 +101,7 @@ impl Models {
                     facts.plan = plan;
                     facts.plan.note(["after a restart, the earlier placement no longer fit".into()]);
                 }
-                (facts.allocated, facts.files) = (allocated, facts.files.refreshed());
+                facts.allocated = allocated;
                 drop(facts);
                 self.attach(model, link, pause);
                 Ok(())

@@ -2,34 +2,42 @@
 
 use std::path::{Path, PathBuf};
 
+use plimsoll_gguf::{Gguf, Stamp, shard_names};
 use plimsoll_placement::Settings;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::ToSchema;
 
 use crate::plan::Plan;
-use crate::{Error, Source};
+use crate::{Error, Kind, Source};
 
 /// A model's file as it was when its header was read.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct File {
     pub(crate) path: PathBuf,
-    /// The inode, the size and the time of the last change, which differ once the file is replaced.
-    stamp: Option<(u64, u64, Option<std::time::Duration>)>,
+    /// The [`Stamp`] of each shard, as text. They differ once any is replaced or written to.
+    stamp: String,
 }
 
 impl File {
     pub(crate) fn at(path: &Path) -> Self {
-        #[cfg(unix)]
-        let identity = std::os::unix::fs::MetadataExt::ino;
-        #[cfg(windows)]
-        let identity = std::os::windows::fs::MetadataExt::creation_time;
-        let stamp = path.metadata().ok().map(|file| {
-            let changed =
-                file.modified().ok().and_then(|time| time.duration_since(std::time::UNIX_EPOCH).ok());
-            (identity(&file), file.len(), changed)
-        });
-        Self { path: path.into(), stamp }
+        let shards = path.to_str().and_then(shard_names);
+        let shards =
+            shards.map_or_else(|| vec![path.into()], |all| all.into_iter().map(PathBuf::from).collect());
+        let stamps = Vec::from_iter(shards.iter().map(|shard| shard.metadata().ok().map(Stamp::from)));
+        Self { path: path.into(), stamp: format!("{stamps:?}") }
+    }
+
+    /// Opens it, unless it is no longer the file that was judged. A restart thus never serves another in its place.
+    pub(crate) fn open(&self) -> Result<Gguf, Error> {
+        let file = Gguf::open(&self.path).map_err(|error| Kind::Unreadable.because(error))?;
+        if !self.is_same(&Self::at(&self.path)) {
+            let path = self.path.display();
+            return Err(
+                Kind::Failed.because(format_args!("{path} has changed since it was loaded; load it again"))
+            );
+        }
+        Ok(file)
     }
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {
@@ -55,16 +63,10 @@ pub(crate) fn companions(settings: &Settings) -> [Option<&str>; 2] {
 
 impl Located {
     pub(crate) fn is_same(&self, other: &Self) -> bool {
-        let stamps =
-            |files: &Self| files.companions.each_ref().map(|file| file.as_ref().map(|file| file.stamp));
+        let stamps = |files: &Self| {
+            files.companions.each_ref().map(|file| file.as_ref().map(|file| file.stamp.clone()))
+        };
         self.model.is_same(&other.model) && stamps(self) == stamps(other)
-    }
-
-    /// The same paths, as they are now.
-    pub(crate) fn refreshed(&self) -> Self {
-        let companions =
-            self.companions.each_ref().map(|file| file.as_ref().map(|file| File::at(&file.path)));
-        Self { model: File::at(&self.model.path), companions }
     }
 }
 

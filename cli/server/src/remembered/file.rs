@@ -50,6 +50,16 @@ impl Remembered {
         Ok(Settings::deserialize(Value::Object(fields))?)
     }
 
+    /// A name for a damaged file that no earlier one has: `settings.damaged`, then `settings.damaged.2`, and so on.
+    fn aside(&self) -> PathBuf {
+        let (mut path, mut number) = (self.path.with_extension("damaged"), 1);
+        while path.symlink_metadata().is_ok() {
+            number += 1;
+            path = self.path.with_extension(format!("damaged.{number}"));
+        }
+        path
+    }
+
     /// Keeps `fields`, or forgets the key if there are none. A newer file is left alone, and a damaged one is
     /// moved aside.
     pub(crate) fn put_fields(&self, key: &str, fields: Map<String, Value>) -> Result<(), Fault> {
@@ -65,7 +75,7 @@ impl Remembered {
         turn.lock()?;
         let mut contents = match self.read() {
             Err(Fault::Damaged(_)) => {
-                fs::rename(&self.path, self.path.with_extension("damaged"))?;
+                fs::rename(&self.path, self.aside())?;
                 Contents::default()
             }
             contents => contents?,

@@ -84,7 +84,7 @@ fn load(
     like: Option<&Plan>,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<(Gguf, Vocabulary, Engine)> {
-    let (file, companions) = (open(&located.model)?, open_companions(located)?);
+    let (file, companions) = (located.model.open()?, open_companions(located)?);
     let files = beside(&file, &companions);
     let is_alike = |settings: &&Settings| {
         let same = |like: &Plan| {
@@ -99,13 +99,9 @@ fn load(
     Ok((file, vocabulary, engine))
 }
 
-fn open(file: &File) -> Result<Gguf> {
-    Gguf::open(&file.path).map_err(|error| Kind::Unreadable.because(error))
-}
-
 fn open_companions(located: &Located) -> Result<[Option<Gguf>; 2]> {
     let [draft_model, projector] =
-        located.companions.each_ref().map(|file| file.as_ref().map(open).transpose());
+        located.companions.each_ref().map(|file| file.as_ref().map(File::open).transpose());
     Ok([draft_model?, projector?])
 }
 
