@@ -100,8 +100,15 @@ macro_rules! failures {
 
 failures! {
     plimsoll_placement::SettingsError: |_| Status::Usage;
-    plimsoll_gguf::FileError: |_| Status::Unreadable;
+    plimsoll_gguf::FileError: |error| match &error.error {
+        plimsoll_gguf::Error::Io(error) if error.kind() == io::ErrorKind::OutOfMemory => Status::Refused,
+        _ => Status::Unreadable,
+    };
     plimsoll_holds::Error: |_| Status::Failed;
-    plimsoll_convert::Error: |error| if error.is_bad_source() { Status::Unreadable } else { Status::Failed };
+    plimsoll_convert::Error: |error| match error {
+        plimsoll_convert::Error::OutputIsInput { .. } => Status::Usage,
+        _ if error.is_bad_source() => Status::Unreadable,
+        _ => Status::Failed,
+    };
     plimsoll_hub::Error: |error| if error.is_not_found() { Status::Unreadable } else { Status::Failed };
 }

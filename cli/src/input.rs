@@ -1,13 +1,19 @@
 //! Text that users supply in files and on stdin.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufRead, Read};
+use std::io::{self, BufRead, IsTerminal, Read};
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::Duration;
 
-use crate::{Result, Status};
+use crate::{Result, Status, output};
 
 /// Far more than any context holds.
 const MOST_BYTES: u64 = 64 << 20;
+/// How long a pipe is waited for without a word.
+const QUIET_WAIT: Duration = Duration::from_millis(500);
 
 /// All of `source`, which `name` stands for in errors.
 pub(crate) fn read_bytes(name: &str, source: io::Result<impl Read>) -> Result<Vec<u8>> {
@@ -18,17 +24,28 @@ pub(crate) fn read_bytes(name: &str, source: io::Result<impl Read>) -> Result<Ve
     within_limit(name, bytes)
 }
 
-/// The next line of stdin without its ending, or `None` after the last.
-pub(crate) fn read_line() -> Result<Option<String>> {
-    let mut line = Vec::new();
-    let read = io::stdin().lock().take(MOST_BYTES + 1).read_until(b'\n', &mut line);
-    if read.map_err(|error| Status::Failed.because(format_args!("stdin: {error}")))? == 0 {
-        return Ok(None);
+/// The lines of stdin, each as soon as it has come.
+#[derive(Default)]
+pub(crate) struct Lines(VecDeque<String>);
+
+impl Lines {
+    /// The next one without its ending, or `None` after the last.
+    pub(crate) fn read(&mut self) -> Result<Option<String>> {
+        while self.0.is_empty() {
+            let mut bytes = Vec::new();
+            let read = io::stdin().lock().take(MOST_BYTES + 1).read_until(b'\n', &mut bytes);
+            if read.map_err(|error| Status::Failed.because(format_args!("stdin: {error}")))? == 0 {
+                return Ok(None);
+            }
+            // In UTF-16, that byte need not end a line.
+            if matches!(bytes[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+                bytes.extend(read_bytes("stdin", Ok(io::stdin()))?);
+            }
+            let name = "a line of stdin";
+            self.0.extend(text(name, within_limit(name, bytes)?)?.lines().map(String::from));
+        }
+        Ok(self.0.pop_front())
     }
-    let line = within_limit("a line of stdin", line)?;
-    Ok(Some(
-        String::from_utf8_lossy(&line).trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into(),
-    ))
 }
 
 fn within_limit(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
@@ -40,8 +57,8 @@ fn within_limit(name: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
 
 pub(crate) fn utf8(name: &str, bytes: Vec<u8>) -> Result<String> {
     String::from_utf8(bytes).map_err(|error| {
-        Status::Usage
-            .because(format_args!("{name} is not UTF-8 text (see byte {})", error.utf8_error().valid_up_to()))
+        let at = error.utf8_error().valid_up_to();
+        Status::Usage.because(format_args!("{name} is not UTF-8 text (see byte {at}); save it as UTF-8"))
     })
 }
 
@@ -51,7 +68,46 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
     let bytes =
         if is_stdin { read_bytes(&name, Ok(io::stdin())) } else { read_bytes(&name, File::open(path)) };
-    Ok(decode(&name, bytes?)?.replace("\r\n", "\n"))
+    text(&name, bytes?)
+}
+
+/// Whether `path` is what stdin reads, as `-` and `/dev/stdin` are.
+pub(crate) fn is_stdin(path: &Path) -> bool {
+    let is_redirected = || same_file::Handle::stdin().ok() == same_file::Handle::from_path(path).ok();
+    path == "-" || (path.is_file() && is_redirected())
+}
+
+/// The text that is piped or redirected to stdin, if there is any.
+pub(crate) fn read_piped() -> Result<Option<String>> {
+    if io::stdin().is_terminal() {
+        return Ok(None);
+    }
+    let text = thread::scope(|scope| {
+        // The channel closes when the reading ends.
+        let (_reading, ended) = mpsc::channel::<()>();
+        let _ = thread::Builder::new().spawn_scoped(scope, move || {
+            if ended.recv_timeout(QUIET_WAIT) == Err(RecvTimeoutError::Timeout) {
+                output::log(
+                    "note: waiting for stdin to end, since piped text joins the prompt; </dev/null skips it",
+                );
+            }
+        });
+        read_text("-".as_ref())
+    })?;
+    Ok(Some(text).filter(|text| !text.trim().is_empty()))
+}
+
+fn text(name: &str, bytes: Vec<u8>) -> Result<String> {
+    let text = decode(name, bytes)?;
+    if text.contains('\0') {
+        return Err(Status::Usage.because(format_args!(
+            "{name} has NUL bytes, so it is binary, UTF-32, or UTF-16 with no byte order mark; save it as UTF-8"
+        )));
+    }
+    // Each of several files that were joined brings its own mark.
+    let text = text.replace('\u{feff}', "");
+    // Old Macs, and spreadsheets on newer ones, end lines with CR alone.
+    Ok(if text.contains('\n') { text.replace("\r\n", "\n") } else { text.replace('\r', "\n") })
 }
 
 /// UTF-8, or UTF-16 with a byte order mark as PowerShell writes it. The mark is dropped.

@@ -1,6 +1,8 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod address_space;
 mod answering;
 mod args;
 mod chart;
@@ -40,6 +42,8 @@ fn host() -> Host {
 /// The server starts this same program as its workers, so call this first and once.
 pub fn main(built_ins: &'static [fn() -> Table]) -> ExitCode {
     BUILT_INS.get_or_init(|| built_ins);
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    address_space::economize();
     #[cfg(unix)]
     signals::handle();
     match usage::parse(std::env::args_os()).and_then(Cli::run) {

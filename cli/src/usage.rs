@@ -35,7 +35,7 @@ fn advise(error: &mut clap::Error, command: &str) {
     error.remove(ContextKind::Suggested);
     let is_flag = error.get(ContextKind::InvalidArg).is_some_and(|word| word.to_string().starts_with('-'));
     let tip = match command {
-        "run" if !is_flag => "a prompt goes after -p, in quotes",
+        "run" if !is_flag => "a prompt of several words goes in quotes",
         "hold" if !is_flag => "the job's command goes after --",
         _ => return,
     };

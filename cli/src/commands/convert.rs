@@ -15,7 +15,7 @@ use crate::{Failure, Result, output};
 pub(super) struct Convert {
     #[command(flatten)]
     model: ModelArg,
-    /// The file to write. It appears whole or not at all
+    /// The file to write. It appears whole or not at all, and may not be a file of MODEL
     #[arg(short, long, value_name = "OUT.gguf")]
     output: PathBuf,
     /// f32, f16, bf16, q8_0, q6_k, q5_k_m, q4_0 or q4_k_m [default: the QUANT of owner/repo:QUANT, or q8_0]

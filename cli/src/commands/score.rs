@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::{blame_model, load, make_room};
 use crate::args::{ModelArg, PlacementArgs};
+use crate::model::{Companions, Model};
 use crate::{Failure, Result, Status, input, output};
 
 /// The rows of logits in a step. Each is as long as the vocabulary, and all are in the plan.
@@ -43,6 +44,7 @@ impl Score {
         }
         let model = self.model.find()?;
         let (header, host) = (model.header()?, crate::host());
+        self.spare_inputs(&model, &settings)?;
         let (listing, tokens) = host.list_beside(&settings.clone(), || self.tokens(&header, &mut settings));
         let tokens = tokens.map_err(blame_model(&header))?;
         settings.workload.outputs = Some(ROWS);
@@ -74,6 +76,17 @@ impl Score {
             return Ok(());
         }
         output::lines([summary])
+    }
+
+    /// Fails if the logits would be written over a file that is read.
+    fn spare_inputs(&self, model: &Model, settings: &Settings) -> Result {
+        let Some(logits) = &self.logits else { return Ok(()) };
+        let named =
+            |path: &Path, standard: &str| PathBuf::from(if path == "-" { standard.as_ref() } else { path });
+        let companions = Companions::find(settings)?;
+        let text = self.file.as_deref().map(|path| named(path, "/dev/stdin"));
+        let inputs = || model.files().into_iter().chain(companions.files()).chain(text).collect();
+        Ok(Output::check_is_no_input(&named(logits, "/dev/stdout"), inputs)?)
     }
 
     /// The input. `settings` get a context that suits it.

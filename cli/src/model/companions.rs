@@ -1,5 +1,7 @@
 //! The further models that settings name.
 
+use std::path::PathBuf;
+
 use plimsoll_engine::{Files, Gguf, Settings};
 
 use super::Model;
@@ -26,6 +28,11 @@ impl Companions {
         [files.draft_model, files.projector] =
             self.0.each_ref().map(|own| own.as_ref().map(|(_, header)| header));
         files
+    }
+
+    /// As [`Model::files`].
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        self.0.iter().flatten().flat_map(|(model, _)| model.files()).collect()
     }
 
     pub(crate) fn are_at_hand(&self) -> bool {

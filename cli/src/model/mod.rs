@@ -3,6 +3,7 @@
 
 mod companions;
 mod converted;
+mod folder;
 mod repository;
 mod stand_in;
 
@@ -57,7 +58,9 @@ impl Model {
         let (path, text) = (Path::new(name), name.to_str().unwrap_or_default().trim());
         match path.metadata() {
             _ if name.is_empty() => Err(Status::Usage.because("the model's name is empty")),
-            Ok(found) if found.is_dir() => Ok(Self::Folder(path.into())),
+            Ok(found) if found.is_dir() => {
+                Ok(folder::only_model(path)?.map_or_else(|| Self::Folder(path.into()), Self::File))
+            }
             Err(_) if RepoName::parse(text).is_some() => Self::on_hub(text).map_err(|failure| {
                 // Its folder is here, so a path may have been meant.
                 match path.parent().filter(|parent| parent.is_dir() && failure.status == Status::Unreadable) {
@@ -111,6 +114,11 @@ impl Model {
 
     /// The model's header. No weight is read, downloaded or converted.
     pub(crate) fn header(&self) -> Result<Gguf> {
+        if let Self::Repository(repository) = self
+            && !repository.needs_converting()
+        {
+            return repository.header();
+        }
         match (self.at_hand()?, self) {
             (Some(file), _) => Ok(file),
             (None, Self::File(path) | Self::Folder(path)) => {
@@ -181,6 +189,17 @@ impl Model {
         }
     }
 
+    /// The files on this machine that it is read from, or was converted from.
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let original = match self {
+            Self::File(path) | Self::Folder(path) => Some(path.clone()),
+            Self::Repository(repository) => repository.cached_original(),
+            Self::Url(_) => None,
+        };
+        let converted = self.at_hand().ok().flatten().map(|file| file.shards()[0].name().into());
+        original.iter().flat_map(|path| plimsoll_convert::source_files(path)).chain(converted).collect()
+    }
+
     /// What all names of this model and quant have in common. It fails if there is no such model.
     pub(crate) fn origin(&self) -> Result<String> {
         match self {
@@ -225,10 +244,16 @@ fn previews(folder: &Path) -> Vec<(String, Result<Gguf>)> {
 }
 
 fn remote_header(hub: &Hub, url: &str) -> Result<Gguf> {
-    Gguf::open_with(url, |url| hub.open_url(url)).map_err(|error| match error {
-        FileError { file, error: Error::Io(error) } => transfer_failure(&file, &error),
+    Gguf::open_with(url, |url| hub.open_url(url)).map_err(header_failure)
+}
+
+fn header_failure(error: FileError) -> Failure {
+    match error {
+        FileError { file, error: Error::Io(error) } if file.contains("://") => {
+            transfer_failure(&file, &error)
+        }
         other => other.into(),
-    })
+    }
 }
 
 /// A file that is not there is unreadable; anything else may work on another try.

@@ -1,25 +1,32 @@
 //! A model on the Hugging Face hub: its GGUF of the wanted quant, or else its safetensors, converted.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use plimsoll_convert::{FileType, is_input_file, preview};
-use plimsoll_gguf::Gguf;
+use plimsoll_gguf::{FileError, Gguf};
 use plimsoll_hub::{Hub, Listing, Quant, RemoteFile, RepoName};
 
 use super::converted::Converted;
 use super::stand_in::StandIn;
-use super::{DEFAULT_TYPE, Watcher, previews, remote_header, watch};
+use super::{DEFAULT_TYPE, Watcher, header_failure, previews, watch};
 use crate::{Result, Status};
 
 pub(crate) struct Repository {
     hub: Hub,
     name: RepoName,
     listing: Listing,
+    /// The GGUF that the name means. Without one, the safetensors are converted.
+    quant: Option<Quant>,
+    /// Its header as it was read to choose it, until that is asked for.
+    first_header: Cell<Option<std::result::Result<Gguf, FileError>>>,
 }
 
 impl Repository {
     pub(super) fn open(hub: Hub, name: RepoName) -> Result<Self> {
-        Ok(Self { listing: hub.list(&name)?, hub, name })
+        let listing = hub.list(&name)?;
+        let (quant, header) = hub.choose(&listing, &name).map(|choice| (choice.quant, choice.header)).unzip();
+        Ok(Self { hub, name, listing, quant, first_header: header.into() })
     }
 
     /// The quant in its name, if that is a type that can be converted to.
@@ -29,7 +36,7 @@ impl Repository {
 
     /// Whether it has no GGUF of the wanted quant.
     pub(super) fn needs_converting(&self) -> bool {
-        self.listing.gguf(&self.name).is_none()
+        self.quant.is_none()
     }
 
     /// The type to convert the safetensors to.
@@ -37,13 +44,19 @@ impl Repository {
         let wanted = self.name.quant().map_or(Ok(DEFAULT_TYPE), str::parse).ok();
         wanted.filter(|_| self.listing.has_safetensors()).ok_or_else(|| {
             let (repo, choices) = (self.name.repo(), self.choices());
-            match self.name.quant().filter(|_| !choices.is_empty()) {
-                Some(quant) => Status::Unreadable
-                    .because(format_args!("{repo} has no {quant}; the choices are {}", choices.join(", "))),
-                None => {
-                    Status::Unreadable.because(format_args!("{repo} has neither GGUF files nor safetensors"))
+            Status::Unreadable.because(match self.name.quant() {
+                _ if choices.is_empty() => {
+                    format!("{repo} has neither GGUF files nor safetensors")
                 }
-            }
+                Some(quant) if choices.iter().any(|own| !own.eq_ignore_ascii_case(quant)) => {
+                    let others =
+                        Vec::from_iter(choices.into_iter().filter(|own| !own.eq_ignore_ascii_case(quant)));
+                    format!("{repo} has no {quant}; the choices are {}", others.join(", "))
+                }
+                _ => format!(
+                    "{repo} has no model, only files that accompany one; name that model's repository"
+                ),
+            })
         })
     }
 
@@ -55,8 +68,8 @@ impl Repository {
     }
 
     pub(super) fn origin(&self) -> Result<String> {
-        let quant = match self.listing.gguf(&self.name) {
-            Some(quant) => quant.name,
+        let quant = match &self.quant {
+            Some(quant) => quant.name.clone(),
             None => self.file_type()?.to_string(),
         };
         Ok(format!("{}@{}:{quant}", self.name.repo().to_lowercase(), self.name.revision()))
@@ -81,15 +94,20 @@ impl Repository {
     }
 
     pub(super) fn at_hand(&self) -> Result<Option<PathBuf>> {
-        self.listing
-            .gguf(&self.name)
-            .map_or_else(|| Ok(self.converted()?.existing()), |quant| Ok(self.cached(&quant)))
+        self.quant.as_ref().map_or_else(|| Ok(self.converted()?.existing()), |quant| Ok(self.cached(quant)))
+    }
+
+    /// The file or the folder as it was published, if that is cached.
+    pub(super) fn cached_original(&self) -> Option<PathBuf> {
+        match &self.quant {
+            Some(quant) => self.cached(quant),
+            None => self.hub.cached(&self.listing, &self.checkpoint()),
+        }
     }
 
     pub(super) fn original(&self, watcher: Watcher<'_>) -> Result<PathBuf> {
-        let quant = self.listing.gguf(&self.name);
+        let quant = self.quant.as_ref();
         let files = quant
-            .as_ref()
             .map_or_else(|| self.file_type().map(|_| self.checkpoint()), |quant| Ok(quant.files.clone()))?;
         let folder = watch(watcher, "downloading", self.name.repo(), |progress| {
             self.hub.download(&self.listing, &files, progress)
@@ -114,8 +132,12 @@ impl Repository {
     }
 
     pub(super) fn header(&self) -> Result<Gguf> {
-        match self.listing.gguf(&self.name) {
-            Some(quant) => self.quant_header(&quant),
+        match &self.quant {
+            Some(quant) => {
+                let header =
+                    self.first_header.take().unwrap_or_else(|| self.hub.header(&self.listing, quant));
+                header.map_err(header_failure)
+            }
             None => self
                 .file_type()
                 .and_then(|file_type| self.with_checkpoint(|folder| Ok(preview(folder, file_type)?))),
@@ -123,18 +145,16 @@ impl Repository {
     }
 
     pub(super) fn quants(&self) -> Result<Vec<(String, Result<Gguf>)>> {
-        let quants = self.listing.quants();
+        let header = |quant: Quant| {
+            let header = self.hub.header(&self.listing, &quant).map_err(header_failure);
+            let is_other = header.as_ref().is_ok_and(|file| file.header().check_is_model().is_err());
+            (!is_other).then_some((quant.name, header))
+        };
+        let quants = Vec::from_iter(self.listing.quants().into_iter().filter_map(header));
         if quants.is_empty() {
             return self.file_type().and_then(|_| self.with_checkpoint(|folder| Ok(previews(folder))));
         }
-        Ok(quants.iter().map(|quant| (quant.name.clone(), self.quant_header(quant))).collect())
-    }
-
-    fn quant_header(&self, quant: &Quant) -> Result<Gguf> {
-        match self.cached(quant) {
-            Some(path) => Ok(Gguf::open(path)?),
-            None => remote_header(&self.hub, &self.hub.file_url(&self.listing, &quant.files[0])),
-        }
+        Ok(quants)
     }
 
     /// Calls `read` with the checkpoint's folder if it is cached, or else with a stand-in whose weights are holes.

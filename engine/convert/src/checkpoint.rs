@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use plimsoll_gguf::Encoding;
+use plimsoll_gguf::{Encoding, TensorSpec};
 use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use crate::Error;
@@ -93,7 +95,8 @@ impl Checkpoint {
             serde_json::from_slice(header).map_err(|error| foreign(error.to_string()))?;
         need(data.saturating_add(table.data_len() as u64))?;
 
-        let input = Input::new(path, file);
+        let places = table.tensors().into_iter().filter_map(|(name, info)| place(name, info, data));
+        let input = Input::new(path, file, places.collect());
         for (name, info) in table.tensors().into_iter().collect::<BTreeMap<_, _>>() {
             let unwrap = |(from, to): &(&str, &str)| Some(format!("{to}{}", name.strip_prefix(from)?));
             let key = WRAPPED.iter().find_map(unwrap).unwrap_or_else(|| name.clone());
@@ -171,6 +174,15 @@ impl Checkpoint {
     pub(crate) fn finish(self) -> Result<(), Error> {
         self.tensors.into_values().next().map_or(Ok(()), |left| Err(Error::UnexpectedTensor(left.name)))
     }
+}
+
+/// A tensor as rows of bytes, and where it is in a file whose `data` starts there.
+fn place(name: String, info: &TensorInfo, data: u64) -> Option<(TensorSpec, Range<u64>)> {
+    let (start, end) = (info.data_offsets.0 as u64, info.data_offsets.1 as u64);
+    let mut shape = Vec::from_iter(info.shape.iter().rev().map(|&n| n as u64));
+    let row = shape.first_mut()?;
+    *row = row.checked_mul(info.dtype.bitsize() as u64 / 8)?;
+    Some((TensorSpec::new(name, &shape, Encoding::I8).ok()?, data + start..data + end))
 }
 
 impl Stored {

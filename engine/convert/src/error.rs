@@ -41,6 +41,9 @@ pub enum Error {
     /// The output could not be written.
     #[error("cannot write {}: {error}", path.display())]
     Write { path: PathBuf, error: io::Error },
+    /// The output is one of the inputs, under that name or another.
+    #[error("cannot write {}: it is the input {}, which would be lost; name another file", path.display(), input.display())]
+    OutputIsInput { path: PathBuf, input: PathBuf },
     /// The system would not start a thread.
     #[error("cannot start a thread for the conversion: {0}")]
     Thread(io::Error),
@@ -49,7 +52,7 @@ pub enum Error {
 impl Error {
     /// Whether the model is unreadable or unsupported. If not, it was writing that failed.
     pub fn is_bad_source(&self) -> bool {
-        !matches!(self, Self::Write { .. } | Self::Thread(_))
+        !matches!(self, Self::Write { .. } | Self::OutputIsInput { .. } | Self::Thread(_))
     }
 
     pub(crate) fn read(path: &Path, error: io::Error) -> Self {

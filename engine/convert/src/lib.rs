@@ -7,6 +7,7 @@ mod checkpoint;
 mod error;
 mod file_type;
 mod folder;
+mod inputs;
 mod json;
 mod mix;
 mod output;
@@ -17,7 +18,6 @@ mod stream;
 mod view;
 mod vocabulary;
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use plimsoll_gguf::{Gguf, Metadata, Ranged, TensorSpec, Writer};
@@ -25,6 +25,7 @@ use plimsoll_gguf::{Gguf, Metadata, Ranged, TensorSpec, Writer};
 pub use error::Error;
 pub use file_type::{FileType, UnknownFileType};
 pub use folder::{input_files, is_input_file};
+pub use inputs::source_files;
 pub use output::Output;
 
 use crate::architecture::Model;
@@ -46,8 +47,8 @@ pub struct Summary {
 
 /// Converts `source`, a checkpoint's folder or a GGUF file, to one GGUF file at `output`.
 ///
-/// The file appears whole or not at all, and whatever was at `output` stays until then, so a GGUF
-/// may be converted onto itself. `progress` is called on this thread with the bytes of tensor data
+/// The file appears whole or not at all, and whatever was at `output` stays until then. It may not be
+/// a file of the source. `progress` is called on this thread with the bytes of tensor data
 /// written and their total, first with 0 and last with the total.
 pub fn convert(
     source: &Path,
@@ -55,11 +56,10 @@ pub fn convert(
     file_type: FileType,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Summary, Error> {
+    Output::check_is_no_input(output, || source_files(source))?;
     let (recipe, specs) = design(source, file_type)?;
     let jobs = stream::prepare(&recipe, &specs)?;
-    if is_input(source, &recipe, output) {
-        return Err(Error::write(output, std::io::Error::other("it is one of the checkpoint's own files")));
-    }
+    inputs::check_whole(source, &recipe)?;
 
     let file = Output::create(output).map_err(|error| Error::write(output, error))?;
     let failed = |error| Error::from_writer(source, output, error);
@@ -75,15 +75,6 @@ pub fn convert(
     })?;
     writer.finish().map_err(failed)?.publish().map_err(|error| Error::write(output, error))?;
     Ok(summary)
-}
-
-/// Whether `path` is, or links to, a file of the checkpoint in `folder`.
-fn is_input(folder: &Path, recipe: &Recipe, path: &Path) -> bool {
-    let (true, Ok(path)) = (folder.is_dir(), path.canonicalize()) else { return false };
-    let views = recipe.tensors.iter().flat_map(|tensor| tensor.values.views());
-    let shards: BTreeSet<&Path> = views.map(|view| &*view.source.input.path).collect();
-    let mut inputs = input_files(folder).map(|(_, path)| path).chain(shards.into_iter().map(Path::to_owned));
-    inputs.any(|input| input.canonicalize().is_ok_and(|input| input == path))
 }
 
 /// The header of what [`convert`] would write, as a model with no tensor data. No weight is read.

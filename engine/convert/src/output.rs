@@ -9,7 +9,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use same_file::is_same_file;
 use tempfile::{NamedTempFile, TempPath};
+
+use crate::Error;
 
 const PREFIX: &str = ".plimsoll-convert-";
 const SUFFIX: &str = ".partial";
@@ -24,6 +27,17 @@ pub struct Output {
 }
 
 impl Output {
+    /// Fails if `path` is one of `inputs`, by its name or through a symbolic or a hard link. `inputs` is called only
+    /// if there is a file at `path`.
+    pub fn check_is_no_input(path: &Path, inputs: impl FnOnce() -> Vec<PathBuf>) -> Result<(), Error> {
+        // Comparing opens both, which a pipe would block.
+        let is_same = |input: &PathBuf| input.is_file() && is_same_file(input, path).unwrap_or(false);
+        match path.is_file().then(inputs).into_iter().flatten().find(is_same) {
+            Some(input) => Err(Error::OutputIsInput { path: path.into(), input }),
+            None => Ok(()),
+        }
+    }
+
     /// Starts a file out of sight beside `path`, and deletes any that ended processes left there.
     pub fn create(path: &Path) -> io::Result<Self> {
         let destination = match path.metadata() {

@@ -105,6 +105,7 @@ impl Recipe {
             inputs.push(Input::new(
                 path,
                 mapping.file().try_clone().map_err(|error| Error::read(path, error))?,
+                shard.header().tensors().iter().map(|tensor| ((**tensor).clone(), tensor.range())).collect(),
             ));
         }
         let tensors = model.tensors().iter().map(|tensor| {

@@ -2,22 +2,25 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use plimsoll_gguf::Encoding;
+use plimsoll_gguf::{Encoding, TensorSpec};
 
 use crate::Error;
 
 /// A file of weights. It stays open, so replacing it does not disturb a conversion.
 pub(crate) struct Input {
     pub(crate) path: PathBuf,
+    /// Each tensor, with its bytes in the file.
+    pub(crate) tensors: Vec<(TensorSpec, Range<u64>)>,
     file: Mutex<File>,
 }
 
 impl Input {
-    pub(crate) fn new(path: &Path, file: File) -> Arc<Self> {
-        Arc::new(Self { path: path.into(), file: Mutex::new(file) })
+    pub(crate) fn new(path: &Path, file: File, tensors: Vec<(TensorSpec, Range<u64>)>) -> Arc<Self> {
+        Arc::new(Self { path: path.into(), tensors, file: Mutex::new(file) })
     }
 
     fn read_at(&self, offset: u64, bytes: &mut [u8]) -> io::Result<()> {

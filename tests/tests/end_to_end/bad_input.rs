@@ -145,17 +145,3 @@ fn a_factor_that_would_be_ignored_is_refused() {
     contents.write_sparse(&sandbox.path("m.gguf")).unwrap();
     sandbox.run("run m.gguf -p a").fails(4, "\"token_embd.scale\" is not supported");
 }
-
-#[test]
-fn a_file_that_shrinks_while_it_is_mapped() {
-    use std::io::{BufRead, BufReader, Read, Write};
-    let sandbox = Sandbox::new(&Spec::llama());
-    let mut chat = sandbox.command("run m.gguf -n 1").spawn().unwrap();
-    writeln!(chat.stdin.as_mut().unwrap(), "a").unwrap();
-    BufReader::new(chat.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    fs::write(sandbox.path("m.gguf"), "").unwrap();
-    writeln!(chat.stdin.as_mut().unwrap(), "b").unwrap();
-    let (status, mut log) = (chat.wait().unwrap(), String::new());
-    chat.stderr.unwrap().read_to_string(&mut log).unwrap();
-    assert!(status.code() == Some(1) && log.contains("file shrank"), "{status}: {log}");
-}

@@ -65,7 +65,7 @@ fn a_command_line_for_llama_cpp_works_as_typed() {
     let outcome = sandbox.run(typed).succeeds();
     assert!(outcome.stderr.starts_with("note: ignoring llama.cpp's -fa, --jinja\n"), "{outcome:?}");
     assert_eq!(outcome.stdout, sandbox.run("run m.gguf --raw --temp 0 -p ab -n 8").stdout);
-    assert!(sandbox.run("run m.gguf hello").fails(2, "hello").stderr.contains("a prompt goes after -p"));
+    assert!(sandbox.run("run m.gguf hello there").fails(2, "there").stderr.contains("goes in quotes"));
 }
 
 #[test]

@@ -3,13 +3,14 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::FromRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
+use plimsoll_gguf::Gguf;
 use plimsoll_hub::mock::Fault;
-use plimsoll_tests::Spec;
+use plimsoll_tests::{Contents, Spec};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -86,8 +87,20 @@ fn endless() -> Sandbox {
     let (sandbox, mut contents) = (Sandbox::empty(), Spec { context: 1 << 16, ..Spec::llama() }.contents());
     // The first token is made a word, so that it is printed.
     contents.metadata.set("tokenizer.ggml.token_type", [&[1, 3, 3, 3, 3][..], &[6; 256], &[1; 6]].concat());
-    contents.write_sparse(&sandbox.path("m.gguf")).unwrap();
+    write_zeros(&sandbox, contents);
     sandbox
+}
+
+/// Writes `m.gguf` with holes for matrices. Its norms are not, and one comes last, so it is no unfinished download.
+fn write_zeros(sandbox: &Sandbox, mut contents: Contents) {
+    contents.tensors.sort_by_key(|tensor| tensor.name() == "output_norm.weight");
+    let path = sandbox.path("m.gguf");
+    contents.write_sparse(&path).unwrap();
+    let file = File::options().write(true).open(&path).unwrap();
+    let model = Gguf::open(&path).unwrap();
+    for tensor in model.tensors().iter().filter(|tensor| tensor.shape().len() == 1) {
+        file.write_all_at(&vec![1; tensor.bytes() as usize], tensor.range().start).unwrap();
+    }
 }
 
 fn closed_pipe() -> Stdio {
@@ -101,9 +114,9 @@ fn full_disk() -> Stdio {
 
 #[test]
 fn ctrl_c_ends_any_work_and_leaves_no_file() {
-    // Each command would take many seconds over this, and its file is all holes.
+    // Each command would take many seconds over this, and its file is nearly all holes.
     let (sandbox, spec) = (Sandbox::empty(), Spec { blocks: 64, hidden: 16384, ..Spec::llama() });
-    spec.contents().write_sparse(&sandbox.path("m.gguf")).unwrap();
+    write_zeros(&sandbox, spec.contents());
     fs::create_dir(sandbox.path("out")).unwrap();
     fs::write(sandbox.path("out/kept"), "before").unwrap();
     let has_unnamed_files =
@@ -115,7 +128,8 @@ fn ctrl_c_ends_any_work_and_leaves_no_file() {
         (&format!("run m.gguf --budget CPU=0 -p {}", "b".repeat(400)), "plan: "),
         ("bench m.gguf --budget CPU=0", "plan: "),
     ] {
-        let mut child = foreground(&mut sandbox.command(arguments));
+        let stdin = if arguments.contains("-p") { Stdio::null() } else { Stdio::piped() };
+        let mut child = foreground(sandbox.command(arguments).stdin(stdin));
         read_to(child.stderr.as_mut().unwrap(), sign);
         interrupt(&sandbox, child);
         assert_eq!(fs::read_to_string(sandbox.path("out/kept")).unwrap(), "before");
@@ -170,7 +184,7 @@ fn ctrl_c_in_a_download_keeps_what_arrived_and_no_stand_in() {
     hub.publish("some/model", checkpoint(1));
     let stalled = |arguments: &str, bytes: usize, has_stalled: &dyn Fn() -> bool| {
         hub.inject("/cdn/", usize::MAX, Fault::StallAfter(bytes));
-        let mut child = foreground(&mut sandbox.command(arguments));
+        let mut child = foreground(sandbox.command(arguments).stdin(Stdio::null()));
         while !has_stalled() {
             assert_eq!(child.try_wait().unwrap(), None);
             std::thread::sleep(Duration::from_millis(5));
@@ -185,11 +199,11 @@ fn ctrl_c_in_a_download_keeps_what_arrived_and_no_stand_in() {
 
     let blobs = "hf/hub/models--some--quants/blobs";
     let size = |name: &String| fs::metadata(sandbox.path(blobs).join(name)).unwrap().len();
-    stalled("run some/quants -p a -n 1", 2 << 20, &|| names(&sandbox, blobs).iter().map(size).eq([2 << 20]));
+    stalled("convert some/quants -o out", 1 << 19, &|| names(&sandbox, blobs).iter().map(size).eq([1 << 19]));
     assert!(names(&sandbox, blobs)[0].ends_with(".incomplete"));
     assert_eq!(names(&sandbox, "hf/hub/models--some--quants"), ["blobs"]);
     sandbox.json("run some/quants -p a -n 1");
-    assert!(hub.requests().last().unwrap().range.as_ref().unwrap().starts_with("bytes=2097152-"));
+    assert!(hub.requests().iter().any(|own| own.range.as_deref() == Some("bytes=524288-1572863")));
 }
 
 #[test]
@@ -209,7 +223,8 @@ fn a_closed_stdout_ends_quietly_and_a_full_one_is_an_error() {
 #[test]
 fn a_reader_that_leaves_midway_ends_an_endless_answer() {
     let sandbox = endless();
-    let mut child = sandbox.command("run m.gguf -p a -c 65536 --temp 0").spawn().unwrap();
+    let mut child =
+        sandbox.command("run m.gguf -p a -c 65536 --temp 0").stdin(Stdio::null()).spawn().unwrap();
     BufReader::new(child.stdout.take().unwrap()).fill_buf().unwrap();
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success() && output.stderr.lines().count() == 1, "{output:?}");

@@ -217,8 +217,10 @@ fn two_processes_download_and_convert_a_model_once() {
     assert!(outputs.iter().all(|own| own.status.success() && own.stdout == outputs[0].stdout), "{outputs:?}");
     let conversions =
         outputs.iter().filter(|own| String::from_utf8_lossy(&own.stderr).contains("converting to"));
-    let downloads =
-        hub.requests().into_iter().filter(|own| own.target.starts_with("/cdn/") && own.range.is_none());
+    let downloads = hub
+        .requests()
+        .into_iter()
+        .filter(|own| own.range.as_ref().is_some_and(|range| range.starts_with("bytes=2097152-")));
     assert_eq!((downloads.count(), conversions.count(), converted(&sandbox).len()), (1, 1, 1));
 }
 
@@ -236,8 +238,8 @@ fn the_hub_s_refusals_have_their_statuses_and_say_what_to_do() {
     assert!(
         sandbox.run("plan some/model").succeeds().stderr.contains("limiting requests, so this waits for 1s")
     );
-    hub.inject("/revision/", 1, Fault::RateLimit(300));
-    sandbox.run("plan some/model").fails(1, "try again in 300 s, or set HF_TOKEN");
+    hub.inject("/revision/", 1, Fault::RateLimit(301));
+    sandbox.run("plan some/model").fails(1, "try again in 301 s, or set HF_TOKEN");
     hub.set_access("some/model", Access::Gated);
     sandbox.run("plan some/model").fails(1, "accept its terms");
     hub.set_access("some/model", Access::Private);

@@ -32,7 +32,8 @@ fn every_encoding_computes_what_its_decoded_weights_do() {
         let sandbox =
             Sandbox::new(&Spec { blocks: 2, width: 256, hidden: 256, tied: true, encoding, ..Spec::llama() });
         let logits = sandbox.logits(20, "").0;
-        sandbox.json("convert m.gguf -o m.gguf --type f32");
+        sandbox.json("convert m.gguf -o floats.gguf --type f32");
+        std::fs::rename(sandbox.path("floats.gguf"), sandbox.path("m.gguf")).unwrap();
         let error = relative_error(&logits, &sandbox.logits(20, "").0);
         assert!(error < if encoding.block_values() == 1 { 1e-3 } else { 0.03 }, "{encoding}: {error}");
     }

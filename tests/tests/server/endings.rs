@@ -46,9 +46,11 @@ fn ctrl_c(server: &mut std::process::Child) {
 fn ctrl_c_ends_the_first_download_and_later_the_workers() {
     let (hub, sandbox) = online();
     let address = "https://huggingface.co/some/repo/resolve/main/m-F32.gguf?download=true";
+    // Sent whole, the file stalls past its header.
+    hub.inject("/cdn/", usize::MAX, Fault::IgnoreRange);
     hub.inject("/cdn/", usize::MAX, Fault::StallAfter(2 << 20));
     let mut child = sandbox.command(&format!("serve --port 0 {address}")).process_group(0).spawn().unwrap();
-    wait_until("it downloads", || hub.requests().iter().any(|request| request.sent == 2 << 20));
+    wait_until("it downloads", || sandbox.path("hf/hub/models--some--repo/blobs").exists());
     ctrl_c(&mut child);
     assert!(!sandbox.path("hf/hub/models--some--repo/snapshots").exists());
 

@@ -106,7 +106,10 @@ fn a_damaged_file_is_moved_aside_and_a_newer_one_is_left_alone() {
     assert!(notes(&server.load(json!({ "context": 96 })).is("loaded")).contains("it is damaged"));
     let written: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
     assert_eq!((&written["version"], written["models"].as_object().unwrap().len()), (&json!(1), 1));
-    assert!(sandbox.path("home/settings.damaged").exists());
+    fs::write(&file, "{second").unwrap();
+    server.load(json!({ "context": 64 })).is("adjusted");
+    let kept = ["damaged", "damaged.2"].map(|end| fs::read_to_string(file.with_extension(end)).unwrap());
+    assert_eq!(kept, ["{\"version\": 1, \"mod", "{second"]);
 
     fs::write(&file, "{\"version\": 2}").unwrap();
     assert!(notes(&server.load(json!({ "context": 128 })).is("adjusted")).contains("has version 2"));

@@ -79,6 +79,45 @@ fn a_worker_that_cannot_come_back_is_tried_until_it_can() {
 }
 
 #[test]
+fn no_other_file_is_served_under_a_model_s_name_until_it_is_loaded_again() {
+    for changed in ["s-00003-of-00003.gguf", "m.gguf"] {
+        let sandbox = Sandbox::new(&Spec::llama());
+        Spec::llama()
+            .contents()
+            .shards(&sandbox.path("s"), 3)
+            .iter()
+            .for_each(|(path, own)| own.write(path).unwrap());
+        let server = Server::start(&sandbox, "s-00001-of-00003.gguf -md m.gguf");
+        server.complete(json!({}));
+        let mut bytes = std::fs::read(sandbox.path(changed)).unwrap();
+        bytes[200_000] ^= 1;
+        std::fs::write(sandbox.path(changed), bytes).unwrap();
+        let ask = || server.post("/v1/completions", completion(json!({})));
+        ask().fails(500, &format!("{changed}: the file has changed"));
+        signal(server.worker(), Signal::KILL);
+        wait_until("it is down", || server.model()["state"] == "down");
+        ask().fails(503, "has changed since it was loaded");
+        server.post("/api/load", json!({ "model": "s-00001-of-00003.gguf" })).is("loaded");
+        ask().ok();
+    }
+}
+
+#[test]
+fn the_catalog_tells_files_by_their_headers() {
+    let sandbox = Sandbox::empty();
+    std::fs::create_dir(sandbox.path("shelf")).unwrap();
+    for (name, architecture) in [("mmproj", "llama"), ("eyes", "clip"), ("head", "eagle3")] {
+        let mut contents = Spec::llama().contents();
+        contents.metadata.set("general.architecture", architecture);
+        contents.write_sparse(&sandbox.path(format!("shelf/{name}.gguf"))).unwrap();
+    }
+    let catalog = Server::start(&sandbox, "--models-dir shelf").get("/api/models").ok();
+    let labels =
+        |list: &str| Vec::from_iter(catalog[list].as_array().unwrap().iter().map(|own| own["label"].clone()));
+    assert_eq!([labels("models"), labels("projectors")], [["mmproj.gguf"], ["eyes.gguf"]]);
+}
+
+#[test]
 fn a_restart_that_hangs_gives_way_to_a_load_and_is_tried_again() {
     let sandbox = Sandbox::new(&Spec::llama());
     std::fs::copy(sandbox.path("m.gguf"), sandbox.path("other.gguf")).unwrap();

@@ -21,12 +21,17 @@ impl Speaker {
             }
         }
         let mut answers = Vec::new();
+        let mut lines = input::Lines::default();
         loop {
             if is_typed {
                 output::aside("> ");
             }
-            let Some(line) = input::read_line()?.filter(|line| line != "/exit") else { return Ok(answers) };
-            match self.obey(&line, is_typed) {
+            let outcome = match lines.read() {
+                Ok(Some(line)) if line != "/exit" => self.obey(&line, is_typed),
+                Ok(_) => return Ok(answers),
+                Err(failure) => Err(failure),
+            };
+            match outcome {
                 // Someone at a keyboard can try a shorter message or another file, and keeps the conversation.
                 Err(failure) if is_typed && failure.status == Status::Usage => {
                     output::log(format_args!("error: {}", failure.message));

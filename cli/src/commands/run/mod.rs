@@ -24,7 +24,10 @@ use conversation::{Conversation, Turn};
 pub(super) struct Run {
     #[command(flatten)]
     model: ModelArg,
-    /// What to answer. Without it or -f, each line of stdin is a turn in a chat
+    /// What to answer; text that is piped in goes before it. Without a prompt, each line of stdin is a turn in a chat
+    #[arg(value_name = "PROMPT", conflicts_with_all = ["prompt", "file"])]
+    words: Option<String>,
+    /// The same as PROMPT
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file that holds the prompt; - is stdin
@@ -59,9 +62,11 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn run(self, json: bool) -> Result {
         let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
-        let said = self.file.as_deref().map(input::read_text).transpose()?.or(self.prompt.clone());
+        let stated = self.file.as_deref().map(input::read_text).transpose()?;
         let model = self.model.find()?;
         let (header, host) = (model.header()?, crate::host());
+        let stated = stated.or(self.prompt.clone()).or(self.words.clone());
+        let said = stated.map(|prompt| self.with_piped(prompt)).transpose()?;
         let (listing, prepared) =
             host.list_beside(&settings.clone(), || self.prepare(&header, said.as_deref(), &mut settings));
         let (schedule, mut conversation, prompt) = prepared.map_err(blame_model(&header))?;
@@ -79,6 +84,16 @@ impl Run {
             output::log(format_args!("experts: {share:.1}% were in a slot, and {read} was read"));
         }
         if json { report(&mut speaker.generator, prompt, &answers) } else { Ok(()) }
+    }
+
+    /// Whatever is piped in, a blank line, and `prompt`.
+    fn with_piped(&self, prompt: String) -> Result<String> {
+        let is_taken = self.file.iter().chain(&self.image).any(|path| input::is_stdin(path));
+        Ok(match if is_taken { None } else { input::read_piped()? } {
+            None => prompt,
+            Some(piped) if prompt.is_empty() => piped,
+            Some(piped) => format!("{}\n\n{prompt}", piped.trim_end_matches('\n')),
+        })
     }
 
     /// All that needs only the header. With something `said`, `settings` get a context that suits its prompt.

@@ -89,13 +89,15 @@ fn eight_experts_buy_finer_attention_and_the_router_stays_exact() {
 }
 
 #[test]
-fn a_gguf_converts_onto_itself_as_its_checkpoint_would() {
+fn a_gguf_converts_as_its_checkpoint_would() {
     let folder = Checkpoint::new(json!({"hidden_size": 256, "head_dim": 8})).save();
     let expected = folder.converted_bytes(FileType::Q4_K_M);
     folder.convert(FileType::F16);
     // The second time, every tensor has its encoding already and must be copied untouched.
     for _ in 0..2 {
-        convert(&folder.output(), &folder.output(), FileType::Q4_K_M, &mut |_, _| {}).unwrap();
+        let source = folder.path("source.gguf");
+        fs::copy(folder.output(), &source).unwrap();
+        convert(&source, &folder.output(), FileType::Q4_K_M, &mut |_, _| {}).unwrap();
         assert_eq!(fs::read(folder.output()).unwrap(), expected);
     }
     assert_eq!(folder.written(), ["model.gguf"]);

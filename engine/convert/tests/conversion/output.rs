@@ -45,7 +45,7 @@ fn an_impossible_destination_is_not_blamed_on_the_source() {
     for (output, expected) in [
         (folder.target.path().join("absent/model.gguf"), ""),
         (folder.target.path().into(), "not a regular file"),
-        (folder.path("model.safetensors"), "it is one of the checkpoint's own files"),
+        (folder.path("model.safetensors"), "it is the input"),
     ] {
         let error = convert(folder.source.path(), &output, FileType::F16, &mut |_, _| {}).unwrap_err();
         let start = format!("cannot write {}: {expected}", output.display());
@@ -66,7 +66,7 @@ fn a_shard_of_any_name_and_a_named_template_are_not_written_over() {
     folder.put("additional_chat_templates/tools.jinja", "{{ tools }}");
     for name in ["weights.bin", "additional_chat_templates/tools.jinja"] {
         let error = convert(folder.source.path(), &folder.path(name), FileType::F16, &mut |_, _| {});
-        assert!(error.unwrap_err().to_string().ends_with("it is one of the checkpoint's own files"));
+        assert!(error.unwrap_err().to_string().contains("it is the input"));
     }
     convert(folder.source.path(), &folder.path("model.gguf"), FileType::F16, &mut |_, _| {}).unwrap();
 }

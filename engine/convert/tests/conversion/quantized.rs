@@ -129,8 +129,8 @@ fn mxfp4_keeps_every_value_and_its_size() {
         let expected = if file_type == FileType::F32 { Encoding::F32 } else { Encoding::MXFP4 };
         assert_eq!(model.tensor("blk.0.ffn_up_exps.weight").unwrap().encoding(), expected);
     }
-    convert(&folder.output(), &folder.output(), FileType::Q8_0, &mut |_, _| {}).unwrap();
-    let again = Gguf::open(folder.output()).unwrap();
+    convert(&folder.output(), &folder.path("again.gguf"), FileType::Q8_0, &mut |_, _| {}).unwrap();
+    let again = Gguf::open(folder.path("again.gguf")).unwrap();
     assert_eq!(again.tensor("blk.0.ffn_up_exps.weight").unwrap().encoding(), Encoding::MXFP4);
 }
 
