@@ -33,25 +33,49 @@ impl Leaver {
     /// Adds what it uses to the free memory of `machine`. That includes the reserves, which come off again when a
     /// budget is made.
     pub(crate) fn credit(&self, machine: &mut [Device]) {
-        let pooled = |hold: &&Hold| {
-            machine
-                .iter()
-                .any(|device| device.answers_to(&hold.device) && (device.is_host() || device.is_unified()))
+        // What each hold has of the host's memory, and uses of it. A GPU's dedicated memory does not go back there.
+        let in_pool = |hold: &Hold| {
+            let pooled = |device: &&Device| {
+                device.answers_to(&hold.device) && (device.is_host() || device.is_unified())
+            };
+            let dedicated = machine.iter().find(pooled)?.dedicated;
+            Some((hold.bytes - dedicated, hold.used - dedicated))
         };
-        let pooled: Vec<&Hold> = self.holds.iter().filter(pooled).collect();
-        let used = |holds: &[&Hold]| holds.iter().map(|hold| hold.used).sum::<Bytes>();
+        let (pooled, pooled_used): (Vec<Bytes>, Vec<Bytes>) = self.holds.iter().filter_map(in_pool).unzip();
         for device in machine {
             let own: Vec<&Hold> = self.holds.iter().filter(|hold| device.answers_to(&hold.device)).collect();
             let freed = if own.is_empty() {
                 Bytes::ZERO
             } else if device.is_host() {
                 // A hold does not say how much of its caches has been touched, and the process's size does.
-                let most = pooled.iter().map(|hold| hold.bytes).sum::<Bytes>() + device.reserve();
-                used(&pooled).max(self.resident.min(most))
+                let most = pooled.iter().copied().sum::<Bytes>() + device.reserve();
+                pooled_used.iter().copied().sum::<Bytes>().max(self.resident.min(most))
             } else {
-                used(&own) + device.reserve()
+                own.iter().map(|hold| hold.used).sum::<Bytes>() + device.reserve()
             };
             device.free = (device.free + freed).min(device.total);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use plimsoll_placement::DeviceKind;
+
+    use super::*;
+
+    #[test]
+    fn the_host_gets_back_only_what_exceeded_a_gpus_dedicated_memory() {
+        let mut machine = [
+            Device::host(Bytes::gib(32)),
+            Device::new("Vulkan0", "vulkan", DeviceKind::Integrated, Bytes::gib(112)),
+        ];
+        machine[0].free = Bytes::gib(10);
+        machine[1].dedicated = Bytes::gib(96);
+        let mut hold = Hold::new("Vulkan0", Bytes::gib(100), "");
+        hold.used = hold.bytes;
+        Leaver { holds: vec![hold, Hold::new("CPU", Bytes::gib(1), "")], resident: Bytes::ZERO }
+            .credit(&mut machine);
+        assert_eq!(machine[0].free, Bytes::gib(14));
     }
 }

@@ -42,6 +42,24 @@ impl Hold {
             held.id == device.id || held.is_twin_of(device) || (held.backend != device.backend && !comparable)
         })
     }
+
+    fn unused(&self) -> Bytes {
+        self.bytes - self.used
+    }
+
+    /// How much of the hold the host must give, if it might be there at all. The dedicated memory of a GPU that it is
+    /// on takes it first, in the order of `earlier` and then this hold.
+    fn on_host(&self, earlier: &[&Self], request: &Request, machine: &[Device]) -> Bytes {
+        if machine.iter().any(|device| device.is_host() && device.answers_to(&self.device)) {
+            return self.unused();
+        }
+        let room = |gpu: &Device| {
+            let before = earlier.iter().filter(|hold| hold.might_be_on(gpu, request, machine));
+            gpu.free_dedicated() - before.map(|hold| hold.unused()).sum()
+        };
+        let gpus = machine.iter().filter(|gpu| gpu.is_unified() && self.might_be_on(gpu, request, machine));
+        self.unused() - gpus.map(room).min().unwrap_or_default()
+    }
 }
 
 /// One device's budget, and how it came about.
@@ -58,16 +76,24 @@ pub(crate) struct Account {
 
 /// An account for each of the request's devices.
 pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) -> Vec<Account> {
+    let holds_on = |device: &Device| {
+        Vec::from_iter(holds.iter().filter(|hold| hold.might_be_on(device, request, machine)))
+    };
     let account = |(index, device): (usize, &Device)| {
-        let mut holds: Vec<&Hold> = holds
-            .iter()
-            .filter(|hold| hold.bytes > hold.used && hold.might_be_on(device, request, machine))
-            .collect();
-        holds.sort_by_key(|hold| Reverse(hold.bytes - hold.used));
-        let held: Bytes = holds.iter().map(|hold| hold.bytes - hold.used).sum();
-        let shares_host = |other: &&Device| index == HOST && other.is_unified();
-        let reserve =
-            device.reserve() + request.devices.iter().filter(shares_host).map(Device::reserve).sum();
+        let all = holds_on(device);
+        let share = |at: usize| {
+            if index == HOST { all[at].on_host(&all[..at], request, machine) } else { all[at].unused() }
+        };
+        let mut holds = Vec::from_iter((0..all.len()).map(|at| (share(at), &all[at].label)));
+        holds.retain(|&(bytes, _)| bytes != Bytes::ZERO);
+        holds.sort_by_key(|&(bytes, _)| Reverse(bytes));
+        let held: Bytes = holds.iter().map(|&(bytes, _)| bytes).sum();
+        // A GPU's reserve takes what holds leave of its dedicated memory, and then the host's.
+        let drawn = |gpu: &Device| {
+            gpu.reserve() - (gpu.free_dedicated() - holds_on(gpu).iter().map(|hold| hold.unused()).sum())
+        };
+        let sharing = request.devices.iter().filter(|gpu| index == HOST && gpu.is_unified());
+        let reserve = device.reserve() + sharing.map(drawn).sum();
         let (margin, headroom) =
             if index == HOST { (Bytes::ZERO, HOST_HEADROOM) } else { (request.margin, Bytes::ZERO) };
         let room = device.available() - reserve - margin - held;
@@ -77,14 +103,15 @@ pub(crate) fn accounts(request: &Request, machine: &[Device], holds: &[Hold]) ->
         let found = Budget::new(Some(room), room - headroom);
         // Stating a budget overrules the margin and the driver's figure, but not another process's hold.
         let unheld = (!holds.is_empty()).then(|| device.available() - reserve - held);
-        let budget = match request.budgets[index] {
+        let mut budget = match request.budgets[index] {
             None => found,
             Some(Bytes::ZERO) => Budget::new(unheld, found.ease),
             Some(stated) => Budget::exactly(stated.min(unheld.unwrap_or(stated))),
         };
+        budget.set_aside = reserve + held;
         let stated = request.budgets[index].is_some();
         let lowered = budget.limit != request.budgets[index].filter(|&stated| stated != Bytes::ZERO);
-        let holders = holds.iter().filter(|_| lowered).map(|hold| hold.label.clone()).collect();
+        let holders = holds.iter().filter(|_| lowered).map(|&(_, label)| label.clone()).collect();
         Account { budget, stated, reserve, margin: if stated { Bytes::ZERO } else { margin }, held, holders }
     };
     request.devices.iter().enumerate().map(account).collect()

@@ -84,8 +84,8 @@ impl Ledger<'_> {
             place(context).is_some_and(|choices| {
                 let usage = self.usages(&choices, context);
                 let has_kv = |device: usize| usage[device].kv != Bytes::ZERO;
-                let pooled =
-                    self.request.gpus().any(|gpu| self.request.devices[gpu].is_unified() && has_kv(gpu));
+                let draws = |gpu: usize| self.drawn_from_host(gpu, usage[gpu].total()) != Bytes::ZERO;
+                let pooled = self.request.gpus().any(|gpu| draws(gpu) && has_kv(gpu));
                 self.over(&usage).is_none()
                     && (!has_kv(HOST) || context <= HOST_CONTEXT)
                     && (!(has_kv(HOST) || pooled) || self.need(&usage, HOST) <= self.budgets[HOST].ease)

@@ -43,6 +43,9 @@ pub struct Device {
     pub total: Bytes,
     /// The memory that is free.
     pub free: Bytes,
+    /// How much of an integrated GPU's `total` the firmware has set aside for it, and so is not the host's.
+    #[serde(default)]
+    pub dedicated: Bytes,
     /// What sort of device it is. Whatever this says, the device of the `cpu` backend is the host.
     #[serde(default)]
     pub kind: DeviceKind,
@@ -119,7 +122,7 @@ impl Device {
         self.backend == "cpu"
     }
 
-    /// Whether this is a GPU whose memory is the host's.
+    /// Whether this is a GPU whose memory is the host's, but for what is [`dedicated`](Self::dedicated).
     pub fn is_unified(&self) -> bool {
         !self.is_host() && matches!(self.kind, DeviceKind::Integrated | DeviceKind::Software)
     }
@@ -127,6 +130,11 @@ impl Device {
     /// The free memory. Some drivers count host memory that they could borrow, so it is held to the total.
     pub fn available(&self) -> Bytes {
         self.free.min(self.total)
+    }
+
+    /// The free part of [`dedicated`](Self::dedicated). A driver fills that first, so all that is in use is taken to be there.
+    pub fn free_dedicated(&self) -> Bytes {
+        self.dedicated.min(self.total) - (self.total - self.available())
     }
 
     /// The stated reserve, or the usual one for this sort of device.

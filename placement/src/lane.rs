@@ -164,7 +164,9 @@ impl<'a> Lane<'a> {
     /// The cost of `run`, with what GPUs that share the host's memory take of it.
     pub(crate) fn cost(&self, run: Run) -> Cost {
         let mut cost = self.costs.sum(&self.steps, run);
-        cost.host.bytes += self.gpus.iter().filter(|gpu| gpu.unified).map(|gpu| self.need(gpu, run)).sum();
+        let unified = self.gpus.iter().filter(|gpu| gpu.unified);
+        cost.host.bytes +=
+            unified.map(|gpu| self.ledger.drawn_from_host(gpu.device, self.need(gpu, run))).sum();
         cost
     }
 

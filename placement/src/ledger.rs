@@ -204,11 +204,20 @@ impl<'a> Ledger<'a> {
         (0..self.budgets.len()).map(on).collect()
     }
 
-    /// What counts against a device's budget. The host's also covers the GPUs that share its memory.
+    /// What the host gives of `need` on the device `gpu`: if that shares its memory, all that exceeds the GPU's own.
+    pub(crate) fn drawn_from_host(&self, gpu: usize, need: Bytes) -> Bytes {
+        let device = &self.request.devices[gpu];
+        if device.is_unified() {
+            need - (device.free_dedicated() - self.budgets[gpu].set_aside)
+        } else {
+            Bytes::ZERO
+        }
+    }
+
+    /// What counts against a device's budget. The host's also covers what GPUs draw from it.
     pub(crate) fn need(&self, usage: &[Usage], device: usize) -> Bytes {
-        let draws =
-            |other: &usize| *other == device || (device == HOST && self.request.devices[*other].is_unified());
-        (0..usage.len()).filter(draws).map(|other| usage[other].total()).sum()
+        let gpus = self.request.gpus().filter(|_| device == HOST);
+        usage[device].total() + gpus.map(|gpu| self.drawn_from_host(gpu, usage[gpu].total())).sum()
     }
 
     /// The first device whose budget does not hold its need, a GPU before the host.

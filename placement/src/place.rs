@@ -12,17 +12,19 @@ pub struct Budget {
     pub limit: Option<Bytes>,
     /// On the host, the most that a plan grows to for what it does not need: context past the floor, or more slots.
     pub ease: Bytes,
+    /// On an integrated GPU, what its reserve and others' holds take of its free dedicated memory before the plan does.
+    pub set_aside: Bytes,
 }
 
 impl Budget {
     /// A budget of which a plan uses more than `ease` only for what it needs.
     pub fn new(limit: Option<Bytes>, ease: Bytes) -> Self {
-        Self { limit, ease }
+        Self { limit, ease, set_aside: Bytes::ZERO }
     }
 
     /// A budget that may be used to its last byte.
     pub fn exactly(limit: Bytes) -> Self {
-        Self { limit: Some(limit), ease: limit }
+        Self::new(Some(limit), limit)
     }
 
     /// Whether `need` fits. A need equal to the limit does, unless it is a sum that overflowed.

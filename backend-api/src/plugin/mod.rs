@@ -5,6 +5,7 @@
 //! backend sees it. What lives in device memory cannot be checked there: a backend checks expert numbers and
 //! slot tables as it reads them.
 
+mod carve_out;
 mod entries;
 mod ledger;
 mod panics;
@@ -12,6 +13,7 @@ mod panics;
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+pub use carve_out::carve_out;
 #[doc(hidden)]
 pub use entries::Export;
 pub use entries::table;

@@ -169,6 +169,40 @@ fn a_hold_on_unified_memory_also_comes_off_the_pool() {
     assert_eq!(held(&machine, "unknown", "-dev none"), [0]);
 }
 
+/// A Strix Halo with 128 GiB, of which the firmware has given 96 to the GPU.
+fn strix_halo() -> Vec<Device> {
+    let mut machine = machine(28 << 10, &[112 << 10]);
+    machine[1].kind = DeviceKind::Integrated;
+    machine[1].dedicated = Bytes::gib(96);
+    machine[1].reserve = Some(Bytes::gib(1));
+    machine
+}
+
+#[test]
+fn a_model_in_dedicated_memory_costs_the_host_nothing_but_holds_come_first() {
+    let fits = |machine: &[Device], holds: &[Hold]| {
+        verdict(&Model::dense(40, 1024), machine, holds, &settings("-ngl 99 -c 1024")).plan().fits
+    };
+    let mut machine = strix_halo();
+    assert!(fits(&machine, &[]));
+    assert_eq!(budgets(&machine, &[], "")[0], Some(28 << 10));
+    // The model has 41 GiB. Beside the reserve and this hold, 30 of the GPU's own are left, and the host has 28.
+    assert!(fits(&machine, &[hold("CUDA0", 65 << 10)]));
+    assert!(!fits(&machine, &[hold("CUDA0", 65 << 10), hold("CPU", 18 << 10)]));
+    machine[1].dedicated = Bytes::ZERO;
+    assert!(!fits(&machine, &[]));
+}
+
+#[test]
+fn holds_and_the_reserve_reach_the_host_only_past_the_dedicated_memory() {
+    let host = |sizes: &[u64], line| {
+        let holds = Vec::from_iter(sizes.iter().map(|gib| hold("CUDA0", gib << 10)));
+        budgets(&strix_halo(), &holds, line)[0].unwrap() >> 10
+    };
+    assert_eq!([host(&[95], ""), host(&[96], ""), host(&[50, 50], "")], [28, 27, 23]);
+    assert_eq!(host(&[50, 50], "-dev none"), 24);
+}
+
 #[test]
 fn a_refusal_names_the_holders_that_lowered_the_budget_the_largest_first() {
     let holds = [Hold::new("CPU", Bytes::mib(100), "a model"), Hold::new("CPU", Bytes::mib(600), "training")];

@@ -20,7 +20,11 @@ fn assert_within_budgets(case: &Case, plan: &Plan) {
     for (device, planned) in case.machine.iter().zip(&plan.devices) {
         assert!(planned.total <= planned.budget, "{}", case.line);
         assert!(planned.budget <= planned.free - planned.reserve - planned.margin - planned.held);
-        pool += if device.is_host() || device.is_unified() { planned.total } else { Bytes::ZERO };
+        pool += if device.is_host() || device.is_unified() {
+            planned.total - device.dedicated
+        } else {
+            Bytes::ZERO
+        };
     }
     assert!(pool <= plan.devices[0].budget, "{}", case.line);
 }

@@ -54,7 +54,7 @@ pub fn needs(table: &Table, request: &Request, choices: &[usize], slots: &[u32],
     let total = |device| usage(table, choices, slots, context, device).iter().sum();
     let mut needs: Vec<u64> = (0..request.devices.len()).map(total).collect();
     for gpu in request.gpus().filter(|&gpu| request.devices[gpu].is_unified()) {
-        needs[0] += needs[gpu];
+        needs[0] += needs[gpu].saturating_sub(request.devices[gpu].dedicated.0);
     }
     needs
 }

@@ -162,6 +162,18 @@ fn the_host_and_a_unified_gpu_draw_on_one_pool() {
 }
 
 #[test]
+fn the_host_gives_only_what_exceeds_a_gpus_free_dedicated_memory() {
+    let need = |dedicated, in_use| {
+        let mut machine = machine(999, &[100]);
+        machine[1].kind = DeviceKind::Integrated;
+        machine[1].dedicated = Bytes::mib(dedicated);
+        machine[1].total += Bytes::mib(in_use);
+        Placed::new(&Model::dense(4, 10), &machine, "").placement.need[HOST].0 >> 20
+    };
+    assert_eq!([need(0, 0), need(30, 0), need(96, 0), need(30, 5), need(30, 60)], [50, 20, 0, 25, 50]);
+}
+
+#[test]
 fn gpus_with_nothing_free_leave_the_model_on_the_host() {
     for line in ["", "-sm tensor", "-ts 1,1"] {
         let placed = Placed::new(&moe(), &machine(999, &[0, 0]), line);

@@ -72,6 +72,9 @@ fn devices(rng: &mut Rng, model: &Model) -> Vec<Device> {
         if !device.is_host() {
             device.bandwidth = rng.choice([20, 100, 400, 400, 1000]).map(|gb| Bytes(gb * 1_000_000_000));
             device.kind = if one_in(rng, 5) { DeviceKind::Integrated } else { DeviceKind::Discrete };
+            if device.is_unified() {
+                device.dedicated = device.total.share(percent % 3, 2);
+            }
         }
     }
     machine
