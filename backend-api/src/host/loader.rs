@@ -14,6 +14,11 @@ use super::Plugin;
 use crate::Table;
 use crate::abi::RootRef;
 
+/// This project's test plugins, whose devices are made up and may be wrong on purpose, with the variable that sets
+/// each one up.
+const TEST_PLUGINS: [(&str, &str); 3] =
+    [("emulated", "PLIMSOLL_EMULATED"), ("faulty", "PLIMSOLL_FAULT"), ("simulated", "PLIMSOLL_SIMULATED")];
+
 /// Why a file is not a usable plugin.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -80,6 +85,7 @@ impl Plugins {
     ///
     /// If `PLIMSOLL_PLUGIN_PATH` is set, its folders are the only ones. Otherwise they are `../lib/plimsoll`
     /// and the program's own. Only the last loses to a built-in, because `cargo run` leaves stale files there.
+    /// A build of the whole workspace also leaves its test plugins there, which are passed over unless asked for.
     pub fn discover(built_ins: &[Table]) -> Self {
         if let Some(list) = env::var_os("PLIMSOLL_PLUGIN_PATH") {
             let (mut folders, mut skipped) = (Vec::new(), Vec::new());
@@ -99,15 +105,18 @@ impl Plugins {
     }
 
     /// Takes each backend from the first that has it: the `before` folders, the built-ins, the `after` folders.
+    /// From the last, one of this project's test plugins is taken only if its variable is set.
     pub fn search(before: &[PathBuf], built_ins: &[Table], after: &[PathBuf]) -> Self {
         let (mut plugins, mut seen) = (Self::default(), HashSet::new());
-        before.iter().for_each(|folder| plugins.add_folder(folder, &mut seen));
+        before.iter().for_each(|folder| plugins.add_folder(folder, &[], &mut seen));
         for plugin in built_ins.iter().map(|&table| Plugin::built_in(table)) {
             if plugins.get(plugin.name()).is_none() {
                 plugins.loaded.push(plugin);
             }
         }
-        after.iter().for_each(|folder| plugins.add_folder(folder, &mut seen));
+        let unasked = TEST_PLUGINS.iter().filter(|(_, variable)| env::var_os(variable).is_none());
+        let unasked = Vec::from_iter(unasked.map(|&(name, _)| name));
+        after.iter().for_each(|folder| plugins.add_folder(folder, &unasked, &mut seen));
         plugins
     }
 
@@ -116,14 +125,14 @@ impl Plugins {
         self.loaded.iter().find(|plugin| plugin.name() == name)
     }
 
-    fn add_folder(&mut self, folder: &Path, seen: &mut HashSet<FileId>) {
+    fn add_folder(&mut self, folder: &Path, ignored: &[&str], seen: &mut HashSet<FileId>) {
         let mut files: Vec<PathBuf> =
             fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
         files.sort();
         for path in files {
             let Some(name) = path.file_name().and_then(|name| backend_name(name.to_str()?)) else { continue };
             let built_in = self.get(name).is_some_and(|plugin| plugin.path().is_none());
-            if built_in || file_id(&path).is_ok_and(|id| !seen.insert(id)) {
+            if built_in || ignored.contains(&name) || file_id(&path).is_ok_and(|id| !seen.insert(id)) {
                 continue;
             }
             match Plugin::load(&path).map(|plugin| (self.get(plugin.name()).map(Plugin::path), plugin)) {

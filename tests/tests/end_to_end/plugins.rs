@@ -175,7 +175,8 @@ fn an_install_has_plugins_in_its_library_folder_and_beside_the_program() {
     let place = |folder: &str, name: &str| {
         symlink(plugin_file(name), path(&format!("{folder}/libplimsoll_backend_{name}.so"))).unwrap();
     };
-    let sandbox = Sandbox::empty();
+    let mut sandbox = Sandbox::empty();
+    sandbox.set("PLIMSOLL_FAULT", "rope-always-in-pairs");
     symlink(plugin_file("simulated"), sandbox.path("libplimsoll_backend_simulated.so")).unwrap();
     // Started through a link elsewhere, as from a folder on the PATH.
     symlink(path("bin/plimsoll"), sandbox.path("plimsoll")).unwrap();
@@ -223,4 +224,23 @@ fn a_named_folder_may_be_relative_and_a_missing_one_is_reported() {
         (texts(&found, "skipped", "path"), &found["plugins"][0]["name"]),
         (vec!["misspelt"], &"faulty".into())
     );
+}
+
+#[test]
+fn test_plugins_beside_the_program_are_used_only_when_asked_for() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let program = folder.path().join("plimsoll");
+    fs::hard_link(PROGRAM, &program).unwrap();
+    for name in ["emulated", "faulty", "simulated"] {
+        symlink(plugin_file(name), folder.path().join(format!("libplimsoll_backend_{name}.so"))).unwrap();
+    }
+    let ids = |arguments: &str, variables: &[(&str, &str)]| {
+        let mut command = sandbox.prepare(program.to_str().unwrap());
+        command.args(arguments.split(' ')).env_remove("PLIMSOLL_PLUGIN_PATH").envs(variables.iter().copied());
+        texts(&Outcome::of(&mut command, "").succeeds().json(), "devices", "id").join(" ")
+    };
+    assert_eq!(ids("devices --json", &[]), "CPU");
+    assert_eq!(ids("plan m.gguf --json", &[]), "CPU");
+    assert_eq!(ids("devices --json", &[("PLIMSOLL_SIMULATED", "1G")]), "CPU Sim0");
 }
