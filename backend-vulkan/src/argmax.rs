@@ -18,14 +18,14 @@ pub(crate) struct Search {
     recorded: Option<(u64, u64, u32)>,
     recording: Recording,
     found: Mapped,
-    _pool: Owned<vk::CommandPool>,
+    pool: Owned<vk::CommandPool>,
 }
 
 impl Search {
     pub(crate) fn new(context: &Arc<Context>) -> Result<Self> {
         let (pool, found) =
             (context.command_pool()?, Mapped::new(context, GROUP_BYTES * u64::from(MOST_GROUPS))?);
-        Ok(Self { recorded: None, recording: Recording::new(&pool)?, found, _pool: pool })
+        Ok(Self { recorded: None, recording: Recording::default(), found, pool })
     }
 
     pub(crate) fn run(
@@ -46,7 +46,7 @@ impl Search {
             launch.read("x", &row.buffer.region.slice(row.offset - skip, skip + 4 * u64::from(len)));
             launch.number("skip", skip as u32 / 4).write("result", &self.found.region);
             // SAFETY: its last run has ended, and the row's buffer is live.
-            unsafe { pipelines.record(&mut self.recording, &[launch], &self.found.region) }?;
+            unsafe { pipelines.record(&mut self.recording, &self.pool, &[launch], &self.found.region) }?;
             self.recorded = Some(wanted);
         }
         // SAFETY: it is recorded for this very buffer, and ends before this returns.

@@ -21,7 +21,7 @@ const CONSTANT_BYTES: u64 = 1 << 20;
 /// What a driver is allowed for its context, the pipelines and the command buffers.
 const DRIVER_BYTES: u64 = 192 << 20;
 
-/// A step of more tokens submits each program by itself, so that none meets a driver's time limit.
+/// A step of more tokens submits each program by itself.
 const MOST_QUICK_TOKENS: u32 = 8;
 
 /// The programs of a smaller step go in command buffers of this many. The device starts on one as the next is queued.

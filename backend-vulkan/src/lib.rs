@@ -17,13 +17,14 @@ use std::sync::Arc;
 
 use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
-use plimsoll_backend_api::plugin::Backend;
+use plimsoll_backend_api::plugin::{Backend, carve_out};
 use plimsoll_backend_api::{
-    DeviceInfo, Encoding, Error, ErrorKind, Extension, Limits, Result, Table, WeightLayout,
+    DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Extension, Fallback, Limits, Result, Table,
+    WeightLayout,
 };
 
 use device::Vulkan;
-use driver::System;
+use driver::{Adapter, System};
 use layout::Layout;
 use lower::Plan;
 use profile::Profile;
@@ -49,6 +50,13 @@ fn device_id(index: usize) -> String {
     format!("Vulkan{index}")
 }
 
+fn adapter(id: &str) -> Result<&'static Adapter> {
+    let found = System::get()?.adapters.iter().enumerate().find(|(index, _)| device_id(*index) == id);
+    found
+        .map(|(_, adapter)| adapter)
+        .ok_or_else(|| Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id}")))
+}
+
 fn require(met: bool, reason: impl FnOnce() -> String) -> Result<()> {
     if met { Ok(()) } else { Err(Error::unsupported(reason())) }
 }
@@ -56,7 +64,14 @@ fn require(met: bool, reason: impl FnOnce() -> String) -> Result<()> {
 impl Backend for VulkanBackend {
     const NAME: &'static str = "vulkan";
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
-    const EXTENSIONS: &[Extension] = &[Extension::COPY, Extension::ARGMAX];
+    const EXTENSIONS: &[Extension] = &[
+        Extension::COPY,
+        Extension::ARGMAX,
+        Extension::IDENTITY,
+        Extension::FALLBACK,
+        Extension::DEDICATED,
+        Extension::KERNELS,
+    ];
     type Device = Vulkan;
 
     fn profiles() -> Vec<String> {
@@ -119,7 +134,7 @@ impl Backend for VulkanBackend {
     fn devices() -> Result<Vec<DeviceInfo>> {
         let system = System::get()?;
         let changes = std::env::var_os(PROFILE_VARIABLE).unwrap_or_default();
-        let describe = |(index, adapter): (usize, &driver::Adapter)| {
+        let describe = |(index, adapter): (usize, &Adapter)| {
             let profile = adapter.profile.edited(&changes.to_string_lossy());
             let profile = profile.map_err(|error| Error::invalid(format!("{PROFILE_VARIABLE}: {error}")))?;
             let mut info =
@@ -133,13 +148,32 @@ impl Backend for VulkanBackend {
     }
 
     fn open(id: &str, profile: &str, _: u32) -> Result<Vulkan> {
-        let unavailable = |message: String| Error::new(ErrorKind::UNAVAILABLE, message);
-        let (profile, system) = (Profile::parse(profile)?, System::get()?);
-        let found = system.adapters.iter().enumerate().find(|(index, _)| device_id(*index) == id);
-        let (_, adapter) = found.ok_or_else(|| unavailable(format!("there is no {id}")))?;
-        match profile.beyond(&adapter.most) {
-            Some(reason) => Err(unavailable(format!("{id} cannot run that profile: {reason}"))),
-            None => Vulkan::open(system, adapter, profile),
+        let profile = Profile::parse(profile)?;
+        let adapter = adapter(id)?;
+        match profile.beyond(&adapter.most, &adapter.subgroup_sizes) {
+            Some(reason) => {
+                Err(Error::new(ErrorKind::UNAVAILABLE, format!("{id} cannot run that profile: {reason}")))
+            }
+            None => Vulkan::open(System::get()?, adapter, profile),
         }
+    }
+
+    fn identity(id: &str) -> Result<String> {
+        Ok(format!("{}, kernels {} {:016x}", adapter(id)?.identity, Self::VERSION, kernels::fingerprint()))
+    }
+
+    fn fallback(_: &str, profile: &str) -> Result<Option<Fallback>> {
+        let weaker = Profile::parse(profile)?.weaker();
+        Ok(weaker
+            .map(|(profile, without)| Fallback { profile: profile.to_string(), without: without.into() }))
+    }
+
+    fn dedicated(id: &str) -> Result<u64> {
+        let adapter = adapter(id)?;
+        Ok(if adapter.kind == DeviceKind::INTEGRATED {
+            carve_out(&adapter.pci).min(adapter.total())
+        } else {
+            0
+        })
     }
 }

@@ -1,29 +1,33 @@
 //! What kernels may rely on in a device, as text that can be stored and edited.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use plimsoll_backend_api::{ALIGNMENT, Error, Result};
 
 macro_rules! profile {
-    ($($(#[$doc:meta])* $key:ident: $portable:expr, $range:expr;)*) => {
+    ($($(#[doc = $doc:literal])* $(#[cfg($when:meta)])? $key:ident: $portable:expr, $range:expr;)*) => {
         /// No size depends on a profile, so a plan holds for any device.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) struct Profile {
-            $($(#[$doc])* pub(crate) $key: u32,)*
+            $($(#[doc = $doc])* $(#[cfg($when)])? pub(crate) $key: u32,)*
         }
 
         impl Profile {
             /// What every usable device has.
-            pub(crate) const PORTABLE: Self = Self { $($key: $portable,)* };
+            pub(crate) const PORTABLE: Self = Self { $($(#[cfg($when)])? $key: $portable,)* };
 
             fn entries(&self) -> Vec<(&'static str, u32)> {
-                vec![$((stringify!($key), self.$key)),*]
+                vec![$($(#[cfg($when)])? (stringify!($key), self.$key)),*]
             }
 
             fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
                 let (field, range) = match key {
-                    $(stringify!($key) => (&mut self.$key, $range),)*
-                    _ => return Err(format!("the keys are {}", [$(stringify!($key)),*].join(", "))),
+                    $($(#[cfg($when)])? stringify!($key) => (&mut self.$key, $range),)*
+                    _ => {
+                        let keys = Vec::from_iter(self.entries().into_iter().map(|(key, _)| key));
+                        return Err(format!("the keys are {}", keys.join(", ")));
+                    }
                 };
                 let value = value.parse().ok().filter(|value| range.contains(value));
                 *field = value.ok_or_else(|| format!("{key} is from {} to {}", range.start(), range.end()))?;
@@ -40,6 +44,8 @@ profile! {
     dot: 0, 0..=1;
     /// The side of cooperative matrices, or 0. They are the only use of 16-bit arithmetic.
     matrix: 0, 0..=16;
+    /// 8 if matrices of side 16 multiply only 8 rows at a time, as Intel's do. 0 if they are square.
+    matrix_rows: 0, 0..=8;
     /// 1 to shape the work for a few processor cores.
     software: 0, 0..=1;
     /// The most threads in a workgroup.
@@ -56,6 +62,14 @@ profile! {
     allocations: 4096, 1..=u32::MAX;
     /// The most workgroups along one side of a dispatch.
     groups: 65535, 1..=u32::MAX;
+    /// The most multiply-adds in one submission, as a power of two. Drivers reset a GPU that spends seconds on one.
+    work: 35, 0..=63;
+    /// The lanes in the device's own subgroups, if wider ones and matrices are to be emulated; or 0.
+    #[cfg(feature = "testing")]
+    emulated: 0, 0..=128;
+    /// The faults to plant in the kernels, as a sum of the bits in `kernels/testing.rs`.
+    #[cfg(feature = "testing")]
+    fault: 0, 0..=u32::MAX;
 }
 
 impl Profile {
@@ -67,6 +81,7 @@ impl Profile {
         binding: 1 << 31,
         bindings: 32,
         allocation: 1 << 31,
+        work: 37,
         ..Self::PORTABLE
     };
 
@@ -82,11 +97,16 @@ impl Profile {
             let (key, value) = entry.split_once('=').unwrap_or((entry, ""));
             self.set(key.trim(), value.trim()).map_err(wrong)?;
         }
-        if !self.subgroup.is_power_of_two() || ![0, 8, 16].contains(&self.matrix) {
-            return Err(wrong("subgroup is a power of two, and matrix is 0, 8 or 16".into()));
+        if !self.subgroup.is_power_of_two() || self.matrix % 8 != 0 || self.matrix_rows % 8 != 0 {
+            return Err(wrong(
+                "subgroup is a power of two, matrix is 0, 8 or 16, and matrix_rows 0 or 8".into(),
+            ));
         }
         if self.subgroup < self.matrix {
             self.matrix = 0;
+        }
+        if self.matrix != 16 {
+            self.matrix_rows = 0;
         }
         // Banks then start on multiples of any device's alignment.
         self.binding -= self.binding % ALIGNMENT as u32;
@@ -94,15 +114,47 @@ impl Profile {
         Ok(self)
     }
 
-    /// The first thing that this profile asks of a device that can do only `most`.
-    pub(crate) fn beyond(&self, most: &Self) -> Option<String> {
-        let entries = self.entries().into_iter().zip(most.entries());
+    /// The first thing that this profile asks of a device that can do only `most`, in subgroups of these `sizes`.
+    pub(crate) fn beyond(&self, most: &Self, sizes: &RangeInclusive<u32>) -> Option<String> {
+        let native = self.native();
+        let entries = native.entries().into_iter().zip(most.entries());
         let mut unmet = entries.filter(|&((key, asked), (_, offered))| match key {
-            "software" => false,
-            "subgroup" | "matrix" => asked > 1 && asked != offered,
+            "software" | "work" => false,
+            "subgroup" => asked > 1 && !sizes.contains(&asked),
+            "matrix" | "matrix_rows" => native.matrix > 0 && asked != offered,
             _ => asked > offered,
         });
         unmet.next().map(|((key, asked), (_, offered))| format!("it has {key}={offered}, not {asked}"))
+    }
+
+    /// What the device itself must do, which is all of it unless a test emulates some.
+    pub(crate) fn native(&self) -> Self {
+        #[cfg(feature = "testing")]
+        return crate::kernels::testing::native(*self);
+        #[cfg(not(feature = "testing"))]
+        *self
+    }
+
+    /// The next profile to try after this one has failed a check, and what that gives up.
+    pub(crate) fn weaker(&self) -> Option<(Self, &'static str)> {
+        match *self {
+            Self { matrix: 1.., .. } => {
+                Some((Self { matrix: 0, matrix_rows: 0, ..*self }, "cooperative matrices"))
+            }
+            Self { dot: 1.., .. } => Some((Self { dot: 0, ..*self }, "integer dot products")),
+            Self { subgroup: 2.., .. } => Some((Self { subgroup: 1, ..*self }, "subgroups")),
+            _ => None,
+        }
+    }
+
+    /// The rows of a cooperative product's left factor, and of its result.
+    pub(crate) fn rows(&self) -> u32 {
+        if self.matrix_rows > 0 { self.matrix_rows } else { self.matrix }
+    }
+
+    /// The GPUs with short matrices are Intel's, whose subgroups have 8 KiB of registers. Others have 32 KiB or more.
+    pub(crate) fn has_few_registers(&self) -> bool {
+        self.matrix_rows > 0
     }
 
     /// The largest workgroup, in a power of two, that is no larger than `wanted`.
@@ -154,8 +206,27 @@ mod tests {
 
     #[test]
     fn a_device_runs_any_profile_that_asks_less() {
-        assert_eq!(Profile::PORTABLE.beyond(&Profile::USUAL), None);
-        let narrow = Profile::USUAL.edited("subgroup=8").unwrap();
-        assert_eq!(narrow.beyond(&Profile::USUAL).unwrap(), "it has subgroup=32, not 8");
+        let most = Profile::USUAL.edited("matrix=16,matrix_rows=8").unwrap();
+        let beyond = |changes: &str| most.edited(changes).unwrap().beyond(&most, &(16..=32));
+        assert_eq!(Profile::PORTABLE.beyond(&most, &(16..=32)), None);
+        assert_eq!([beyond("subgroup=16"), beyond("matrix=0"), beyond("work=63")], [None, None, None]);
+        assert_eq!(beyond("subgroup=8").unwrap(), "it has subgroup=32, not 8");
+        assert_eq!(beyond("matrix_rows=0").unwrap(), "it has matrix_rows=8, not 0");
+    }
+
+    #[test]
+    fn the_ladder_gives_up_only_what_a_profile_has() {
+        let ladder = |text: &str| {
+            let first = Profile::parse(text).unwrap().weaker();
+            Vec::from_iter(
+                std::iter::successors(first, |(profile, _)| profile.weaker()).map(|(_, name)| name),
+            )
+        };
+        assert_eq!(
+            ladder("subgroup=32,dot=1,matrix=16"),
+            ["cooperative matrices", "integer dot products", "subgroups"]
+        );
+        assert_eq!(ladder("subgroup=8"), ["subgroups"]);
+        assert!(ladder("").is_empty());
     }
 }

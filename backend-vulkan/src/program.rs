@@ -129,7 +129,7 @@ impl Program {
         Ok(Self { bound, serial, recordings: RefCell::default(), pool: context.command_pool()? })
     }
 
-    /// Queues `programs` as one command buffer. If that is not at hand, it takes the place of the one longest unused.
+    /// Queues `programs` as one recording. If that is not at hand, it takes the place of the one longest unused.
     ///
     /// # Safety
     /// The programs and their buffers must live until the queue has run them, and the step on the device must suit them.
@@ -144,7 +144,7 @@ impl Program {
         let mut recordings = first.recordings.borrow_mut();
         let known = recordings.iter().position(|(other, _)| *other == purpose);
         if known.is_none() && recordings.len() < MOST_RECORDINGS {
-            recordings.push((None, Recording::new(&first.pool)?));
+            recordings.push((None, Recording::default()));
         }
         let oldest = (0..recordings.len()).min_by_key(|&index| recordings[index].1.used);
         let (recorded, recording) = &mut recordings[known.or(oldest).unwrap_or_default()];
@@ -156,7 +156,7 @@ impl Program {
             queue.wait_for(recording.used)?;
             *recorded = None;
             // SAFETY: its last run has ended, and the programs' buffers are live.
-            unsafe { pipelines.record(recording, &launches, &first.bound.step) }?;
+            unsafe { pipelines.record(recording, &first.pool, &launches, &first.bound.step) }?;
             *recorded = purpose;
         }
         // SAFETY: it is recorded for these very programs, and the caller keeps them alive.

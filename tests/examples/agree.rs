@@ -11,7 +11,7 @@ use plimsoll_tests::Agreement;
 const USAGE: &str = "usage: agree PLUGIN_FILE DEVICE[,DEVICE] [OPTION]...
   --only TEXT      only the models whose names contain it (repeats)
   --mode LIST      of full, partial, host-experts, layer and tensor [all that there are devices for]
-  --type ENCODING  of the matrices [f32]
+  --type ENCODING  of the matrices [f32]; a quantized one is held to its KL divergence from exact arithmetic
   --tokens N       in the batch [40]
   --singly N       how many of them are then fed one at a time [all]
   --allow-cpu-ops  ops may be left to the CPU

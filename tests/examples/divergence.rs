@@ -2,13 +2,7 @@
 
 use std::{env, fs};
 
-use plimsoll_tests::floats;
-
-fn log_softmax(logits: &[f32]) -> Vec<f64> {
-    let max = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-    let total = max + logits.iter().map(|&logit| (f64::from(logit) - max).exp()).sum::<f64>().ln();
-    logits.iter().map(|&logit| f64::from(logit) - total).collect()
-}
+use plimsoll_tests::{divergence, floats};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments: Vec<String> = env::args().skip(1).collect();
@@ -21,11 +15,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         if other.len() != base.len() || !base.len().is_multiple_of(vocabulary) {
             return Err(format!("{path} and the base are not the same whole number of rows").into());
         }
-        let row = |(p, q): (&[f32], &[f32])| {
-            log_softmax(p).iter().zip(log_softmax(q)).map(|(p, q)| p.exp() * (p - q)).sum::<f64>()
-        };
-        let total: f64 = base.chunks(vocabulary).zip(other.chunks(vocabulary)).map(row).sum();
-        println!("{:.6} {path}", total / (base.len() / vocabulary) as f64);
+        println!("{:.6} {path}", divergence(&base, &other, vocabulary));
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use plimsoll_backend_api::host::{Plugin, Plugins};
 use plimsoll_engine::{Engine, Gguf, Host, Plan, Settings};
 use plimsoll_gguf::Encoding;
 
-use crate::{Spec, VOCABULARY, relative_error};
+use crate::{Spec, VOCABULARY, allowed_divergence, divergence, relative_error};
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -75,6 +75,9 @@ impl FromStr for Mode {
 
 /// A check that every seeded architecture gives the CPU's logits on some devices, as one batch and a token at a
 /// time, with allocated equal to planned and no op left to the CPU.
+///
+/// The CPU rounds the activations of a quantized model, so it is no yardstick for one. Both are then compared with exact
+/// arithmetic on the decoded weights, and the devices are held to [`allowed_divergence`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Agreement {
@@ -94,7 +97,7 @@ pub struct Agreement {
     pub singly: u32,
     /// More placement flags for both sides, such as `("-ctk", "q8_0")`.
     pub flags: Vec<(String, String)>,
-    /// The most that the difference may be, as a share of the logits' size; at first 0.02.
+    /// For a model of floats, the most that the difference may be, as a share of the logits' size; at first 0.02.
     pub tolerance: f64,
     /// Whether ops may be left to the CPU.
     pub allow_cpu_ops: bool,
@@ -120,12 +123,36 @@ pub struct Agreed {
     pub error: f64,
     /// For a model with experts, how many earlier texts disagreed in a way that a tie in a router explains.
     pub texts_set_aside: u32,
+    /// For a quantized model, as a batch and a token at a time. Its `error` is then from exact arithmetic.
+    pub divergences: Option<[Divergences; 2]>,
+}
+
+/// Mean KL divergences from exact arithmetic, over the same tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Divergences {
+    /// That of the devices.
+    pub found: f64,
+    /// That of the CPU.
+    pub cpu: f64,
+}
+
+impl fmt::Display for Divergences {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.5} (the CPU {:.5})", self.found, self.cpu)
+    }
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.outcome {
-            Ok(Agreed { error, texts_set_aside }) => {
+            Ok(Agreed { divergences: Some([batch, singly]), .. }) => {
+                write!(
+                    f,
+                    "{} {}: ok, KL divergence {batch} as a batch, {singly} singly",
+                    self.model, self.mode
+                )
+            }
+            Ok(Agreed { error, texts_set_aside, .. }) => {
                 write!(f, "{} {}: ok, off by {:.4}%", self.model, self.mode, error * 100.0)?;
                 if *texts_set_aside > 0 {
                     write!(f, ", after {texts_set_aside} texts were set aside")
@@ -195,7 +222,15 @@ impl Agreement {
         let flags = [("--backend", self.plugin.name()), ("-dev", &list), ("-ngl", &layers), ("-fitt", "0")];
         let mut engine = self.load(&path, &[&flags, mode.flags()].concat())?;
         self.check_plan(engine.plan(), spec, mode)?;
-        let agreed = self.agree_on_a_text(&mut cpu, &mut engine, if spec.experts > 0 { TEXTS } else { 1 })?;
+        let texts = if spec.experts > 0 { TEXTS } else { 1 };
+        let agreed = if self.encoding.block_values() > 1 {
+            let path = folder.path().join("decoded.gguf");
+            spec.contents().write_decoded(&path)?;
+            let mut exact = self.load(&path, &[("--backend", "cpu"), ("-ctk", "f32"), ("-ctv", "f32")])?;
+            self.diverge_little(&mut exact, &mut cpu, &mut engine, texts)?
+        } else {
+            self.agree_on_a_text(&mut cpu, &mut engine, texts)?
+        };
         for (allocated, planned) in engine.allocated()?.iter().zip(&engine.plan().devices) {
             if allocated.total != planned.total {
                 return Err(format!(
@@ -208,13 +243,50 @@ impl Agreement {
         Ok(agreed)
     }
 
+    fn text(&self, number: u32) -> Vec<u32> {
+        (0..self.tokens).map(|i| (i * (37 + number) + 1 + number) % VOCABULARY as u32).collect()
+    }
+
+    /// One tie in a router can outweigh the rest of a short text, so further texts are added while the mean over all
+    /// of them is too large. None is set aside.
+    fn diverge_little(
+        &self,
+        exact: &mut Engine,
+        cpu: &mut Engine,
+        engine: &mut Engine,
+        texts: u32,
+    ) -> Fallible<Agreed> {
+        // As a batch and singly: the logits of exact arithmetic, of the CPU and of the devices.
+        let mut all: [[Vec<f32>; 3]; 2] = Default::default();
+        let mut complaint = String::new();
+        for text in 0..texts {
+            let tokens = self.text(text);
+            let singly = &tokens[..self.singly.clamp(1, self.tokens) as usize];
+            for (sides, (tokens, at_once)) in all.iter_mut().zip([(&tokens[..], tokens.len()), (singly, 1)]) {
+                for (side, engine) in sides.iter_mut().zip([&mut *exact, &mut *cpu, &mut *engine]) {
+                    side.extend(logits(engine, tokens, at_once)?);
+                }
+            }
+            let both @ [batch, singly] = all.each_ref().map(|[exact, cpu, found]| {
+                let [cpu, found] = [cpu, found].map(|side| divergence(exact, side, VOCABULARY as usize));
+                Divergences { found, cpu }
+            });
+            if both.iter().all(|each| each.found <= allowed_divergence(each.cpu)) {
+                let error =
+                    all.iter().map(|[exact, _, found]| relative_error(found, exact)).fold(0.0, f64::max);
+                return Ok(Agreed { error, texts_set_aside: 0, divergences: Some(both) });
+            }
+            complaint = format!("the KL divergence is {batch} as a batch, and {singly} a token at a time");
+        }
+        Err(complaint.into())
+    }
+
     /// Rounding can decide a near tie in a router, which changes a few rows of logits altogether. So a text on
     /// which most rows agree is set aside for another, and one text must then agree as a whole in both ways.
     fn agree_on_a_text(&self, cpu: &mut Engine, engine: &mut Engine, texts: u32) -> Fallible<Agreed> {
         let mut complaint = String::new();
         'texts: for text in 0..texts {
-            let tokens =
-                Vec::from_iter((0..self.tokens).map(|i| (i * (37 + text) + 1 + text) % VOCABULARY as u32));
+            let tokens = self.text(text);
             let (expected, mut worst) = (logits(cpu, &tokens, tokens.len())?, 0f64);
             let singly = &tokens[..self.singly.min(self.tokens) as usize];
             for (tokens, at_once, how) in
@@ -235,7 +307,7 @@ impl Agreement {
                     continue 'texts;
                 }
             }
-            return Ok(Agreed { error: worst, texts_set_aside: text });
+            return Ok(Agreed { error: worst, texts_set_aside: text, divergences: None });
         }
         Err(complaint.into())
     }
@@ -260,8 +332,8 @@ impl Agreement {
         let extra = self.flags.iter().map(|(flag, value)| (flag.as_str(), value.as_str()));
         for (flag, value) in [("-c", &*tokens), ("-ub", &tokens), ("-t", "1")]
             .into_iter()
-            .chain(flags.iter().copied())
             .chain(extra)
+            .chain(flags.iter().copied())
         {
             settings.set(flag, value)?;
         }

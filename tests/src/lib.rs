@@ -3,16 +3,28 @@
 
 mod agreement;
 mod architectures;
+mod divergence;
 mod generator;
 mod projectors;
 mod rig;
 
 use plimsoll_gguf::Encoding;
 
-pub use agreement::{Agreed, Agreement, Finding, Mode};
+pub use agreement::{Agreed, Agreement, Divergences, Finding, Mode};
+pub use divergence::{allowed_divergence, divergence};
 pub use generator::{Contents, Spec, VOCABULARY};
 pub use projectors::{ProjectorSpec, png};
 pub use rig::Rig;
+
+/// Says that a test is skipped because its device is missing.
+///
+/// # Panics
+/// If `PLIMSOLL_REQUIRE_DEVICES` is set, as it is in CI.
+#[track_caller]
+pub fn skip_without_device(reason: impl std::fmt::Display) {
+    assert!(std::env::var_os("PLIMSOLL_REQUIRE_DEVICES").is_none(), "a device is required: {reason}");
+    eprintln!("skipped: {reason}");
+}
 
 /// `count` values spread evenly over `-size..size`.
 pub fn noise(rng: &mut fastrand::Rng, count: usize, size: f32) -> Vec<f32> {

@@ -1,16 +1,16 @@
-//! Loads Vulkan, and asks each physical device what it can do.
+//! Loads Vulkan, and lists the physical devices with their memory.
 
 use std::collections::HashSet;
-use std::ffi::CStr;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use ash::{ext, khr, vk};
+use ash::{ext, vk};
 use plimsoll_backend_api::{DeviceKind, Error, ErrorKind, Result};
 
 use super::failed;
+use super::features::{self, Features};
 use crate::profile::Profile;
-use crate::run::THREADS;
 
 const NO_LOADER: &str =
     "no Vulkan loader was found: install libvulkan1 (Debian, Ubuntu) or vulkan-loader (Fedora), and a driver";
@@ -31,6 +31,12 @@ pub(crate) struct Adapter {
     pub(crate) kind: DeviceKind,
     pub(crate) uuid: String,
     pub(crate) pci: String,
+    /// The card and its driver, in words that change when either does.
+    pub(crate) identity: String,
+    /// The sizes of subgroup that it can run.
+    pub(crate) subgroup_sizes: RangeInclusive<u32>,
+    /// Whether a kernel can ask for one of them. If not, there is only one.
+    pub(super) sizes_subgroups: bool,
     /// All that it can do.
     pub(crate) most: Profile,
     /// What it does best with.
@@ -117,23 +123,19 @@ impl Adapter {
     /// The error says why the device cannot be used.
     fn new(entry: &ash::Entry, instance: &ash::Instance, handle: vk::PhysicalDevice) -> Result<Self, String> {
         // SAFETY: the handle is one of the instance's.
-        let (core, memory, families, extensions) = unsafe {
+        let (core, memory, families) = unsafe {
             (
                 instance.get_physical_device_properties(handle),
                 instance.get_physical_device_memory_properties(handle),
                 instance.get_physical_device_queue_family_properties(handle),
-                instance.enumerate_device_extension_properties(handle).unwrap_or_default(),
             )
         };
-        let has = |name: &CStr| extensions.iter().any(|other| other.extension_name_as_c_str() == Ok(name));
         let name = core.device_name_as_c_str().unwrap_or_default().to_string_lossy().into_owned();
         let limits = core.limits;
-        let bindings =
-            limits.max_per_stage_descriptor_storage_buffers.min(limits.max_descriptor_set_storage_buffers);
         for (met, need) in [
             (core.api_version >= vk::API_VERSION_1_2, "Vulkan 1.2"),
             (limits.max_compute_shared_memory_size >= Profile::PORTABLE.shared, "32 KiB of workgroup memory"),
-            (bindings >= Profile::PORTABLE.bindings, "16 storage buffers in a kernel"),
+            (features::bindings(&limits) >= Profile::PORTABLE.bindings, "16 storage buffers in a kernel"),
         ] {
             if !met {
                 return Err(format!("{name} lacks {need}"));
@@ -146,93 +148,29 @@ impl Adapter {
             .min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS))
             .ok_or_else(|| format!("{name} lacks a compute queue"))?;
 
-        let (mut general, mut bus, mut dots, mut sizes) = Default::default();
-        let mut properties = vk::PhysicalDeviceProperties2::default()
-            .push_next::<vk::PhysicalDeviceVulkan11Properties>(&mut general);
-        let (mut storage, mut arithmetic, mut control, mut dot, mut matrix) = Default::default();
-        let mut features = vk::PhysicalDeviceFeatures2::default()
-            .push_next::<vk::PhysicalDeviceVulkan11Features>(&mut storage)
-            .push_next::<vk::PhysicalDeviceVulkan12Features>(&mut arithmetic);
-        if has(ext::pci_bus_info::NAME) {
-            properties = properties.push_next::<vk::PhysicalDevicePCIBusInfoPropertiesEXT>(&mut bus);
-        }
-        if has(ext::subgroup_size_control::NAME) {
-            properties = properties.push_next::<vk::PhysicalDeviceSubgroupSizeControlProperties>(&mut sizes);
-            features = features.push_next::<vk::PhysicalDeviceSubgroupSizeControlFeatures>(&mut control);
-        }
-        if has(khr::shader_integer_dot_product::NAME) {
-            properties =
-                properties.push_next::<vk::PhysicalDeviceShaderIntegerDotProductProperties>(&mut dots);
-            features = features.push_next::<vk::PhysicalDeviceShaderIntegerDotProductFeatures>(&mut dot);
-        }
-        if has(khr::cooperative_matrix::NAME) {
-            features = features.push_next::<vk::PhysicalDeviceCooperativeMatrixFeaturesKHR>(&mut matrix);
-        }
-        // SAFETY: the device has the version or the extension of each chained structure.
-        unsafe {
-            instance.get_physical_device_properties2(handle, &mut properties);
-            instance.get_physical_device_features2(handle, &mut features);
-        }
-
-        let subgroups = control.compute_full_subgroups == vk::TRUE
-            && general.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE)
-            && general.subgroup_size <= THREADS
-            && THREADS / general.subgroup_size.max(1) <= sizes.max_compute_workgroup_subgroups;
-        let halves = [
-            matrix.cooperative_matrix,
-            arithmetic.shader_float16,
-            arithmetic.vulkan_memory_model,
-            storage.storage_buffer16_bit_access,
-            storage.uniform_and_storage_buffer16_bit_access,
-        ];
-        let kind = match core.device_type {
-            vk::PhysicalDeviceType::CPU => DeviceKind::SOFTWARE,
-            vk::PhysicalDeviceType::INTEGRATED_GPU => DeviceKind::INTEGRATED,
-            _ => DeviceKind::DISCRETE,
-        };
-        let most = Profile {
-            subgroup: if subgroups { general.subgroup_size } else { 1 },
-            dot: dot.shader_integer_dot_product,
-            matrix: if halves.contains(&vk::FALSE) { 0 } else { matrix_side(entry, instance, handle) },
-            software: u32::from(kind == DeviceKind::SOFTWARE),
-            threads: (limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]))
-                .min(if subgroups {
-                    general.subgroup_size.saturating_mul(sizes.max_compute_workgroup_subgroups)
-                } else {
-                    u32::MAX
-                })
-                .clamp(THREADS, 1024),
-            shared: limits.max_compute_shared_memory_size,
-            binding: limits.max_storage_buffer_range,
-            bindings,
-            // Some drivers allow more than they can put in one buffer.
-            allocation: general.max_memory_allocation_size.min(1 << 31) as u32,
-            allocations: limits.max_memory_allocation_count,
-            groups: limits.max_compute_work_group_count.into_iter().fold(u32::MAX, u32::min),
-        };
-        let most = most.edited("").map_err(|error| format!("{name}: {error}"))?;
-        // What is only emulated is slower than floats.
-        let profile = Profile {
-            dot: most.dot & dots.integer_dot_product4x8_bit_packed_signed_accelerated,
-            matrix: if most.software == 1 { 0 } else { most.matrix },
-            ..most
-        };
+        let features = Features::of(entry, instance, handle, core);
+        let most = features.most().edited("").map_err(|error| format!("{name}: {error}"))?;
+        let kind = features.kind();
+        let bus = features.bus;
         let pci = format!(
             "{:04x}:{:02x}:{:02x}.{:x}",
             bus.pci_domain, bus.pci_bus, bus.pci_device, bus.pci_function
         );
         Ok(Self {
             handle,
+            identity: format!("{name}, {}", features.driver_name()),
             name,
             kind,
-            uuid: uuid(general.device_uuid),
-            pci: if has(ext::pci_bus_info::NAME) { pci } else { String::new() },
+            uuid: uuid(features.general.device_uuid),
+            pci: if features.has(ext::pci_bus_info::NAME) { pci } else { String::new() },
+            subgroup_sizes: features.subgroup_sizes(&most),
+            sizes_subgroups: features.sizes_subgroups(),
             most,
-            profile,
+            profile: features.best(most),
             queue_family,
             memory,
             heaps: heaps(&memory, kind),
-            budgeted: has(ext::memory_budget::NAME),
+            budgeted: features.has(ext::memory_budget::NAME),
             held: AtomicU64::new(0),
         })
     }
@@ -251,24 +189,6 @@ fn heaps(memory: &vk::PhysicalDeviceMemoryProperties, kind: DeviceKind) -> Vec<u
     } else {
         (0..all.len()).collect()
     }
-}
-
-/// The largest square of `f16` that a subgroup multiplies into `f32`, or 0.
-fn matrix_side(entry: &ash::Entry, instance: &ash::Instance, handle: vk::PhysicalDevice) -> u32 {
-    use vk::ComponentTypeKHR as Type;
-    let extension = khr::cooperative_matrix::Instance::new(entry, instance);
-    // SAFETY: the device has the extension.
-    let shapes =
-        unsafe { extension.get_physical_device_cooperative_matrix_properties(handle) }.unwrap_or_default();
-    let offered = |&side: &u32| {
-        shapes.iter().any(|shape| {
-            [shape.m_size, shape.n_size, shape.k_size] == [side; 3]
-                && [shape.a_type, shape.b_type] == [Type::FLOAT16; 2]
-                && [shape.c_type, shape.result_type] == [Type::FLOAT32; 2]
-                && shape.scope == vk::ScopeKHR::SUBGROUP
-        })
-    };
-    [16, 8].into_iter().find(offered).unwrap_or(0)
 }
 
 fn uuid(bytes: [u8; 16]) -> String {

@@ -27,15 +27,17 @@ impl Context {
     /// Enables what `profile` uses, and nothing else. The adapter must have all of it.
     pub(crate) fn open(system: &System, adapter: &'static Adapter, profile: Profile) -> Result<Self> {
         let halves = profile.matrix > 0;
+        let matrices = profile.native().matrix > 0;
         let mut storage = vk::PhysicalDeviceVulkan11Features::default()
             .storage_buffer16_bit_access(halves)
             .uniform_and_storage_buffer16_bit_access(halves);
         let mut arithmetic = vk::PhysicalDeviceVulkan12Features::default()
             .timeline_semaphore(true)
             .shader_float16(halves)
-            .vulkan_memory_model(halves);
-        let mut control =
-            vk::PhysicalDeviceSubgroupSizeControlFeatures::default().compute_full_subgroups(true);
+            .vulkan_memory_model(matrices);
+        let mut control = vk::PhysicalDeviceSubgroupSizeControlFeatures::default()
+            .compute_full_subgroups(true)
+            .subgroup_size_control(adapter.sizes_subgroups);
         let mut dot =
             vk::PhysicalDeviceShaderIntegerDotProductFeatures::default().shader_integer_dot_product(true);
         let mut matrix = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
@@ -55,7 +57,7 @@ impl Context {
             extensions.push(khr::shader_integer_dot_product::NAME.as_ptr());
             info = info.push_next(&mut dot);
         }
-        if halves {
+        if matrices {
             extensions.push(khr::cooperative_matrix::NAME.as_ptr());
             info = info.push_next(&mut matrix);
         }

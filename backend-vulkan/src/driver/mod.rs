@@ -2,7 +2,9 @@
 
 mod adapter;
 mod context;
+mod features;
 mod memory;
+mod pipeline;
 mod queue;
 mod record;
 
@@ -10,11 +12,12 @@ pub(crate) use adapter::{Adapter, System};
 use ash::vk;
 pub(crate) use context::{Context, Owned};
 pub(crate) use memory::{Buffer, Mapped, Region, Segment};
+pub(crate) use pipeline::Pipelines;
 use plimsoll_backend_api::{Error, ErrorKind};
 pub(crate) use queue::{Queue, STAGING_BYTES};
 #[cfg(test)]
 pub(crate) use record::Hazards;
-pub(crate) use record::{Pipelines, Recording};
+pub(crate) use record::Recording;
 
 /// Turns the code of a failed call into an error that says what was being done.
 fn failed(doing: &str) -> impl Fn(vk::Result) -> Error {

@@ -6,7 +6,7 @@ present ones are multiplied. The subgroups divide the items `across` ways, and t
 {% include "matrices.wgsl" %}
 {% set down = threads // subgroup // across %}
 {% set own_lines = lines // down // side %}
-{% set own_items = items // across // side %}
+{% set own_items = items // across // matrix_rows %}
 {% set line_turns = lines * depth // threads %}
 {% set item_turns = items * depth * 4 // threads %}
 
@@ -16,7 +16,7 @@ const STRIDE = 4u * DEPTH + 1u;
 // The quads of sums for one item, and one more.
 const SUMS_STRIDE = LINES / 4u + 1u;
 // The items that are finished at a time.
-const BATCH = {{ across }}u * SIDE;
+const BATCH = {{ across }}u * ROWS;
 
 // The lines and then the items, and at the end the sums.
 var<workgroup> held: array<vec4f, max(STRIDE * (LINES + ITEMS), BATCH * SUMS_STRIDE)>;
@@ -61,7 +61,7 @@ fn run(group: vec3u, thread: u32) {
     if tile.count == 0u { return; }
     let team = thread / {{ subgroup }}u;
     let first_line = team % {{ down }}u * {{ own_lines }}u * SIDE;
-    let first_item = team / {{ down }}u * SIDE;
+    let first_item = team / {{ down }}u * ROWS;
 {% for item in range(own_items) %}
 {% for line in range(own_lines) %}
     var sums{{ item }}_{{ line }} = Sums();
@@ -141,7 +141,7 @@ fn run(group: vec3u, thread: u32) {
 // A thread finishes four rows of several items. If the rows are `aligned`, they come in whole fours.
 fn finish_batch(tile: Tile, first: u32, thread: u32) {
 {% set each = threads * 4 * (weights | length) // lines %}
-{% set turns = (across * side + each - 1) // each %}
+{% set turns = (across * matrix_rows + each - 1) // each %}
     let quad = thread % (HEIGHT / 4u);
     let row = tile.first_row + 4u * quad;
     if row >= args.rows { return; }

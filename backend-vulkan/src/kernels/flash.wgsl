@@ -1,7 +1,11 @@
 {#
 Attention in cooperative matrices. A workgroup takes up to QUERIES queries that share a span and a KV head through one
-split of their context, a page at a time. Each subgroup has SIDE of the queries, and LANES threads weigh each query's
+split of their context, a page at a time. Each subgroup has ROWS of the queries, and LANES threads weigh each query's
 scores. With several splits, the results are left for `merge.wgsl`.
+
+The queries and sums of large heads would not fit a subgroup's registers, so SLICES subgroups divide their columns. Each
+multiplies its slice of the keys, adds the others' scores to its own, and sums its slice of the values. A page's values
+then take the place of its keys in workgroup memory.
 
 Nothing says which thread holds which element of a matrix, so fading the sums takes a trip through workgroup memory.
 Weights are therefore relative to a score that may be up to HEADROOM below the highest, and it is seldom raised.
@@ -14,8 +18,11 @@ The query (`x`) and the key (`k`) may then still need each head `normed`.
 {% set key_octets = caches[0].width // 8 %}
 {% set own = 8 // lanes %}
 {% set sides = [("key", caches[0], key_octets), ("value", caches[-1], value_size // 8)] %}
+{% set query_matrices = range(key_octets * 8 // slices // side) %}
+{% set sum_matrices = range(value_size // slices // side) %}
 
-const QUERIES = THREADS / LANES;
+const SLICES = {{ slices }}u;
+const QUERIES = THREADS / LANES / SLICES;
 const LOG2_E = 1.442695;
 // As a power of two, within the range of `f16`.
 const HEADROOM = 12.0;
@@ -25,11 +32,11 @@ const KEY_STRIDE = KEY_OCTETS + 1u;
 const VALUE_STRIDE = VALUE_OCTETS + 1u;
 const SCORE_STRIDE = 9u;
 const SHARE_STRIDE = 5u;
-const VALUES_AT = 32u * KEY_STRIDE;
-const SCORES_AT = VALUES_AT + 32u * VALUE_STRIDE;
-const SHARES_AT = SCORES_AT + QUERIES * SCORE_STRIDE;
+const VALUES_AT = {{ "0u" if slices > 1 else "32u * KEY_STRIDE" }};
+const SCORES_AT = max(32u * KEY_STRIDE, VALUES_AT + 32u * VALUE_STRIDE);
+const SHARES_AT = SCORES_AT + SLICES * QUERIES * SCORE_STRIDE;
 
-// First the queries. Then a page's keys and values, its scores, and their weights.
+// First the queries. Then a page's keys and values, each slice's scores, and their weights.
 var<workgroup> held: array<vec4f, max(SHARES_AT + QUERIES * SHARE_STRIDE, QUERIES * KEY_STRIDE)>;
 // The end of the last page at which some query's sums had to fade.
 var<workgroup> faded_at: u32;
@@ -72,11 +79,11 @@ fn {{ name }}_fetch(page: u32, range: vec2u, index: u32) -> vec4u {
 }
 {% endfor %}
 
-{% macro fetch(start) %}
+{% macro fetch(start, some) %}
     {
         let page = batch_word(table + {{ start }} / 32u) * KV_HEADS + kv_head;
         let range = vec2u(max(low, {{ start }}), min(end, {{ start }} + 32u) - 1u) - {{ start }};
-{% for name, _, octets in sides %}
+{% for name, _, octets in some %}
 {% for i in range((32 * octets + threads - 1) // threads) %}
         {{ name }}{{ i }} = {{ name }}_fetch(page, range, thread + {{ i * threads }}u);
 {% endfor %}
@@ -129,11 +136,11 @@ fn run(group: vec3u, thread: u32) {
     var {{ name }}{{ i }} = vec4u();
 {% endfor %}
 {% endfor %}
-    if begin < end {{ fetch("begin") }}
+    if begin < end {{ fetch("begin", sides) }}
 
 {% for name in normed %}
     // The first subgroups take the queries, and the last the key.
-    if {{ "thread / " ~ subgroup ~ "u * SIDE < SHARING" if name == "x" else "thread >= THREADS - " ~ subgroup ~ "u" }} {
+    if {{ "thread / " ~ subgroup ~ "u * ROWS < SHARING" if name == "x" else "thread >= THREADS - " ~ subgroup ~ "u" }} {
         let head = {{ "kv_head * SHARING + min(thread / LANES, SHARING - 1u)" if name == "x" else "kv_head" }};
         var squares = vec4f();
 {% for i in range(2 * key_octets // lanes) %}
@@ -177,20 +184,24 @@ fn run(group: vec3u, thread: u32) {
     }
     if thread == 0u { faded_at = 0u; }
     workgroupBarrier();
-    let first_own = thread / {{ subgroup }}u * SIDE;
+    let slice = thread / (QUERIES * LANES);
+    let first_own = thread / {{ subgroup }}u * ROWS % QUERIES;
+    let own_keys = slice * (KEY_OCTETS / SLICES);
+    let own_values = VALUES_AT + slice * (VALUE_OCTETS / SLICES);
     let busy = first + first_own <= last;
-{% for i in range(key_octets * 8 // side) %}
-    let queries{{ i }} = coopLoadT<Left>(&held[first_own * KEY_STRIDE + {{ i }}u * SIDE / 8u], KEY_STRIDE);
+{% for i in query_matrices %}
+    let queries{{ i }} = coopLoadT<Left>(&held[own_keys + first_own * KEY_STRIDE + {{ i }}u * SIDE / 8u], KEY_STRIDE);
 {% endfor %}
-{% for i in range(value_size // side) %}
+{% for i in sum_matrices %}
     var sums{{ i }} = Sums();
 {% endfor %}
     workgroupBarrier();
 
-    let query = first + thread / LANES;
+    let own_query = thread / LANES % QUERIES;
+    let query = first + own_query;
     let first_quad = thread % LANES * {{ own }}u;
     let own_scores = SCORES_AT + thread / LANES * SCORE_STRIDE + first_quad;
-    let scores_at = SCORES_AT + first_own * SCORE_STRIDE;
+    let scores_at = SCORES_AT + (slice * QUERIES + first_own) * SCORE_STRIDE;
     let least = first_seen(vec4u(span.position + min(query, last) / SHARING));
     let most = vec4u(last_seen(span, query));
     var peak = LOWEST;
@@ -199,18 +210,20 @@ fn run(group: vec3u, thread: u32) {
     for (var start = begin; start < end; start += 32u) {
 {{ put("key", key_octets, "0u", "0u") }}
         workgroupBarrier();
-{{ put("value", value_size // 8, "VALUES_AT", "KEY_OCTETS") }}
         let next = start + 32u;
-        if next < end {{ fetch("next") }}
+{% if slices == 1 %}
+{{ put("value", value_size // 8, "VALUES_AT", "KEY_OCTETS") }}
+{% endif %}
+        if next < end {{ fetch("next", sides if slices == 1 else sides[:1]) }}
         if busy {
 {% for part in range(32 // side) %}
             var scores{{ part }} = Sums();
 {% endfor %}
-{% for i in range(key_octets * 8 // side) %}
+{% for i in query_matrices %}
 {% for part in range(32 // side) %}
             scores{{ part }} = coopMultiplyAdd(
                 queries{{ i }},
-                coopLoad<Right>(&held[{{ part }}u * SIDE * KEY_STRIDE + {{ i }}u * SIDE / 8u], KEY_STRIDE),
+                coopLoad<Right>(&held[own_keys + {{ part }}u * SIDE * KEY_STRIDE + {{ i }}u * SIDE / 8u], KEY_STRIDE),
                 scores{{ part }},
             );
 {% endfor %}
@@ -220,6 +233,10 @@ fn run(group: vec3u, thread: u32) {
 {% endfor %}
         }
         workgroupBarrier();
+{% if slices > 1 %}
+{{ put("value", value_size // 8, "VALUES_AT", "KEY_OCTETS") }}
+        if next < end {{ fetch("next", sides[1:]) }}
+{% endif %}
 
         var fade = 1.0;
         if busy {
@@ -227,7 +244,9 @@ fn run(group: vec3u, thread: u32) {
 {% for i in range(own) %}
             let positions{{ i }} = start + 4u * (first_quad + {{ i }}u) + vec4u(0u, 1u, 2u, 3u);
             let seen{{ i }} = (positions{{ i }} >= least) & (positions{{ i }} <= most);
-            let score{{ i }} = select(vec4f(2.0 * LOWEST), held[own_scores + {{ i }}u] * (args.scale * LOG2_E), seen{{ i }});
+            let at{{ i }} = SCORES_AT + own_query * SCORE_STRIDE + first_quad + {{ i }}u;
+            let product{{ i }} = held[at{{ i }}]{% for other in range(1, slices) %} + held[at{{ i }} + {{ other }}u * QUERIES * SCORE_STRIDE]{% endfor %};
+            let score{{ i }} = select(vec4f(2.0 * LOWEST), product{{ i }} * (args.scale * LOG2_E), seen{{ i }});
             highest = max(highest, largest(score{{ i }}));
 {% endfor %}
             highest = team_max(thread, vec4f(highest)).x;
@@ -242,13 +261,15 @@ fn run(group: vec3u, thread: u32) {
 {% for i in range(own // 2) %}
             let shares{{ i }} = mat2x4f(exp2(score{{ 2 * i }} - peak), exp2(score{{ 2 * i + 1 }} - peak));
             total += dot(shares{{ i }}[0] + shares{{ i }}[1], vec4f(1.0));
-            held[SHARES_AT + thread / LANES * SHARE_STRIDE + first_quad / 2u + {{ i }}u] = bitcast<vec4f>(narrowed(shares{{ i }}));
+            if SLICES == 1u || slice == 0u {
+                held[SHARES_AT + own_query * SHARE_STRIDE + first_quad / 2u + {{ i }}u] = bitcast<vec4f>(narrowed(shares{{ i }}));
+            }
 {% endfor %}
         }
         workgroupBarrier();
 
         if faded_at == next {
-{% for some in range(value_size // side) | batch(32 // side) %}
+{% for some in sum_matrices | batch(32 // side) %}
 {{ spill(some) }}
             for (var quad = 0u; quad < {{ own }}u; quad++) { held[own_scores + quad] *= fade; }
             workgroupBarrier();
@@ -260,25 +281,31 @@ fn run(group: vec3u, thread: u32) {
         if busy {
 {% for part in range(32 // side) %}
             let weights{{ part }} = coopLoadT<Left>(&held[SHARES_AT + first_own * SHARE_STRIDE + {{ part }}u * SIDE / 8u], SHARE_STRIDE);
-{% for i in range(value_size // side) %}
+{% for i in sum_matrices %}
             sums{{ i }} = coopMultiplyAdd(
                 weights{{ part }},
-                coopLoadT<Right>(&held[VALUES_AT + {{ part }}u * SIDE * VALUE_STRIDE + {{ i }}u * SIDE / 8u], VALUE_STRIDE),
+                coopLoadT<Right>(&held[own_values + {{ part }}u * SIDE * VALUE_STRIDE + {{ i }}u * SIDE / 8u], VALUE_STRIDE),
                 sums{{ i }},
             );
 {% endfor %}
 {% endfor %}
         }
+{% if slices > 1 %}
+        workgroupBarrier();
+{% endif %}
     }
 
     total = team_sum(thread, vec4f(total)).x;
     let vector = (span.first + query / SHARING) * HEADS + kv_head * SHARING + query % SHARING;
-{% for some in range(value_size // side) | batch(32 // side) %}
+{% for some in sum_matrices | batch(32 // side) %}
 {% set column = 32 * loop.index0 %}
 {{ spill(some) }}
     if query <= last {
 {% for i in range(own) %}
-        leave(vector, split, {{ column }}u + 4u * (first_quad + {{ i }}u), held[own_scores + {{ i }}u], peak / LOG2_E, total);
+        let column{{ i }} = {{ column }}u + 4u * (first_quad + {{ i }}u);
+        if column{{ i }} < VALUE_SIZE / SLICES {
+            leave(vector, split, slice * (VALUE_SIZE / SLICES) + column{{ i }}, held[own_scores + {{ i }}u], peak / LOG2_E, total);
+        }
 {% endfor %}
     }
 {% endfor %}

@@ -1,8 +1,11 @@
 {#
 Cooperative matrices. Factors are always `f16`, eight to an element of a workgroup's array of `vec4f`: naga gives a
 matrix the type of the array that it is loaded from, and `mend.rs` puts that right.
+
+A product is ROWS by SIDE, times SIDE by SIDE. naga has only squares, so `mend.rs` also sets the rows.
 #}
 const SIDE = {{ side }}u;
+const ROWS = {{ matrix_rows }}u;
 
 alias Left = coop_mat{{ side }}x{{ side }}<f32, A>;
 alias Right = coop_mat{{ side }}x{{ side }}<f32, B>;

@@ -1,6 +1,6 @@
 //! Mends what naga writes.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use spirv::{Capability, CooperativeMatrixUse, Decoration, MemoryAccess, Op, StorageClass};
 
@@ -11,7 +11,8 @@ const BOUND: usize = 3;
 /// Each has its words, but for the first.
 type Instructions = Vec<(Op, Vec<u32>)>;
 
-pub(super) fn mended(code: &[u32]) -> Vec<u32> {
+/// `rows` is that of the left factors and the sums of cooperative products, if they are not square.
+pub(super) fn mended(code: &[u32], rows: Option<u32>) -> Vec<u32> {
     let (header, mut rest) = code.split_at(HEADER_WORDS);
     let (mut words, mut instructions) = (header.to_vec(), Instructions::new());
     while let Some(first) = rest.first() {
@@ -22,6 +23,9 @@ pub(super) fn mended(code: &[u32]) -> Vec<u32> {
     drop_private_layouts(&mut instructions);
     if instructions.iter().any(|(op, _)| *op == Op::TypeCooperativeMatrixKHR) {
         narrow_factors(&mut instructions, &mut words[BOUND]);
+        if let Some(rows) = rows {
+            set_rows(&mut instructions, &mut words[BOUND], rows);
+        }
         share_workgroup_memory(&mut instructions);
     }
     for (op, operands) in instructions {
@@ -68,6 +72,26 @@ fn narrow_factors(instructions: &mut Instructions, bound: &mut u32) {
             Op::TypeCooperativeMatrixKHR if !sums.contains(&words[5]) => words[1] = half,
             _ => {}
         }
+    }
+}
+
+/// Gives `rows` rows to every type of matrix but the right factor's.
+fn set_rows(instructions: &mut Instructions, bound: &mut u32, rows: u32) {
+    // The type and the value of each constant.
+    let mut constants = HashMap::new();
+    for (op, mut words) in std::mem::take(instructions) {
+        match op {
+            Op::Constant => constants.extend([(words[1], (words[0], words[2]))]),
+            Op::TypeCooperativeMatrixKHR
+                if constants[&words[5]].1 != CooperativeMatrixUse::MatrixBKHR as u32 =>
+            {
+                instructions.push((Op::Constant, vec![constants[&words[3]].0, *bound, rows]));
+                words[3] = *bound;
+                *bound += 1;
+            }
+            _ => {}
+        }
+        instructions.push((op, words));
     }
 }
 

@@ -19,21 +19,45 @@ const WANTED_GROUPS: [u32; 2] = [512, 32];
 /// The floats of queries that fit in 32 KiB of workgroup memory beside the rest.
 const MOST_QUERY_VALUES: u32 = 5120;
 
-/// The queries in a workgroup of `flash.wgsl`.
-const FLASH_QUERIES: u32 = 64;
-
 /// Room for the expressions of a query, a key and a value in one kernel, beside caches in banks.
 const STORING_BINDINGS: u32 = 64;
 
-/// The threads for each query in `flash.wgsl`, if the device can run that with heads of these sizes.
-fn flash_lanes(profile: &Profile, key_size: u32, value_size: u32) -> Option<u32> {
-    let lanes = profile.subgroup.checked_div(profile.matrix)?;
-    // Its `held`, in sixteens of bytes. `fresh` takes one for each octet, and the rest 18.
-    let octets = (key_size + value_size) / 8;
-    let held = (32 * (octets + 2) + 14 * FLASH_QUERIES).max(FLASH_QUERIES * (key_size / 8 + 1));
-    let suits = [key_size, value_size].iter().all(|&size| size <= 256 && size.is_multiple_of(16));
-    let fits = 16 * (held + octets + 18) <= profile.shared;
-    (suits && fits && lanes <= 4 && FLASH_QUERIES * lanes <= profile.threads).then_some(lanes)
+/// The shape of a workgroup of `flash.wgsl`.
+#[derive(Clone, Copy)]
+struct Flash {
+    queries: u32,
+    /// The subgroups that divide a head's columns, so that each one's matrices fit its registers.
+    slices: u32,
+    /// The threads for each query in a subgroup.
+    lanes: u32,
+}
+
+impl Flash {
+    /// `None` if the device cannot run it with heads of these sizes.
+    fn of(profile: &Profile, key_size: u32, value_size: u32) -> Option<Self> {
+        let lanes = profile.subgroup.checked_div(profile.rows()).filter(|&lanes| lanes <= 4)?;
+        let columns = if profile.has_few_registers() { 128 } else { 256 };
+        let slices = (key_size + value_size).div_ceil(columns).next_power_of_two();
+        let suits =
+            [key_size, value_size].iter().all(|&size| size <= 256 && size.is_multiple_of(16 * slices));
+        let fits = |shape: &Self| {
+            shape.threads() <= profile.threads
+                && shape.shared_bytes(key_size / 8, value_size / 8) <= profile.shared
+        };
+        [64, 32].into_iter().map(|queries| Self { queries, slices, lanes }).find(fits).filter(|_| suits)
+    }
+
+    fn threads(&self) -> u32 {
+        self.queries * self.slices * self.lanes
+    }
+
+    /// For keys and values of this many octets.
+    fn shared_bytes(&self, keys: u32, values: u32) -> u32 {
+        // All are in sixteens of bytes. Beside `held`, `fresh` takes one for each octet, and the rest 18.
+        let page = 32 * if self.slices > 1 { keys.max(values) + 1 } else { keys + values + 2 };
+        let held = (page + (9 * self.slices + 5) * self.queries).max(self.queries * (keys + 1));
+        16 * (held + keys + values + 18)
+    }
 }
 
 pub(crate) fn partials_bytes(graph: &Graph, value: ValueId) -> u64 {
@@ -84,26 +108,23 @@ impl Run<'_> {
         let heads = self.graph[value].width / value_size;
         let queries = u64::from(shape.longest) * u64::from(heads / cache.heads);
         let encodings = [keys, values.unwrap_or(keys)].map(|id| self.graph[id].encoding);
-        let flash = flash_lanes(self.profile, cache.width, value_size)
+        let flash = Flash::of(self.profile, cache.width, value_size)
             .filter(|_| !encodings.iter().any(|encoding| matches!(encoding, Encoding::F32 | Encoding::BF16)));
-        let storing = flash.is_some()
+        let storing = flash.is_some_and(|flash| queries <= flash.queries.into())
             && shape.tokens == 1
-            && queries <= FLASH_QUERIES.into()
             && values.is_some()
             && encodings == [Encoding::F16; 2]
             && self.profile.bindings >= STORING_BINDINGS;
         let unrotated = [q, k].map(|operand| unrotated(self.graph, &self.bound.plan.makings, operand));
         if !storing {
             unrotated.into_iter().for_each(|norm| self.make(norm));
-        }
-        if !storing {
             self.store(k, keys, true)?;
             v.zip(values).map(|(v, values)| self.store(v, values, false)).transpose()?;
         }
 
         let quads =
             query_quads(cache.width, value_size)?.min(queries.div_ceil(4).next_power_of_two().min(4) as u32);
-        let at_once = if flash.is_some() { FLASH_QUERIES } else { 4 * quads };
+        let at_once = flash.map_or(4 * quads, |flash| flash.queries);
         let tiles = queries.div_ceil(at_once.into()) as u32;
         let seen =
             window.map_or(shape.reach, |window| shape.reach.min(window.saturating_add(shape.longest - 1)));
@@ -118,8 +139,10 @@ impl Run<'_> {
 
         let template = if flash.is_some() { "flash.wgsl" } else { "attention.wgsl" };
         let mut launch = Launch::new(template, [tiles, cache.heads * splits, shape.spans]);
-        if let Some(lanes) = flash {
-            launch.set("threads", FLASH_QUERIES * lanes).teams(lanes, self.profile).set("storing", storing);
+        launch.work = u64::from(seen.div_ceil(splits)) * u64::from(at_once * (cache.width + value_size));
+        if let Some(flash) = flash {
+            launch.set("threads", flash.threads()).set("slices", flash.slices).set("storing", storing);
+            launch.teams(flash.lanes, self.profile).matrices(self.profile);
             let mut normed = Vec::new();
             for (name, norm) in ["x", "k"].into_iter().zip(unrotated) {
                 if let Some((_, _, epsilon)) = self.unmade_norm(norm) {
@@ -128,7 +151,6 @@ impl Run<'_> {
                 }
             }
             launch.set("normed", normed);
-            launch.set("side", self.profile.matrix).set("subgroup", self.profile.subgroup);
         } else {
             launch.teams(THREADS / quads, self.profile).set("quads", quads).set("unroll", self.unroll(4));
             launch.set("key_unroll", self.unroll((1 << octets.trailing_zeros()).min(8 / quads)));

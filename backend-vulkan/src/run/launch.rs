@@ -12,6 +12,8 @@ pub(crate) const THREADS: u32 = 128;
 
 pub(crate) struct Launch {
     pub(crate) grid: [u32; 3],
+    /// About the multiply-adds of one workgroup, or 0 for a kernel that only passes over its operands.
+    pub(super) work: u64,
     /// The values of the fields of `args`, after the origin.
     pub(crate) words: Vec<u32>,
     /// The name and the type of each of those fields.
@@ -30,7 +32,7 @@ fn list<const N: usize>(items: [Value; N]) -> Value {
 impl Launch {
     pub(crate) fn new(template: &'static str, grid: [u32; 3]) -> Self {
         let (words, fields, operands, kernel, expressions) = Default::default();
-        let mut launch = Self { grid, words, fields, operands, kernel, expressions };
+        let mut launch = Self { grid, work: 0, words, fields, operands, kernel, expressions };
         launch.set("kernel", template).set("threads", THREADS).set("subgroup", 1);
         launch
     }
@@ -48,6 +50,13 @@ impl Launch {
     /// Gives the kernel `team.wgsl`.
     pub(crate) fn teams(&mut self, lanes: u32, profile: &Profile) -> &mut Self {
         self.set("lanes", lanes).set("subgroup", if lanes > 1 { profile.subgroup } else { 1 })
+    }
+
+    /// Gives the kernel `matrices.wgsl`. Its `work` must be set, and then counts for less.
+    pub(super) fn matrices(&mut self, profile: &Profile) -> &mut Self {
+        const SPEEDUP: u64 = 8;
+        self.work /= SPEEDUP;
+        self.set("side", profile.matrix).set("matrix_rows", profile.rows()).set("subgroup", profile.subgroup)
     }
 
     pub(crate) fn number(&mut self, name: &str, value: u32) -> &mut Self {
@@ -97,7 +106,7 @@ impl Launch {
         if bindings.len() > profile.bindings as usize {
             return Err(Error::unsupported(format!(
                 "{} needs {} bindings of up to {} bytes, and the device allows {}; try a smaller context or batch",
-                self.kernel.0["kernel"],
+                self.kernel.name(),
                 bindings.len(),
                 profile.binding,
                 profile.bindings

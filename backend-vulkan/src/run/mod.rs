@@ -1,6 +1,7 @@
 //! Chooses the kernels that run a bound plan on a step of some shape. Nothing here calls the driver.
 
 mod attention;
+mod dispatch;
 mod expression;
 mod launch;
 mod multiply;
@@ -15,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 pub(crate) use attention::{partials_bytes, query_quads};
+pub(crate) use dispatch::{Dispatch, submissions};
 pub(crate) use expression::rope_turns;
 pub(crate) use launch::{Launch, THREADS};
 pub(crate) use multiply::Batch;

@@ -58,6 +58,11 @@ impl Batch {
         self.weight.columns.div_ceil(UNIT as u32)
     }
 
+    /// The multiply-adds in a tile of this size.
+    fn work(&self, lines: u32, items: u32) -> u64 {
+        u64::from(lines * items) * u64::from(self.weight.columns)
+    }
+
     /// Room for the larger of what `prepare.wgsl` can make. Weights with the range of `f32` take floats.
     pub(crate) fn prepared(&self) -> Option<(Item, u64)> {
         let narrows = self.is_tiled() && !matches!(self.weight.encoding, Encoding::F32 | Encoding::BF16);
@@ -186,6 +191,7 @@ impl Run<'_> {
         let threads = self.profile.subgroup.max(8);
         let grid = [(batch.items as u32).div_ceil(items), all_lines.div_ceil(threads * lines), 1];
         let mut launch = Launch::new("matvec.wgsl", grid);
+        launch.work = batch.work(threads * lines, items);
         launch.set("threads", threads).teams(1, self.profile).set("lines", lines).set("items", items);
         self.with_vectors(&mut launch, batch.x, false);
         if let Some(choices) = batch.choices {
@@ -204,6 +210,7 @@ impl Run<'_> {
         let groups = (batch.weight.rows * terms).div_ceil(threads / lanes * lines);
         let mut launch =
             Launch::new("staged.wgsl", [(batch.items as u32).div_ceil(items * joined), groups, 1]);
+        launch.work = batch.work(threads / lanes * lines, items * joined);
         launch.set("threads", threads).teams(lanes, self.profile).set("lines", lines).set("items", items);
         launch.set("span", span).set("integers", integers);
         launch.set("mixing", mixing.unwrap_or(0)).set("units", batch.units());
@@ -231,10 +238,10 @@ impl Run<'_> {
 
         let template = if cooperative { "cooperative.wgsl" } else { "matmul.wgsl" };
         let mut launch = Launch::new(template, [tiles as u32, all_lines.div_ceil(lines), 1]);
+        launch.work = batch.work(lines, items);
         launch.set("threads", threads).set("lines", lines).set("items", items).set("integers", integers);
         if cooperative {
-            launch.set("side", self.profile.matrix).set("subgroup", self.profile.subgroup);
-            launch.set("across", across).set("depth", DEPTH);
+            launch.matrices(self.profile).set("across", across).set("depth", DEPTH);
             launch
                 .set("ragged", !batch.units().is_multiple_of(DEPTH))
                 .set("aligned", batch.weight.rows.is_multiple_of(4));

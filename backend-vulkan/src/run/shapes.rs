@@ -65,6 +65,7 @@ impl Tiles {
 
     pub(super) fn cooperative(profile: &Profile, batch: &Batch, all_lines: u32) -> Self {
         let routed = batch.choices.is_some();
+        let few_registers = profile.has_few_registers();
         let fills = |items: u32| {
             u64::from(all_lines.div_ceil(128)) * batch.items.div_ceil(items.into()) >= WANTED_TILES
         };
@@ -72,19 +73,22 @@ impl Tiles {
         let suits = |&items: &u32| match items {
             64 if routed => batch.items > 16 * u64::from(batch.weight.experts),
             _ if routed => false,
-            128 if profile.shared < 40 << 10 => false,
+            128 if profile.shared < 40 << 10 || few_registers => false,
             _ => 2 * batch.items > items.into() && fills(items),
         };
         let items = [128, 64].into_iter().find(suits).unwrap_or(SHORT_TILE);
-        let threads = if items == 128 { profile.threads_up_to(256) } else { THREADS };
+        let threads =
+            if items == 128 || (items == 64 && few_registers) { profile.threads_up_to(256) } else { THREADS };
         let lines = if routed || fills(items) { 128 } else { 64 };
-        // Each subgroup has at least one matrix of lines, and at most 64 items if there are subgroups enough.
+        // Each subgroup has at least one matrix of lines, and at most four of items if there are subgroups enough.
         let subgroups = threads / profile.subgroup;
         Self {
             threads,
             lines,
             items,
-            across: (subgroups * profile.matrix / lines).max(items / 64).clamp(1, subgroups),
+            across: (subgroups * profile.matrix / lines)
+                .max(items / (4 * profile.rows()))
+                .clamp(1, subgroups),
         }
     }
 }

@@ -10,8 +10,8 @@ use crate::lower::{lower, weight_bytes};
 
 const LIMITS: Limits = Limits { tokens: 512, outputs: 1, sequences: 1, threads: 1 };
 
-/// A layer of Llama 3 8B.
-fn layer() -> Result<Graph> {
+/// A layer of Llama 3 8B, which has heads of 128.
+fn layer(head_size: u32) -> Result<Graph> {
     let mut graph = Graph::new();
     let norm = |graph: &mut Graph, x| {
         let gains = Some(graph.weight(Weight::table(Encoding::F32, 4096, 1))?);
@@ -23,25 +23,27 @@ fn layer() -> Result<Graph> {
     };
     let rope = |graph: &mut Graph, x| {
         let (frequencies, factors, positions) = (vec![0.5; 64], None, None);
-        graph.push(Op::Rope {
-            x,
-            head_size: 128,
-            frequencies,
-            halves: false,
-            factors,
-            magnitude: 1.0,
-            positions,
-        })
+        graph.push(Op::Rope { x, head_size, frequencies, halves: false, factors, magnitude: 1.0, positions })
     };
     let g = &mut graph;
     let input = g.input(graph::Shape::floats(RowCount::Tokens, 4096))?;
     let x = norm(g, input)?;
     let (q, k, v) = (project(g, x, 4096)?, project(g, x, 1024)?, Some(project(g, x, 1024)?));
     let (q, k) = (rope(g, q)?, rope(g, k)?);
-    let cache = Cache::paged(0, Encoding::F16, 8, 128);
+    let cache = Cache::paged(0, Encoding::F16, 1024 / head_size, head_size);
     let (keys, values, window, sinks, ahead) = (g.cache(cache)?, Some(g.cache(cache)?), None, None, None);
-    let x =
-        g.push(Op::Attention { q, k, v, keys, values, value_size: 128, scale: 0.1, window, sinks, ahead })?;
+    let x = g.push(Op::Attention {
+        q,
+        k,
+        v,
+        keys,
+        values,
+        value_size: head_size,
+        scale: 0.1,
+        window,
+        sinks,
+        ahead,
+    })?;
     let b = project(g, x, 4096)?;
     let a = g.push(Op::Add { a: input, b, scale: 1.0 })?;
     let x = norm(g, a)?;
@@ -52,14 +54,10 @@ fn layer() -> Result<Graph> {
     g.output(sum).map(|()| graph)
 }
 
-/// The kernels of a step at the end of a context of 8192, and the barriers between them.
-fn kernels(profile: &str, tokens: u32) -> Result<(Vec<Kernel>, usize)> {
-    kernels_at(profile, tokens, 8192)
-}
-
-fn kernels_at(profile: &str, tokens: u32, reach: u32) -> Result<(Vec<Kernel>, usize)> {
-    let (profile, graph) = (Profile::USUAL.edited(profile)?, layer()?);
-    let (plan, _) = lower(&profile, &graph, &LIMITS);
+/// A step at the end of a context of `reach`.
+fn launches(profile: &Profile, head_size: u32, tokens: u32, reach: u32) -> Result<Vec<Launch>> {
+    let graph = layer(head_size)?;
+    let (plan, _) = lower(profile, &graph, &LIMITS);
     let mut handle = 0;
     let mut region = |bytes: u64| {
         handle += 1;
@@ -78,11 +76,20 @@ fn kernels_at(profile: &str, tokens: u32, reach: u32) -> Result<(Vec<Kernel>, us
         fault: region(16),
         plan,
     };
-    bound.check(&profile)?;
-    let shape = Shape { tokens, outputs: 1, spans: 1, longest: tokens, reach };
+    bound.check(profile)?;
+    bound.launches(profile, Shape { tokens, outputs: 1, spans: 1, longest: tokens, reach })
+}
+
+/// The kernels of a step at the end of a context of 8192, and the barriers between them.
+fn kernels(profile: &str, tokens: u32) -> Result<(Vec<Kernel>, usize)> {
+    kernels_of(profile, 128, tokens, 8192)
+}
+
+fn kernels_of(profile: &str, head_size: u32, tokens: u32, reach: u32) -> Result<(Vec<Kernel>, usize)> {
+    let profile = Profile::USUAL.edited(profile)?;
     let (mut kernels, mut hazards, mut barriers) = (Vec::new(), Hazards::default(), 0);
-    for launch in bound.launches(&profile, shape)? {
-        let (kernel, bindings) = launch.resolve(&profile, &bound.step)?;
+    for launch in launches(&profile, head_size, tokens, reach)? {
+        let (kernel, bindings) = launch.resolve(&profile, &Region::imagined(0, 16))?;
         barriers += usize::from(hazards.add(&bindings));
         kernels.push(kernel);
     }
@@ -90,7 +97,7 @@ fn kernels_at(profile: &str, tokens: u32, reach: u32) -> Result<(Vec<Kernel>, us
 }
 
 fn names(kernels: &[Kernel]) -> String {
-    kernels.iter().map(|kernel| kernel.0["kernel"].to_string().replace(".wgsl", " ")).collect()
+    kernels.iter().map(|kernel| kernel.name().to_string().replace(".wgsl", " ")).collect()
 }
 
 #[test]
@@ -113,53 +120,71 @@ fn products_of_one_input_narrow_it_once() {
     assert_eq!(start("matrix=16"), "prepare cooperative cooperative cooperative store ");
 }
 
-/// The bytes of a module's workgroup variables.
-fn workgroup_bytes(code: &[u32]) -> u32 {
-    use spirv::{Op, StorageClass};
-    // The size of each type, and the value of each constant.
-    let (mut known, mut rest, mut total) = (BTreeMap::new(), &code[5..], 0);
-    while let Some(first) = rest.first() {
-        let words;
-        (words, rest) = rest.split_at((first >> 16) as usize);
-        let of = |index: usize| known.get(&words[index]).copied().unwrap_or(0);
-        known.extend(match Op::from_u32(first & 0xffff) {
-            Some(Op::TypeInt | Op::TypeFloat) => Some((words[1], words[2] / 8)),
-            Some(Op::TypeVector) => Some((words[1], of(2) * words[3])),
-            Some(Op::TypeArray) => Some((words[1], of(2) * of(3))),
-            Some(Op::TypePointer) => Some((words[1], of(3))),
-            Some(Op::Constant) => Some((words[2], words[3])),
-            Some(Op::Variable) if words[3] == StorageClass::Workgroup as u32 => {
-                total += of(1);
-                None
-            }
-            _ => None,
-        });
-    }
-    total
-}
-
 #[test]
 fn the_kernels_of_other_gpus_compile_and_keep_to_their_limits() {
     for (profile, sizes) in [
         ("subgroup=32,matrix=16,shared=49152,bindings=64", &[1, 512][..]),
         ("subgroup=64,matrix=16", &[20, 512]),
+        ("subgroup=32,matrix=16,matrix_rows=8", &[512]),
         ("subgroup=128,threads=128", &[1]),
         ("subgroup=1,dot=0", &[1, 4]),
     ] {
         let limits = Profile::USUAL.edited(profile).unwrap();
         for kernel in sizes.iter().flat_map(|&tokens| kernels(profile, tokens).unwrap().0) {
-            let (code, name) = (kernel.spirv().unwrap(), &kernel.0["kernel"]);
-            assert!(kernel.0["threads"] <= limits.threads.into(), "{name} with {profile}");
-            let bytes = workgroup_bytes(&code);
-            assert!(bytes <= limits.shared, "{name} takes {bytes} bytes with {profile}");
+            kernel.spirv(&limits).unwrap();
+            assert!(kernel.0["threads"] <= limits.threads.into(), "{} with {profile}", kernel.name());
         }
+    }
+}
+
+#[test]
+fn heads_of_256_get_cooperative_matrices_within_any_devices_workgroup_memory() {
+    for device in
+        ["subgroup=32,shared=49152", "subgroup=64,shared=65536", "subgroup=32", "matrix_rows=8,shared=49152"]
+    {
+        let profile = format!("matrix=16,bindings=64,{device}");
+        for tokens in [1, 512] {
+            let (kernels, _) = kernels_of(&profile, 256, tokens, 8192).unwrap();
+            let flash =
+                kernels.iter().find(|kernel| kernel.name().as_str() == Some("flash.wgsl")).expect(device);
+            flash.spirv(&Profile::USUAL.edited(&profile).unwrap()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_kernel_that_exceeds_the_workgroup_memory_does_not_compile() {
+    let (kernels, _) = kernels_of("matrix=16,shared=49152", 256, 512, 8192).unwrap();
+    let error = kernels.iter().find_map(|kernel| kernel.spirv(&Profile::USUAL).err()).unwrap().to_string();
+    assert!(error.ends_with("bytes of workgroup memory, and the device has 32768"), "{error}");
+}
+
+#[test]
+fn a_long_context_is_cut_into_submissions_and_a_short_one_is_not() {
+    for changes in ["", "matrix=16", "work=35"] {
+        let profile = Profile::USUAL.edited(changes).unwrap();
+        let works = |tokens, reach| {
+            let launches = launches(&profile, 128, tokens, reach).unwrap();
+            let work = |dispatch: &Dispatch| {
+                launches[dispatch.launch].work * u64::from(dispatch.size.iter().product::<u32>())
+            };
+            Vec::from_iter(
+                submissions(&launches, &profile).iter().map(|some| some.iter().map(work).sum::<u64>()),
+            )
+        };
+        assert_eq!(works(1, 1 << 17).len(), 1, "{changes}");
+        let long = works(512, 1 << 20);
+        // Attention alone is 512 tokens by 32 heads by 2^20 positions by 256 columns, and matrices count an eighth.
+        let attention = if profile.matrix > 0 { 1 << 39 } else { 1 << 42 };
+        assert!(long.iter().sum::<u64>() > attention, "{changes}");
+        assert!(long.iter().all(|&work| work <= 1 << profile.work), "{changes}: {long:?}");
     }
 }
 
 #[test]
 fn the_scratch_is_the_same_for_every_device() {
     let scratch =
-        |profile: &str| lower(&Profile::USUAL.edited(profile).unwrap(), &layer().unwrap(), &LIMITS).1;
+        |profile: &str| lower(&Profile::USUAL.edited(profile).unwrap(), &layer(128).unwrap(), &LIMITS).1;
     for profile in ["matrix=16", "subgroup=1,dot=0,binding=134217728,bindings=16", "software=1"] {
         assert_eq!(scratch(profile), scratch(""), "{profile}");
     }
@@ -176,7 +201,7 @@ fn a_kernel_with_too_many_banks_is_refused() {
 
 #[test]
 fn only_a_software_rasterizer_has_a_longest_context() {
-    kernels_at("software=0", 512, 1 << 20).and(kernels_at("software=1", 512, 1 << 16)).unwrap();
-    let message = kernels_at("software=1", 512, 1 << 17).unwrap_err().to_string();
+    kernels_of("software=0", 128, 512, 1 << 20).and(kernels_of("software=1", 128, 512, 1 << 16)).unwrap();
+    let message = kernels_of("software=1", 128, 512, 1 << 17).unwrap_err().to_string();
     assert!(message.starts_with("a software rasterizer cannot attend to a context this long"), "{message}");
 }

@@ -1,25 +1,31 @@
 //! Quantized models, against the same weights as floats. The CPU rounds activations too, so it is no yardstick here.
 
-use std::fs::File;
-
-use plimsoll_gguf::{Encoding, TensorSpec, Writer};
-use plimsoll_tests::{Spec, encode, relative_error};
+use plimsoll_gguf::Encoding;
+use plimsoll_tests::{Agreement, Mode, Spec, VOCABULARY, allowed_divergence, divergence, relative_error};
 
 use crate::sandbox::Sandbox;
+use crate::{inside, load, small};
 
-/// Replaces the model with one whose weights are the decoded ones.
-fn decode_model(sandbox: &Sandbox, spec: &Spec) {
-    let contents = spec.contents();
-    let widen = |tensor: &TensorSpec| TensorSpec::new(tensor.name(), tensor.shape(), Encoding::F32).unwrap();
-    let (file, tensors) =
-        (File::create(sandbox.path("m.gguf")), Vec::from_iter(contents.tensors.iter().map(widen)));
-    let mut writer = Writer::new(file.unwrap(), &contents.metadata, &tensors).unwrap();
-    for tensor in &contents.tensors {
-        let mut values = contents.values(tensor);
-        tensor.encoding().decoder().unwrap().decode(&encode(tensor.encoding(), &values), &mut values);
-        writer.write_data(&encode(Encoding::F32, &values)).unwrap();
+fn diverge_little(cards: &str, encoding: Encoding, only: &[&str]) {
+    if inside(|| Sandbox::emulated(&small(), cards)) {
+        let mut check = Agreement::new(&load("emulated"), &["Emulated0"]);
+        check.modes = vec![Mode::Full];
+        check.encoding = encoding;
+        check.singly = 8;
+        check.only = only.iter().map(ToString::to_string).collect();
+        check.assert();
     }
-    writer.finish().unwrap();
+}
+
+#[test]
+fn some_architectures_diverge_from_exact_arithmetic_no_more_than_on_the_cpu() {
+    diverge_little("mma", Encoding::Q4_0, &["qwen35-extras", "gemma3-extras", "qwen3moe-moe-extras"]);
+}
+
+#[test]
+#[ignore = "takes minutes; `.ci/gpu full` runs it"]
+fn every_architecture_diverges_from_exact_arithmetic_no_more_than_on_the_cpu() {
+    diverge_little("mma", Encoding::Q8_0, &[]);
 }
 
 #[test]
@@ -30,8 +36,11 @@ fn prompts_are_within_half_a_percent_and_single_tokens_are_as_near_as_the_cpus()
         let Some(sandbox) = Sandbox::emulated(&spec, "mfma") else { return };
         let runs = [(18, "-dev Emulated0"), (5, "-dev Emulated0 -ub 4"), (5, "--backend cpu")];
         let found = runs.map(|(tokens, flags)| sandbox.logits(tokens, flags).0);
-        decode_model(&sandbox, &spec);
+        spec.contents().write_decoded(&sandbox.path("m.gguf")).unwrap();
         let exact = sandbox.logits(18, "--backend cpu").0;
+        let [_, few, cpu] =
+            found.each_ref().map(|found| divergence(&exact[..found.len()], found, VOCABULARY as usize));
+        assert!(few <= allowed_divergence(cpu), "{encoding}: a KL divergence of {few}, and {cpu} on the CPU");
         let [prompt, few, cpu] = found.map(|found| relative_error(&found, &exact[..found.len()]));
         println!("{encoding}: {prompt:.4} as a prompt, {few:.4} a few at a time, {cpu:.4} on the CPU");
         assert!(prompt < 0.005 && few < 1.25 * cpu, "{encoding}: {prompt}, {few}, {cpu}");

@@ -1,5 +1,6 @@
 //! The check of whole models, on simulated GPUs.
 
+use plimsoll_gguf::Encoding;
 use plimsoll_tests::{Agreement, Mode};
 
 use crate::with;
@@ -37,4 +38,7 @@ fn wrong_logits_are_a_failure() {
         errors.len() == 2 && errors.iter().all(|error| error.contains("the logits are off")),
         "{errors:?}"
     );
+    check.encoding = Encoding::Q8_0;
+    let error = check.findings().next().unwrap().outcome.unwrap_err();
+    assert!(error.starts_with("the KL divergence is"), "{error}");
 }

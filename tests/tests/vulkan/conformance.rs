@@ -1,13 +1,12 @@
 //! The conformance suite, with the device's own profile and with others forced on it.
 
-use plimsoll_backend_api::ErrorKind;
 use plimsoll_conformance::Options;
 
-use crate::with_devices;
+use crate::with_profile;
 
 /// The shapes of work that a GPU gets, with dot products of bytes.
-const GPU: &str = "software=0,matrix=0,dot=1";
-const COOPERATIVE: &str = "software=0,matrix=8";
+pub const GPU: &str = "software=0,matrix=0,dot=1";
+pub const COOPERATIVE: &str = "software=0,matrix=8";
 /// Limits that the suite's matrices and grids exceed, and limits that its caches do.
 const CRAMPED: &str = "subgroup=1,dot=0,matrix=0,binding=16384,allocation=40960,groups=3";
 const CRAMPED_CACHES: &str = "subgroup=1,binding=2097152,allocation=3145728,groups=3";
@@ -30,17 +29,10 @@ const KERNELS: &[&str] = &[
 ];
 
 /// Runs the cases named by `only`, or all, with `changes` to the device's profile.
-fn check(changes: &str, only: &[&str]) {
-    let Some((plugin, device)) = with_devices(1) else { return };
-    let profile = format!("{},{changes}", device.profile);
-    if let Err(error) = plugin.open(&device.id, &profile, 1) {
-        let required = changes != COOPERATIVE || std::env::var_os("PLIMSOLL_REQUIRE_MATRICES").is_some();
-        let required = required && std::env::var_os("PLIMSOLL_REQUIRE_VULKAN").is_some();
-        assert!(error.kind() == ErrorKind::UNAVAILABLE && !required, "{error}");
-        return eprintln!("skipped: {error}");
-    }
+pub fn check(changes: &str, only: &[&str]) {
+    let Some((plugin, device)) = with_profile(changes) else { return };
     let mut options = Options::default();
-    (options.profile, options.complete) = (Some(profile), true);
+    (options.profile, options.complete) = (Some(device.profile), true);
     options.only = only.iter().map(|&name| name.into()).collect();
     let report = plimsoll_conformance::run(&plugin, &options).unwrap();
     assert!(if only.is_empty() { report.conforms() } else { report.is_clean() }, "{report}");
@@ -70,6 +62,11 @@ fn the_kernels_of_a_gpu_conform() {
 fn tiny_limits_are_honoured() {
     check(CRAMPED, &["MatMul/Q4_K/whole-tiles"]);
     check(CRAMPED_CACHES, &["Attention/one-sequence"]);
+}
+
+#[test]
+fn work_that_is_cut_into_many_submissions_conforms() {
+    check("work=12", &["MatMul/Q4_K/whole-tiles", "Attention/one-sequence", "programs/steps-queued"]);
 }
 
 #[test]

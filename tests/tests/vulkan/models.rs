@@ -13,6 +13,13 @@ fn agreement(modes: &[Mode], only: &[&str]) -> Option<Agreement> {
     Some(check)
 }
 
+fn diverge_little(only: &[&str]) {
+    let Some(mut check) = agreement(&[Mode::Full], only) else { return };
+    check.encoding = Encoding::Q8_0;
+    check.singly = 8;
+    check.assert();
+}
+
 #[test]
 fn a_model_with_experts_agrees_at_full_and_partial_offload() {
     agreement(&[Mode::Full, Mode::Partial], &["granitemoe-moe-extras"]).inspect(|check| check.assert());
@@ -24,6 +31,11 @@ fn a_model_agrees_on_two_devices() {
 }
 
 #[test]
+fn a_quantized_model_diverges_from_exact_arithmetic_no_more_than_on_the_cpu() {
+    diverge_little(&["qwen3moe-moe-extras"]);
+}
+
+#[test]
 #[ignore = "slow"]
 fn every_architecture_agrees_in_every_mode() {
     agreement(&Mode::ALL, &[]).inspect(|check| check.assert());
@@ -31,8 +43,6 @@ fn every_architecture_agrees_in_every_mode() {
 
 #[test]
 #[ignore = "slow"]
-fn every_architecture_agrees_when_quantized() {
-    let Some(mut check) = agreement(&[Mode::Full], &[]) else { return };
-    check.encoding = Encoding::Q8_0;
-    check.assert();
+fn every_quantized_architecture_diverges_no_more_than_on_the_cpu() {
+    diverge_little(&[]);
 }

@@ -16,7 +16,7 @@ pub(crate) const STAGING_BYTES: u64 = 16 << 20;
 /// The most command buffers of copies that are in flight.
 const MOST_TRANSFERS: usize = 32;
 
-/// How long a device may go without finishing a submission, which is at most one program of a large step.
+/// How long a device may go without finishing a submission, whose work the profile bounds.
 const PATIENCE: Duration = Duration::from_secs(60);
 const SOFTWARE_PATIENCE: Duration = Duration::from_secs(1800);
 
@@ -213,9 +213,14 @@ impl Queue {
         }
         self.wait_for(recording.used)?;
         self.close(Stage::TRANSFER | Stage::COMPUTE_SHADER)?;
-        self.pending.push(recording.commands);
-        recording.used = self.submitted + 1;
         self.context.busy.store(true, Ordering::Relaxed);
+        for (index, &commands) in recording.command_buffers().iter().enumerate() {
+            if index > 0 {
+                self.flush()?;
+            }
+            self.pending.push(commands);
+        }
+        recording.used = self.submitted + 1;
         Ok(())
     }
 

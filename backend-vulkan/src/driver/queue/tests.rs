@@ -11,7 +11,7 @@ fn context() -> Option<Context> {
     match System::get() {
         Ok(system) => Some(Context::open(system, &system.adapters[0], Profile::PORTABLE).unwrap()),
         Err(error) => {
-            assert!(std::env::var_os("PLIMSOLL_REQUIRE_VULKAN").is_none(), "{error}");
+            assert!(std::env::var_os("PLIMSOLL_REQUIRE_DEVICES").is_none(), "{error}");
             eprintln!("skipped: {error}");
             None
         }

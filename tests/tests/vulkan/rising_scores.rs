@@ -1,10 +1,12 @@
 //! Attention in cooperative matrices fades its sums only when scores rise steeply, which random ones never do.
 
 use plimsoll_backend_api::graph::{Cache, Graph, Op, RowCount, Shape};
-use plimsoll_backend_api::host::Plugin;
 use plimsoll_backend_api::{Bindings, Encoding, Limits, Result, Span, Step};
 
-const SIZE: u32 = 48;
+use crate::cards::{AMD, INTEL, NVIDIA};
+use crate::conformance::COOPERATIVE;
+use crate::with_profile;
+
 const PROMPT: u32 = 150;
 /// How much each head's score rises from one position to the next.
 const SLOPES: [f32; 4] = [1.0, 0.125, 0.0, -1.0];
@@ -20,27 +22,31 @@ fn expected(last: u32, slope: f32, column: u32) -> f64 {
 }
 
 #[test]
-fn sums_fade_when_scores_rise() -> Result<()> {
-    let plugin = Plugin::built_in(plimsoll_vulkan::table());
-    let opened = plugin.devices().unwrap_or_default().into_iter().find_map(|info| {
-        // A software rasterizer's profile leaves its matrices out.
-        let asked = if info.profile.contains("matrix=0") { ",software=0,matrix=8" } else { "" };
-        let profile = format!("{}{asked}", info.profile);
-        Some((plugin.open(&info.id, &profile, 1).ok()?, profile))
-    });
-    let Some((mut device, profile)) = opened else {
-        assert!(
-            std::env::var_os("PLIMSOLL_REQUIRE_MATRICES").is_none(),
-            "no device has cooperative matrices"
-        );
-        eprintln!("skipped: no device has cooperative matrices");
-        return Ok(());
-    };
+fn sums_fade_in_emulated_matrices() -> Result<()> {
+    sums_fade(NVIDIA, 160)
+}
+
+#[test]
+#[ignore = "slow"]
+fn sums_fade_as_on_other_cards() -> Result<()> {
+    sums_fade(NVIDIA, 48).and(sums_fade(AMD, 256)).and(sums_fade(INTEL, 128))
+}
+
+#[test]
+#[ignore = "for a driver that has them"]
+fn sums_fade_in_cooperative_matrices() -> Result<()> {
+    sums_fade(COOPERATIVE, 48).and(sums_fade(COOPERATIVE, 160))
+}
+
+fn sums_fade(changes: &str, size: u32) -> Result<()> {
+    let Some((plugin, info)) = with_profile(changes) else { return Ok(()) };
+    let profile = info.profile;
+    let mut device = plugin.open(&info.id, &profile, 1)?;
 
     let mut graph = Graph::new();
-    let mut input = |heads: u32| graph.input(Shape::floats(RowCount::Tokens, heads * SIZE));
+    let mut input = |heads: u32| graph.input(Shape::floats(RowCount::Tokens, heads * size));
     let (q, k, v) = (input(4)?, input(1)?, Some(input(1)?));
-    let cache = Cache::paged(0, Encoding::F16, 1, SIZE);
+    let cache = Cache::paged(0, Encoding::F16, 1, size);
     let (keys, values, window, sinks, ahead) =
         (graph.cache(cache)?, Some(graph.cache(cache)?), None, None, None);
     let result = graph.push(Op::Attention {
@@ -49,7 +55,7 @@ fn sums_fade_when_scores_rise() -> Result<()> {
         v,
         keys,
         values,
-        value_size: SIZE,
+        value_size: size,
         scale: 1.0,
         window,
         sinks,
@@ -66,11 +72,11 @@ fn sums_fade_when_scores_rise() -> Result<()> {
 
     for (position, len) in [(0, PROMPT), (PROMPT, 1)] {
         let positions = position..position + len;
-        let leading = |first: f32| (0..SIZE).map(move |column| if column == 0 { first } else { 0.0 });
+        let leading = |first: f32| (0..size).map(move |column| if column == 0 { first } else { 0.0 });
         let inputs: [Vec<f32>; 3] = [
             positions.clone().flat_map(|_| SLOPES).flat_map(leading).collect(),
             positions.clone().flat_map(|at| leading(at as f32)).collect(),
-            positions.flat_map(|at| (0..SIZE).map(move |column| value(at, column))).collect(),
+            positions.flat_map(|at| (0..size).map(move |column| value(at, column))).collect(),
         ];
         for (&address, values) in bindings.inputs.iter().zip(&inputs) {
             device.write(address, bytemuck::cast_slice(values))?;
@@ -83,8 +89,8 @@ fn sums_fade_when_scores_rise() -> Result<()> {
         let mut found = vec![0f32; inputs[0].len()];
         device.read(bindings.outputs[0], bytemuck::cast_slice_mut(&mut found))?;
         for (index, found) in (0..).zip(found) {
-            let (last, slope) = (position + index / SIZE / 4, SLOPES[(index / SIZE % 4) as usize]);
-            let expected = expected(last, slope, index % SIZE);
+            let (last, slope) = (position + index / size / 4, SLOPES[(index / size % 4) as usize]);
+            let expected = expected(last, slope, index % size);
             assert!(
                 (f64::from(found) - expected).abs() < 0.005,
                 "{found}, not {expected}, at {last} with {slope}"

@@ -1,0 +1,186 @@
+//! Has the first Vulkan device compile the kernels that models of real sizes use, for `.ci/spills` to read its
+//! compiler's statistics. Each case is named on stderr before it runs, and no result is looked at.
+//!
+//! `shaders [TEXT]...` runs the cases whose names contain any of the texts, or all.
+
+use std::env;
+use std::error::Error;
+
+use plimsoll_backend_api::graph::{Activation, Cache, Graph, Op, RowCount, Shape, ValueId, Weight};
+use plimsoll_backend_api::host::{Plugin, Plugins};
+use plimsoll_backend_api::{DeviceInfo, Encoding, Limits, Span};
+use plimsoll_engine::{Gguf, Host, Settings};
+use plimsoll_tests::{Rig, Spec};
+
+type Fallible<T> = Result<T, Box<dyn Error>>;
+type Case = (String, Box<dyn Fn(&Plugin, &DeviceInfo) -> Fallible<()>>);
+
+const WIDTH: u32 = 4096;
+const MOST_TOKENS: u32 = 512;
+
+fn main() -> Fallible<()> {
+    let wanted = Vec::from_iter(env::args().skip(1));
+    let plugin = Plugin::built_in(plimsoll_vulkan::table());
+    let device = plugin.devices()?.remove(0);
+    eprintln!("device {} with {}", device.name, device.profile);
+    for (name, run) in cases() {
+        if wanted.is_empty() || wanted.iter().any(|text| name.contains(text)) {
+            eprintln!("case {name}");
+            run(&plugin, &device).map_err(|error| format!("{name}: {error}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn cases() -> Vec<Case> {
+    let mut cases: Vec<Case> = Vec::new();
+    let mut add = |name: String, sizes: &'static [u32], graph: Fallible<Graph>| {
+        let graph = graph.expect("a valid graph");
+        cases.push((name, Box::new(move |plugin, device| run_graph(plugin, device, &graph, sizes))));
+    };
+    for &encoding in Encoding::ALL.iter().filter(|encoding| encoding.decoder().is_some()) {
+        add(format!("dense/{encoding}/"), &[1, 2, 4, 40, MOST_TOKENS], network(encoding, 0));
+        add(format!("experts/{encoding}/"), &[1, 16, MOST_TOKENS], network(encoding, 16));
+    }
+    for encoding in [Encoding::F16, Encoding::Q8_0, Encoding::Q4_0, Encoding::F32] {
+        for (keys, values) in [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256), (512, 512), (576, 512)]
+        {
+            let name = format!("attention/{encoding}/{keys}");
+            add(format!("{name}-extras"), &[1, MOST_TOKENS], attention(encoding, keys, values, true));
+            add(name, &[1, 2, MOST_TOKENS], attention(encoding, keys, values, false));
+        }
+    }
+    add("delta/".into(), &[1], delta_rule());
+    for (name, spec) in Spec::gallery() {
+        cases.push((format!("model/{name}/"), Box::new(move |_, device| run_model(device, &spec))));
+    }
+    cases
+}
+
+fn norm(graph: &mut Graph, x: ValueId, group: u32) -> Fallible<ValueId> {
+    let gains = Some(graph.weight(Weight::table(Encoding::F32, group, 1))?);
+    Ok(graph.push(Op::RmsNorm { x, group, gains, epsilon: 1e-5 })?)
+}
+
+/// A gated FFN with its norm and its residual.
+fn network(encoding: Encoding, experts: u32) -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let input = graph.input(Shape::floats(RowCount::Tokens, WIDTH))?;
+    let x = norm(&mut graph, input, WIDTH)?;
+    let mut choices = None;
+    if experts > 0 {
+        let logits = graph.input(Shape::floats(RowCount::Tokens, experts))?;
+        choices = Some(graph.push(Op::Route {
+            logits,
+            count: 8,
+            normalize: true,
+            sigmoid: false,
+            bias: None,
+            gains: None,
+            groups: 1,
+            groups_used: 1,
+        })?);
+    }
+    let project = |graph: &mut Graph, x, columns, rows| {
+        let weight = graph.weight(Weight::routed(encoding, columns, rows, experts))?;
+        graph.push(match choices {
+            Some(choices) => Op::ExpertMatMul { x, choices, weight, bias: None },
+            None => Op::MatMul { x, weight, scale: 1.0, bias: None },
+        })
+    };
+    let hidden = if experts > 0 { 512 } else { 2048 };
+    let gate = project(&mut graph, x, WIDTH, hidden)?;
+    let up = Some(project(&mut graph, x, WIDTH, hidden)?);
+    let x = graph.push(Op::Gate { gate, up, activation: Activation::Silu })?;
+    let mut b = project(&mut graph, x, hidden, WIDTH)?;
+    if let Some(choices) = choices {
+        b = graph.push(Op::Mix { x: b, choices })?;
+    }
+    let sum = graph.push(Op::Add { a: input, b, scale: 1.0 })?;
+    graph.output(sum)?;
+    Ok(graph)
+}
+
+/// Grouped-query attention with norms and RoPE. Keys of 576 are DeepSeek's latent ones. The `extras` are a
+/// window, sinks, and tokens that look ahead as an image's do.
+fn attention(encoding: Encoding, key_size: u32, value_size: u32, extras: bool) -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let mut rotated = |heads: u32| -> Fallible<ValueId> {
+        let x = graph.input(Shape::floats(RowCount::Tokens, heads * key_size))?;
+        let x = norm(&mut graph, x, key_size)?;
+        Ok(graph.push(Op::Rope {
+            x,
+            head_size: key_size,
+            frequencies: vec![0.5; key_size as usize / 2],
+            halves: true,
+            factors: None,
+            magnitude: 1.0,
+            positions: None,
+        })?)
+    };
+    let q = rotated(16)?;
+    let k = rotated(4)?;
+    let keys = graph.cache(Cache::paged(0, encoding, 4, key_size))?;
+    let separate = key_size != 576;
+    let v = separate.then(|| graph.input(Shape::floats(RowCount::Tokens, 4 * value_size))).transpose()?;
+    let values = separate.then(|| graph.cache(Cache::paged(0, encoding, 4, value_size))).transpose()?;
+    let window = extras.then_some(128);
+    let sinks = extras.then(|| graph.weight(Weight::table(Encoding::F32, 16, 1))).transpose()?;
+    let ahead = extras.then(|| graph.input(Shape::floats(RowCount::Tokens, 1))).transpose()?;
+    let result =
+        graph.push(Op::Attention { q, k, v, keys, values, value_size, scale: 0.1, window, sinks, ahead })?;
+    graph.output(result)?;
+    Ok(graph)
+}
+
+/// At Qwen 3.5's size, which the seeded models lack.
+fn delta_rule() -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let qkv = graph.input(Shape::floats(RowCount::Tokens, 64 * 128))?;
+    let decay = graph.input(Shape::floats(RowCount::Tokens, 32))?;
+    let strength = graph.input(Shape::floats(RowCount::Tokens, 32))?;
+    let rates = graph.weight(Weight::table(Encoding::F32, 32, 1))?;
+    let state = graph.cache(Cache::state(32, 128 * 128))?;
+    let result =
+        graph.push(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads: 16, epsilon: 1e-6 })?;
+    graph.output(result)?;
+    Ok(graph)
+}
+
+fn run_graph(plugin: &Plugin, device: &DeviceInfo, graph: &Graph, sizes: &[u32]) -> Fallible<()> {
+    let zeros =
+        |weight: &Weight| vec![0; weight.row_bytes() * (weight.rows * weight.experts.max(1)) as usize];
+    let weights = Vec::from_iter(graph.weights().iter().map(zeros));
+    let weights = Vec::from_iter(weights.iter().map(Vec::as_slice));
+    let limits = Limits { tokens: MOST_TOKENS, outputs: 1, sequences: 1, threads: 1 };
+    let mut rig = Rig::on(plugin, &device.id, &device.profile, graph, &weights, limits, 32)?;
+    for &len in sizes {
+        rig.submit(&vec![0; len as usize], &[Span { sequence: 0, position: 500, len }], &[])?;
+    }
+    Ok(rig.device.wait()?)
+}
+
+/// A seeded architecture, with the size of head that its published models have.
+fn run_model(device: &DeviceInfo, spec: &Spec) -> Fallible<()> {
+    let head_size = match spec.architecture {
+        "qwen35" | "qwen35moe" | "gemma3" | "gemma4" => 256,
+        "granitemoe" | "gpt-oss" | "lfm2" => 64,
+        "phi3" => 96,
+        _ => 128,
+    };
+    let sized =
+        Spec { width: 8 * head_size, heads: 8, hidden: 512, encoding: Encoding::Q8_0, ..spec.clone() };
+    let file = tempfile::NamedTempFile::new()?;
+    sized.contents().write_sparse(file.path())?;
+    let mut settings = Settings::default();
+    for (flag, value) in [("-dev", device.id.as_str()), ("-ngl", "all"), ("-c", "512"), ("-ub", "256")] {
+        settings.set(flag, value)?;
+    }
+    let plugins = Plugins::search(&[], &[plimsoll_cpu::table(), plimsoll_vulkan::table()], &[]);
+    let mut engine =
+        Host::new(plugins, None).admit(&Gguf::open(file.path())?, &settings)?.load(&mut |_, _| ())?;
+    for len in [256, 1] {
+        engine.feed(0, &vec![5; len])?;
+    }
+    Ok(())
+}
