@@ -153,6 +153,31 @@ fn heads_of_256_get_cooperative_matrices_within_any_devices_workgroup_memory() {
 }
 
 #[test]
+fn short_matrices_have_8_rows_but_for_the_right_factor() {
+    let changes = "matrix=16,matrix_rows=8,shared=49152";
+    let profile = Profile::USUAL.edited(changes).unwrap();
+    for kernel in kernels(changes, 512).unwrap().0.iter().filter(|kernel| kernel.0.contains_key("side")) {
+        let code = kernel.spirv(&profile).unwrap();
+        let mut constants = BTreeMap::new();
+        let mut shapes = BTreeSet::new();
+        let mut rest = &code[5..];
+        while let Some(first) = rest.first() {
+            let words;
+            (words, rest) = rest.split_at((first >> 16) as usize);
+            match spirv::Op::from_u32(first & 0xffff) {
+                Some(spirv::Op::Constant) => constants.extend([(words[2], words[3])]),
+                Some(spirv::Op::TypeCooperativeMatrixKHR) => {
+                    shapes.extend([[6, 4, 5].map(|at| constants[&words[at]])])
+                }
+                _ => {}
+            }
+        }
+        // Each is its use, its rows and its columns.
+        assert_eq!(shapes, BTreeSet::from([[0, 8, 16], [1, 16, 16], [2, 8, 16]]), "{}", kernel.name());
+    }
+}
+
+#[test]
 fn a_kernel_that_exceeds_the_workgroup_memory_does_not_compile() {
     let (kernels, _) = kernels_of("matrix=16,shared=49152", 256, 512, 8192).unwrap();
     let error = kernels.iter().find_map(|kernel| kernel.spirv(&Profile::USUAL).err()).unwrap().to_string();
