@@ -1,18 +1,20 @@
 //! Special tokens: which they are, which of them end a generation, and where they stand in a text.
 //!
 //! Converters often leave them unmarked, so llama.cpp recognizes many by their text. The lists here are
-//! the same, because they decide how a prompt is tokenized and where an answer stops.
+//! the same, because they decide how a prompt is tokenized and where an answer stops. But a spelling is only a
+//! guess: `</s>` is also an HTML tag, and an ordinary token in many vocabularies.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use plimsoll_gguf::Header;
+use plimsoll_gguf::{Array, Header};
 
 use crate::Error;
-use crate::vocabulary::{Class, Vocabulary};
+use crate::vocabulary::{Class, TYPES, Vocabulary, element};
 
-/// Texts that end a generation in any vocabulary that has them, separated by spaces.
+/// The usual texts of tokens that end a generation, separated by spaces.
 const ENDS: &str = "<|endoftext|> <|end_of_text|> </s> <eos> [EOS] <｜end▁of▁sentence｜> \
     <|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <turn|> <end_of_utterance> <EOT> _<EOT> [EOT] \
     <|return|> <|call|> <|calls|> <|flush|> <|tool_response>";
@@ -42,7 +44,35 @@ const INFILL: [(&str, &str, bool); 6] = [
     ("fim_sep", "<|file_sep|>", true),
 ];
 
-/// Corrects the classes of well-known tokens, and returns those that end a generation.
+/// The texts above that someone may well write, as markup or as a placeholder.
+const WORDS: &str =
+    "</s> <eos> [EOS] <EOT> _<EOT> [EOT] <PRE> ▁<PRE> <SUF> ▁<SUF> <MID> ▁<MID> <PAD> [PAD] <REPO>";
+
+const FURTHER_ENDS: &str = "tokenizer.ggml.eos_token_ids";
+
+/// What a file says of its tokens, beside their classes.
+struct Evidence<'a> {
+    has_classes: bool,
+    template: Option<Cow<'a, str>>,
+}
+
+impl Evidence<'_> {
+    /// Makes the token with this text a control token, unless the file shows it to be an ordinary one.
+    fn guess(&self, vocabulary: &mut Vocabulary, text: &str) -> Option<u32> {
+        let class = vocabulary.class(vocabulary.find(text)?)?;
+        let is_word = WORDS.split(' ').any(|word| word == text);
+        let is_control = match class {
+            _ if !self.has_classes => true,
+            _ if self.template.as_ref().is_some_and(|template| template.contains(text)) => true,
+            Class::Normal => !is_word && self.template.is_none(),
+            Class::UserDefined => !is_word,
+            _ => true,
+        };
+        is_control.then(|| reclass(vocabulary, text, Class::Control))?
+    }
+}
+
+/// Corrects the classes of well-known tokens, and returns those that end a generation, in order.
 pub(crate) fn recognize(
     header: &Header,
     vocabulary: &mut Vocabulary,
@@ -50,15 +80,27 @@ pub(crate) fn recognize(
 ) -> Result<Vec<u32>, Error> {
     let named = [eos, vocabulary.named(header, "eot")?, vocabulary.named(header, "eom")?];
     let mut ends: Vec<u32> = named.into_iter().flatten().collect();
+    for id in header.get::<Array>(FURTHER_ENDS)?.iter().flat_map(Array::iter) {
+        ends.extend(u32::try_from(element::<i64>(FURTHER_ENDS, id)?));
+    }
+    ends.retain(|&id| vocabulary.class(id).is_some());
+    // The file names these, so there is nothing to guess.
+    for text in ENDS.split(' ') {
+        if vocabulary.find(text).is_some_and(|id| ends.contains(&id)) {
+            reclass(vocabulary, text, Class::Control);
+        }
+    }
+    let template = header.get("tokenizer.chat_template").ok().flatten().map(String::from_utf8_lossy);
+    let evidence = Evidence { has_classes: header.has(TYPES), template };
     for (keys, texts, is_end) in INFILL {
         let mut id = None;
         for key in keys.split(' ') {
             id = vocabulary.named(header, key)?.or(id);
         }
-        let id = id.or_else(|| texts.split(' ').find_map(|text| reclass(vocabulary, text, Class::Control)));
+        let id = id.or_else(|| texts.split(' ').find_map(|text| evidence.guess(vocabulary, text)));
         ends.extend(id.filter(|_| is_end));
     }
-    ends.extend(ENDS.split(' ').filter_map(|text| reclass(vocabulary, text, Class::Control)));
+    ends.extend(ENDS.split(' ').filter_map(|text| evidence.guess(vocabulary, text)));
     for text in DELIMITERS.split(' ') {
         reclass(vocabulary, text, Class::Delimiter);
     }
@@ -73,6 +115,7 @@ pub(crate) fn recognize(
             ends.retain(|&end| end != id);
         }
     }
+    ends.sort_unstable();
     Ok(ends)
 }
 

@@ -63,6 +63,7 @@ pub struct Tokenizer {
     pieces: Texts,
     bos: Option<u32>,
     eos: Option<u32>,
+    /// In order.
     ends: Vec<u32>,
 }
 
@@ -185,7 +186,7 @@ impl Tokenizer {
 
     /// Whether generation stops at `token`.
     pub fn is_end(&self, token: u32) -> bool {
-        self.ends.contains(&token)
+        self.ends.binary_search(&token).is_ok()
     }
 
     /// Whether encoding puts a space in front of a text.

@@ -7,7 +7,7 @@ use crate::{Error, limits};
 
 const TOKENS: &str = "tokenizer.ggml.tokens";
 pub(crate) const MERGES: &str = "tokenizer.ggml.merges";
-const TYPES: &str = "tokenizer.ggml.token_type";
+pub(crate) const TYPES: &str = "tokenizer.ggml.token_type";
 
 /// How a token is found in text, and what it prints.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -66,6 +66,14 @@ fn llama3_takes_known_words_whole_and_adds_bos() {
 }
 
 #[test]
+fn glm_takes_known_words_whole_and_adds_no_bos() {
+    for name in ["glm4", "chatglm-bpe"] {
+        let model = Model::bpe(&["a b"]).add(NORMAL, &["Ġabc"]).set("ggml.pre", name);
+        assert_eq!(model.split(" abc abcd", Options::default()), "Ġabc¦Ġ¦ab¦c¦d");
+    }
+}
+
+#[test]
 fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
     assert_eq!(pieces().split("abc ab", PLAIN), "▁a¦bc¦▁¦ab");
     assert_eq!(pieces().split("é\n", PLAIN), "▁¦<0xC3>¦<0xA9>¦<0x0A>");
@@ -139,6 +147,46 @@ fn generation_ends_at_named_and_at_well_known_tokens() {
     let harmony = pieces().add(CONTROL, &["<|end|>", "<|return|>", "<|call|>"]);
     assert_eq!(ends(&harmony), "</s>¦<|return|>¦<|call|>");
     assert_eq!(harmony.tokenizer().piece(harmony.id("<|end|>")), b"<|end|>");
+}
+
+#[test]
+fn a_spelling_alone_does_not_make_an_ordinary_token_an_end() {
+    let is_end = |kind: i32, text: &str, template: Option<&str>| {
+        let mut model = Model::bpe(&["a b"]).add(kind, &[text]);
+        if let Some(template) = template {
+            model = model.set("chat_template", template);
+        }
+        let (tokenizer, id) = (model.tokenizer(), model.id(text));
+        assert_eq!(tokenizer.piece(id).is_empty(), tokenizer.is_end(id), "{text}");
+        tokenizer.is_end(id)
+    };
+    for word in ["</s>", "<eos>", "[EOS]", "<EOT>", "[PAD]", "<REPO>"] {
+        for kind in [NORMAL, USER_DEFINED] {
+            assert!(!is_end(kind, word, None) && !is_end(kind, word, Some("{{ messages }}")), "{word}");
+            assert!(is_end(kind, word, Some(word)), "{word}");
+        }
+        assert!(is_end(CONTROL, word, None), "{word}");
+    }
+    // Nobody writes these, and converters have left them unmarked.
+    for marker in ["<|im_end|>", "<end_of_turn>", "<|endoftext|>"] {
+        assert!(
+            is_end(USER_DEFINED, marker, Some("{{ messages }}")) && is_end(NORMAL, marker, None),
+            "{marker}"
+        );
+        assert!(
+            is_end(NORMAL, marker, Some(marker)) && !is_end(NORMAL, marker, Some("{{ messages }}")),
+            "{marker}"
+        );
+    }
+    let html = Model::bpe(&["a b"]).add(NORMAL, &["<PRE>", "</s>"]);
+    assert_eq!(html.tokenizer().decode(&[257, 258]), "<PRE></s>");
+    assert!(html.set("ggml.eos_token_id", 258u32).tokenizer().is_end(258));
+}
+
+#[test]
+fn a_list_of_ends_is_honoured() {
+    let tokenizer = Model::bpe(&["a b"]).set("ggml.eos_token_ids", vec![256, -1, 7, 9000]).tokenizer();
+    assert_eq!(Vec::from_iter((0..9001).filter(|&id| tokenizer.is_end(id))), [7, 11, 256]);
 }
 
 #[test]

@@ -86,7 +86,10 @@ impl<'a> Settings<'a> {
             ("unknown", self.ids("unk", tokens)?.first().copied().or(unknown)),
             ("padding", self.ids("pad", tokens)?.first().copied()),
         ];
-        // GGUF has room for three tokens that end an answer.
+        // llama.cpp has keys for three tokens that end an answer, and Ollama a list.
+        if ends.len() > 3 {
+            metadata.set("tokenizer.ggml.eos_token_ids", Vec::from_iter(ends.iter().map(|&id| id as i32)));
+        }
         let end_keys = ["eos", "eot", "eom"].into_iter().zip(ends.iter().copied());
         for (role, id) in keys.into_iter().filter_map(|(role, id)| Some((role, id?))).chain(end_keys) {
             metadata.set(format!("tokenizer.ggml.{role}_token_id"), id);

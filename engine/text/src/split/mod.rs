@@ -41,7 +41,7 @@ static TABLE: [Rules; 17] = [
         )
     },
     rules("dbrx smaug-bpe", &[llama3::<3>]),
-    Rules { default_bos: None, ..rules("glm4 chatglm-bpe", &[llama3::<3>]) },
+    Rules { whole_words: true, default_bos: None, ..rules("glm4 chatglm-bpe", &[llama3::<3>]) },
     rules(
         "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe \
          bailingmoe2 llada-moe",
