@@ -26,10 +26,9 @@ impl Extent {
     ) -> impl Iterator<Item = Self> + use<> {
         let (tensor, rows, row_bytes) = (&source.tensor, weight.rows, weight.row_bytes());
         let size = |values: u64| tensor.encoding().bytes_for(values).unwrap_or_default() as usize;
-        let (stride, height) =
-            (size(tensor.shape()[0]), tensor.shape().get(1).map_or(1, |&rows| rows as usize));
-        let first_row = expert as usize * height + source.rows.start as usize;
-        let origin = tensor.range().start as usize + first_row * stride + size(source.columns.start.into());
+        let stride = size(tensor.shape()[0]);
+        let first_row = tensor.matrix_start(expert) as usize + source.rows.start as usize * stride;
+        let origin = first_row + size(source.columns.start.into());
         let step = (bytes / stride / ROW_GROUP as usize).max(1) * ROW_GROUP as usize;
         (0..rows).step_by(step).map(move |first| {
             let (count, start) = ((rows - first).min(step as u32), origin + first as usize * stride);

@@ -209,6 +209,7 @@ fn matrices_read(piece: &Piece, weight: usize) -> u32 {
 fn can_map(source: &Source, bytes: Bytes) -> bool {
     source.rows.len() > 1
         && !source.transposed
+        && source.tensor.is_contiguous()
         && source.tensor.bytes() == bytes.0
         && source.tensor.range().start.is_multiple_of(32)
 }

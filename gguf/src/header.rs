@@ -1,19 +1,25 @@
 //! The header of one file: its metadata and its tensor table.
 
+use std::collections::HashSet;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::parse::{Cursor, Entry};
 use crate::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, limits};
-use crate::{Error, FromValue, MetadataError, Source, Tensor, Value};
+use crate::{Error, FromValue, Metadata, MetadataError, Source, Tensor, Value};
 
 /// A parsed header. Keys and values stay in the source's bytes, so a vocabulary is walked once and never copied.
+#[derive(Clone)]
 pub struct Header {
-    source: Box<dyn Source>,
+    source: Arc<dyn Source>,
     version: u32,
     entries: Vec<Entry>,
     /// The entries' indices, in the order of their keys.
     by_key: Vec<usize>,
     tensors: Vec<Tensor>,
+    /// Keys that are read in place of the file's, and those of the file that are not read.
+    pub(crate) added: Metadata,
+    removed: HashSet<String>,
 }
 
 /// What the shards that have been read count towards their model's limits.
@@ -43,7 +49,15 @@ impl Header {
         spent.keys += key_count;
         spent.tensors += tensor_count;
 
-        let mut header = Self { source, version, entries, by_key: Vec::new(), tensors };
+        let mut header = Self {
+            source: source.into(),
+            version,
+            entries,
+            by_key: Vec::new(),
+            tensors,
+            added: Metadata::new(),
+            removed: HashSet::new(),
+        };
         header.index_keys()?;
         header.locate_tensors(end as u64)?;
         Ok(header)
@@ -98,16 +112,47 @@ impl Header {
 
     /// Every key and value, in the file's order.
     pub fn metadata(&self) -> impl Iterator<Item = (&str, Value<'_>)> {
-        (0..self.entries.len())
-            .filter_map(|index| Some((str::from_utf8(self.key(index)).ok()?, self.value(index)?)))
+        let written = (0..self.entries.len())
+            .filter_map(|index| Some((str::from_utf8(self.key(index)).ok()?, self.value(index)?)));
+        let added = self.added.entries.iter().filter_map(|(key, ..)| Some((&key[..], self.added.get(key)?)));
+        written.filter(|(key, _)| !self.removed.contains(*key) && self.added.get(key).is_none()).chain(added)
+    }
+
+    /// Whether `key` is there.
+    pub fn has(&self, key: &str) -> bool {
+        self.find(key).is_some()
+    }
+
+    fn find(&self, key: &str) -> Option<Value<'_>> {
+        self.added.get(key).or_else(|| {
+            let place = self.by_key.binary_search_by_key(&key.as_bytes(), |&index| self.key(index)).ok()?;
+            self.value(self.by_key[place]).filter(|_| !self.removed.contains(key))
+        })
+    }
+
+    /// Has `key` read as `value`, or as absent.
+    pub(crate) fn amend(&mut self, key: &str, value: Option<Value<'_>>) {
+        match value {
+            Some(value) => self.added.copy(key, value),
+            None => self.added.remove(key),
+        };
+        self.removed.insert(key.into());
+    }
+
+    /// Has `to` read as `from` does, with at most `len` elements if that is an array.
+    pub(crate) fn copy(&mut self, from: &str, to: &str, len: usize) {
+        let mut one = Metadata::new();
+        match self.find(from) {
+            Some(Value::Array(array)) => one.copy(to, Value::Array(array.first(len))),
+            Some(value) => one.copy(to, value),
+            None => return,
+        };
+        self.amend(to, one.get(to));
     }
 
     /// The value of `key`, if it is there. A value of another type is an error.
     pub fn get<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Option<T>, MetadataError> {
-        let place = self.by_key.binary_search_by_key(&key.as_bytes(), |&index| self.key(index));
-        let Some(value) = place.ok().and_then(|place| self.value(self.by_key[place])) else {
-            return Ok(None);
-        };
+        let Some(value) = self.find(key) else { return Ok(None) };
         let mismatch =
             || MetadataError::Mismatch { key: key.into(), expected: T::EXPECTED, found: value.to_string() };
         value.to().map(Some).ok_or_else(mismatch)

@@ -1,12 +1,14 @@
 #![doc = include_str!("../README.md")]
 #![deny(unsafe_code)]
 
+mod amend;
 mod damage;
 mod error;
 mod header;
 mod identify;
 mod metadata;
 mod model;
+mod ollama;
 mod parse;
 mod source;
 mod stamp;
@@ -14,12 +16,14 @@ mod tensor;
 mod value;
 mod writer;
 
+pub use amend::Override;
 pub use damage::check_tail;
 pub use error::{Error, FileError, MetadataError};
 pub use header::Header;
 pub use identify::NotAModel;
 pub use metadata::{Encode, Metadata};
 pub use model::{Gguf, Shard, shard_names};
+pub use ollama::{is_bundled_key, is_bundled_tensor};
 pub use plimsoll_quant::Encoding;
 pub use source::{Mapping, Ranged, Source};
 pub use stamp::Stamp;

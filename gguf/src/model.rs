@@ -1,12 +1,12 @@
 //! A whole model: one file, or the shards of a split one with their tensor tables merged.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::header::Spent;
-use crate::{Error, FileError, Header, Mapping, Source, Tensor, limits};
+use crate::{Error, FileError, Header, Mapping, Source, Tensor, limits, ollama};
 
 /// One file of a model.
 #[derive(Debug)]
@@ -34,9 +34,13 @@ impl Shard {
 }
 
 /// A model's metadata and all of its tensors. Opening one reads headers only.
-#[derive(Debug)]
+///
+/// Keys and tensors have llama.cpp's names, also in a file that Ollama wrote with its own. Clones share the files.
+#[derive(Clone, Debug)]
 pub struct Gguf {
-    shards: Vec<Shard>,
+    shards: Arc<[Shard]>,
+    /// The first shard's header, if any of its keys is to read otherwise than it was written.
+    amended: Option<Header>,
     tensors: Vec<Tensor>,
     by_name: HashMap<Arc<str>, usize>,
 }
@@ -120,13 +124,68 @@ impl Gguf {
                 let message = format!("the shards hold {} tensors, but should hold {stated}", tensors.len());
                 Err(in_file(&first.name, Error::Malformed(message)))
             }
-            _ => Ok(Self { shards, tensors, by_name }),
+            _ => {
+                let mut model = Self { shards: shards.into(), amended: None, tensors, by_name };
+                ollama::respell(&mut model);
+                Ok(model)
+            }
         }
+    }
+
+    /// The same files with every key and name as it was written, and no overrides.
+    #[must_use]
+    pub fn as_written(&self) -> Self {
+        let shards = self.shards.iter().enumerate();
+        let tensors = shards.flat_map(|(shard, file)| {
+            file.header.tensors().iter().map(move |tensor| Tensor { shard, ..tensor.clone() })
+        });
+        let mut model = Self {
+            shards: self.shards.clone(),
+            amended: None,
+            tensors: tensors.collect(),
+            by_name: HashMap::new(),
+        };
+        model.index_tensors();
+        model
+    }
+
+    fn index_tensors(&mut self) {
+        self.by_name = self.tensors.iter().map(|tensor| tensor.spec.name.clone()).zip(0..).collect();
+    }
+
+    pub(crate) fn header_mut(&mut self) -> &mut Header {
+        self.amended.get_or_insert_with(|| self.shards[0].header.clone())
+    }
+
+    /// Gives each tensor the name that `rename` has for it, unless that is taken.
+    pub(crate) fn rename_tensors(&mut self, rename: impl Fn(&str) -> Option<String>) {
+        for (index, tensor) in self.tensors.iter_mut().enumerate() {
+            if let Some(name) = rename(tensor.name()).filter(|name| !self.by_name.contains_key(&name[..])) {
+                self.by_name.remove(tensor.name());
+                tensor.spec.name = name.into();
+                self.by_name.insert(tensor.spec.name.clone(), index);
+            }
+        }
+    }
+
+    /// Has the matrices `{stem}.0.weight`, `{stem}.1.weight` and so on read as the one tensor `{stem}_exps.weight`.
+    pub(crate) fn stack_experts(&mut self, stem: &str) {
+        let experts = Vec::from_iter((0..).map_while(|index| self.tensor(&format!("{stem}.{index}.weight"))));
+        let stack = Tensor::stack(format!("{stem}_exps.weight"), &experts);
+        let Some(stack) = stack.filter(|stack| self.tensor(stack.name()).is_none()) else { return };
+        let names: HashSet<Arc<str>> = experts.iter().map(|expert| expert.spec.name.clone()).collect();
+        self.tensors.push(stack);
+        self.retain_tensors(|tensor| !names.contains(tensor.name()));
+    }
+
+    pub(crate) fn retain_tensors(&mut self, keep: impl Fn(&Tensor) -> bool) {
+        self.tensors.retain(keep);
+        self.index_tensors();
     }
 
     /// The first shard's header, which has the model's metadata.
     pub fn header(&self) -> &Header {
-        &self.shards[0].header
+        self.amended.as_ref().unwrap_or(&self.shards[0].header)
     }
 
     /// The files, in order. There is at least one.
@@ -149,9 +208,9 @@ impl Gguf {
         self.tensors.iter().fold(0, |sum, tensor| sum.saturating_add(tensor.bytes()))
     }
 
-    /// The data of one of this model's tensors, if the model was opened from a path.
+    /// The data of one of this model's tensors, if the model was opened from a path and the tensor is contiguous.
     pub fn data(&self, tensor: &Tensor) -> Option<&[u8]> {
-        let range = tensor.range();
+        let range = tensor.is_contiguous().then(|| tensor.range())?;
         let file = self.shards.get(tensor.shard)?.mapping.as_ref()?;
         file.as_ref().get(range.start as usize..range.end as usize)
     }

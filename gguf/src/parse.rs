@@ -6,6 +6,7 @@ use crate::identify::{TELLING_BYTES, foreign};
 use crate::{Encoding, Error, Kind, MAGIC, Source, Tensor, TensorSpec, limits};
 
 /// Where a key and its value are in the source.
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub(crate) key: Range<usize>,
     pub(crate) kind: Kind,
@@ -141,6 +142,11 @@ impl<'a> Cursor<'a> {
         let Some(encoding) = Encoding::from_id(id) else {
             return Err(Error::UnknownEncoding { tensor: name, id });
         };
-        Ok(Tensor { spec: TensorSpec::new(name, &shape, encoding)?, shard: 0, offset: self.u64()? })
+        Ok(Tensor {
+            spec: TensorSpec::new(name, &shape, encoding)?,
+            shard: 0,
+            offset: self.u64()?,
+            scattered: None,
+        })
     }
 }

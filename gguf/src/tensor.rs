@@ -71,6 +71,8 @@ pub struct Tensor {
     pub(crate) spec: TensorSpec,
     pub(crate) shard: usize,
     pub(crate) offset: u64,
+    /// Where each matrix starts, if the file has them as tensors of their own.
+    pub(crate) scattered: Option<Arc<[u64]>>,
 }
 
 impl Tensor {
@@ -79,15 +81,50 @@ impl Tensor {
         self.shard
     }
 
-    /// The data's bytes, counted from the start of that shard. They are known to lie inside it.
+    /// The data's bytes, counted from the start of that shard. They are known to lie inside it. Unless the tensor
+    /// [is contiguous](Self::is_contiguous), other data lies among them.
     pub fn range(&self) -> Range<u64> {
-        self.offset..self.offset + self.spec.bytes
+        let Some(starts) = &self.scattered else { return self.offset..self.offset + self.spec.bytes };
+        self.offset..starts.iter().max().unwrap_or(&self.offset) + self.matrix_bytes()
+    }
+
+    /// False for a stack of experts that the file has as one tensor each.
+    pub fn is_contiguous(&self) -> bool {
+        self.scattered.is_none()
+    }
+
+    /// Where one of its matrices starts, such as an expert's.
+    pub fn matrix_start(&self, index: u32) -> u64 {
+        let own = self.scattered.as_ref().and_then(|starts| starts.get(index as usize).copied());
+        own.unwrap_or_else(|| self.offset + u64::from(index) * self.matrix_bytes())
+    }
+
+    fn matrix_bytes(&self) -> u64 {
+        self.spec.bytes.checked_div(self.shape().iter().skip(2).product()).unwrap_or(0)
+    }
+
+    /// `matrices` as one tensor, if they are alike and in one shard.
+    pub(crate) fn stack(name: String, matrices: &[&Self]) -> Option<Self> {
+        let first = matrices.first()?;
+        let &[columns, rows] = first.shape() else { return None };
+        let is_alike = |own: &&Self| {
+            (own.shape(), own.encoding(), own.shard) == (first.shape(), first.encoding(), first.shard)
+        };
+        let spec = TensorSpec::new(name, &[columns, rows, matrices.len() as u64], first.encoding()).ok()?;
+        let starts: Arc<[u64]> = matrices.iter().map(|own| own.offset).collect();
+        let offset = *starts.iter().min()?;
+        matrices.iter().all(is_alike).then_some(Self {
+            spec,
+            shard: first.shard,
+            offset,
+            scattered: Some(starts),
+        })
     }
 
     /// The same data in another shape, if that has as many values and its rows are whole blocks.
     pub fn reshaped(&self, shape: &[u64]) -> Option<Self> {
         let spec = TensorSpec::new(self.name(), shape, self.encoding()).ok()?;
-        (spec.bytes == self.spec.bytes).then_some(Self { spec, ..*self })
+        (spec.bytes == self.spec.bytes && self.is_contiguous()).then(|| Self { spec, ..self.clone() })
     }
 }
 

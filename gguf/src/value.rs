@@ -95,6 +95,13 @@ impl<'a> Array<'a> {
         let Self { kind, len, mut bytes } = *self;
         (0..len).map_while(move |_| Value::take(kind, &mut bytes))
     }
+
+    /// At most `count` of the first elements.
+    pub(crate) fn first(self, count: usize) -> Self {
+        let mut rest = self.bytes;
+        let len = (0..self.len.min(count)).map_while(|_| Value::take(self.kind, &mut rest)).count();
+        Self { len, bytes: &self.bytes[..self.bytes.len() - rest.len()], ..self }
+    }
 }
 
 fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {

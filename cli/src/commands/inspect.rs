@@ -23,7 +23,7 @@ pub(super) struct Inspect {
 
 impl Inspect {
     pub(super) fn run(self, json: bool) -> Result {
-        let file = self.model.find()?.header()?;
+        let file = self.model.find()?.header()?.as_written();
         if let Err(other) = file.header().check_is_model() {
             output::log(format_args!("note: {other}"));
         }

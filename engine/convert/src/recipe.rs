@@ -93,7 +93,7 @@ impl Recipe {
 
     /// The same model in one file, however many shards it had.
     pub(crate) fn from_gguf(path: &Path) -> Result<Self, Error> {
-        let model = Gguf::open(path)?;
+        let model = Gguf::open(path)?.as_written();
         model.header().check_is_model().map_err(|error| Error::invalid(path, error))?;
         let mut metadata = Metadata::new();
         for (key, value) in model.header().metadata().filter(|(key, _)| !key.starts_with("split.")) {

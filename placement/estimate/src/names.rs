@@ -1,13 +1,11 @@
 //! What a tensor's name says about it.
 
-use plimsoll_gguf::Tensor;
+use plimsoll_gguf::{Tensor, is_bundled_tensor};
 
 /// Tables of which a token reads one row.
 const LOOKUPS: [&str; 4] = ["token_embd", "per_layer_token_embd", "position_embd", "token_types"];
 /// The beginnings of the other tensors that are applied before the first block.
 const BEFORE_BLOCKS: [&str; 4] = ["token_embd_norm", "per_layer_", "altup_proj", "conv1d"];
-/// The beginnings of towers and heads that some files bundle, and that a text model's load leaves alone.
-const COMPANIONS: [&str; 6] = ["v.", "a.", "mm.", "resampler.", "mtp.", "nextn."];
 const RECURRENT: [&str; 3] = ["ssm_", "shortconv.", "time_mix_"];
 
 /// Where in a model a tensor is used.
@@ -47,7 +45,7 @@ fn starts_with_any(name: &str, beginnings: &[&str]) -> bool {
 pub(crate) fn site(name: &str) -> Site {
     match split(name).0 {
         Some(index) => Site::Block(index),
-        None if starts_with_any(name, &COMPANIONS) => Site::Companion,
+        None if is_bundled_tensor(name) => Site::Companion,
         None if LOOKUPS.contains(&stem(name)) => Site::Lookup,
         None if starts_with_any(name, &BEFORE_BLOCKS) => Site::Input,
         None if name.starts_with("rope_") => Site::Rope,
@@ -74,7 +72,7 @@ pub fn role(tensor_name: &str) -> &'static str {
     let starts = |beginnings: &[&str]| starts_with_any(stem, beginnings);
     match stem {
         _ if starts(&["nextn.", "mtp."]) => "nextn",
-        _ if starts(&COMPANIONS) => "projector",
+        _ if is_bundled_tensor(stem) => "projector",
         _ if stem.contains("norm") || stem.ends_with("_ln") => "norm",
         _ if LOOKUPS.contains(&stem) => "embedding",
         _ if stem.contains("exps") => "experts",
