@@ -5,8 +5,8 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use plimsoll_placement::{FLAGS, Settings};
 
-use crate::Result;
 use crate::model::Model;
+use crate::{Result, Status, input};
 
 #[derive(Args)]
 #[group(multiple = false)]
@@ -35,24 +35,59 @@ impl ModelArg {
 pub(crate) struct PlacementArgs(Vec<(String, String)>);
 
 impl PlacementArgs {
-    /// The flags alone.
-    pub(crate) fn flags(&self) -> Result<Settings> {
+    fn typed(&self) -> Result<Settings> {
         let mut settings = Settings::default();
         self.0.iter().try_for_each(|(flag, value)| settings.set(flag, value))?;
         Ok(settings)
     }
 
+    /// The flags alone. The environment is checked, so that a wrong variable is an error now and not in every load.
+    pub(crate) fn flags(&self) -> Result<Settings> {
+        let all = self.settings()?;
+        let mut flags = self.typed()?;
+        // A template may come from a pipe, which can be read only once.
+        flags.chat_template = all.chat_template.filter(|_| flags.chat_template_file.is_some());
+        Ok(flags)
+    }
+
     /// The flags, over whatever the environment sets.
     pub(crate) fn settings(&self) -> Result<Settings> {
-        Ok(self.flags()?.or_environment(|name| Some(std::env::var_os(name)?.to_string_lossy().into()))?)
+        let variable = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into());
+        let mut settings = self.typed()?.or_environment(variable)?;
+        settings.metadata_overrides()?;
+        settings.read_chat_template(read_template)?;
+        Ok(settings)
     }
+}
+
+/// The text of a `--chat-template-file`.
+pub(crate) fn read_template(path: &str) -> Result<String> {
+    let text = input::read_text(path.as_ref()).map_err(|failure| failure.about("--chat-template-file"))?;
+    let is_jinja = text.contains("{{") || text.contains("{%");
+    // Such as a Modelfile's, whose actions start with a dot or a dollar sign.
+    let is_go = ["{{ .", "{{.", "{{- range ", "{{ range ", "{{- if .", "{{ if ."]
+        .iter()
+        .any(|mark| text.contains(mark));
+    let problem = match text.trim_start().starts_with("{\"") || text.trim_start().starts_with("{\n") {
+        true => "is JSON; save its chat_template as a file of its own",
+        false if !is_jinja => "has no Jinja in it",
+        false if is_go && !text.contains("{%") => "is a Go template, as Ollama has them, and not Jinja",
+        false => return Ok(text),
+    };
+    Err(Status::Usage.because(format_args!("--chat-template-file: {path} {problem}")))
+}
+
+fn heading(flag: &str) -> &'static str {
+    let is_metadata =
+        ["override-kv", "chat-template", "rope-", "yarn-"].iter().any(|start| flag.starts_with(start));
+    if is_metadata { "Model metadata" } else { "Placement" }
 }
 
 impl Args for PlacementArgs {
     fn augment_args(command: Command) -> Command {
         command.args(FLAGS.iter().map(|flag| {
             let option = Arg::new(flag.long[0]).long(flag.long[0]).aliases(flag.long[1..].iter().copied());
-            let option = option.action(ArgAction::Append).help_heading("Placement");
+            let option = option.action(ArgAction::Append).help_heading(heading(flag.long[0]));
             let option = match flag.short.as_bytes() {
                 [] => option.help(flag.help),
                 &[_, letter] => option.short(char::from(letter)).help(flag.help),

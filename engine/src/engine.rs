@@ -43,6 +43,7 @@ pub struct Engine {
     drafter: Option<Drafter>,
     vision: Option<Vision>,
     pub(crate) diffusion: Option<Diffusion>,
+    is_encoder: bool,
     looks_up: bool,
     pub(crate) pooling: Pooling,
     /// One row of logits, as it was last read.
@@ -74,6 +75,7 @@ impl Engine {
             drafter: drafter.map(Drafter::new),
             vision: projector.map(|(sight, halves)| Vision::new(sight, halves, model.limits.sequences)),
             diffusion: main.model.diffusion.clone(),
+            is_encoder: main.model.is_encoder,
             looks_up: admitted.request().companions.lookup,
             pooling: main.model.pooling,
             row: vec![0.0; model.vocabulary as usize],
@@ -170,6 +172,17 @@ impl Engine {
         self.model.len(sequence)
     }
 
+    /// Whether each token sees the later ones too. Such a model only [embeds](Self::embed), and takes no step.
+    pub fn is_encoder(&self) -> bool {
+        self.is_encoder
+    }
+
+    /// Says that a sequence's next [`step`](Self::step) is part of a text of `len` tokens. Long rope's factors
+    /// depend on that length, so this spares computing the text's start twice.
+    pub fn expect(&mut self, sequence: u32, len: usize) {
+        self.model.expect(sequence, len);
+    }
+
     /// Runs one step over several sequences, with at most the plan's `ubatch` tokens in all.
     ///
     /// A step that fails leaves each sequence as [`truncate`](Self::truncate) to its old length would.
@@ -178,6 +191,10 @@ impl Engine {
             return Err(Error::Input(
                 "a diffusion model reads a whole text at once, and cannot do this".into(),
             ));
+        }
+        if self.is_encoder {
+            let reason = "its attention.causal is false, so it only gives embeddings".into();
+            return Err(Error::Unsupported { what: "text generation with this model".into(), reason });
         }
         let Some(vision) = &mut self.vision else {
             self.model.step(&mut self.loaded.runner, feeds, Extras::default())?;
@@ -258,11 +275,13 @@ impl Engine {
     /// As [`feed`](Self::feed), but the logits stay on their device as row 0.
     pub fn advance(&mut self, sequence: u32, tokens: &[u32]) -> Result<()> {
         self.check_room(sequence, tokens)?;
+        let len = self.len(sequence)? as usize + tokens.len();
         let mut rest = tokens;
         while !rest.is_empty() {
             let tokens;
             (tokens, rest) = rest.split_at(self.cut(rest, self.model.limits.tokens as usize));
             let logits = if rest.is_empty() { Logits::Last } else { Logits::None };
+            self.expect(sequence, len);
             self.step(&[Feed { sequence, tokens, logits }])?;
         }
         Ok(())
@@ -282,7 +301,9 @@ impl Engine {
             let (rows, canvas) = (Vec::from_iter(0..tokens.len() as u32), self.last_canvas(tokens.len()));
             return self.predict(Pass { tokens, canvas, expected: &[], rows: &rows }, visit);
         }
+        let len = self.len(sequence)? as usize + tokens.len();
         for tokens in tokens.chunks(self.model.limits.outputs as usize) {
+            self.expect(sequence, len);
             self.step(&[Feed { sequence, tokens, logits: Logits::All }])?;
             (0..tokens.len()).try_for_each(|row| visit(self.logits(row)?))?;
         }

@@ -138,12 +138,10 @@ impl Error {
 
     /// Whether the model is sound, and only this engine cannot run it. Such a model still gets an estimate.
     pub(crate) fn leaves_an_estimate(&self) -> bool {
-        use plimsoll_model::Error::{Architecture, Feature, ProjectorType};
         match self {
             Self::Companion { error, .. } => error.leaves_an_estimate(),
-            Self::Unsupported { .. }
-            | Self::NoBackend { .. }
-            | Self::Model(Architecture(_) | Feature(_) | ProjectorType(_)) => true,
+            Self::Unsupported { .. } | Self::NoBackend { .. } => true,
+            Self::Model(error) => error.is_unsupported(),
             _ => false,
         }
     }

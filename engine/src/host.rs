@@ -17,7 +17,7 @@ use crate::estimate::estimate;
 use crate::files::Files;
 use crate::layout::Layout;
 use crate::probe::{self, Listing, Probed, Survey};
-use crate::{Engine, Error, Home, Result, diffusion, load, vision};
+use crate::{Engine, Error, Home, Result, diffusion, embed, load, overrides, vision};
 
 /// This machine: its plugins, and the folder where it keeps holds and measurements.
 #[derive(Debug)]
@@ -203,7 +203,7 @@ impl Host {
         }
         let verdict = self.judge(files, settings, &probed.devices, &Held::holds(leases))?;
         let mut plan = verdict.plan().clone();
-        plan.notes.extend(probed.notes.into_iter().chain(notes));
+        plan.notes.extend(probed.notes.into_iter().chain(notes).chain(overrides::notes(files, settings)?));
         let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
 
         let label = format!("a {} model in process {}", plan.architecture, std::process::id());
@@ -249,7 +249,7 @@ impl Host {
         machine: &[Device],
         holds: &[Hold],
     ) -> Result<Verdict<Layout>> {
-        judge(files, settings, machine, holds, |request| Layout::new(files, &self.plugins, request))
+        judge(files, settings, machine, holds, |files, request| Layout::new(files, &self.plugins, request))
     }
 
     fn judge_or_estimate(
@@ -261,7 +261,6 @@ impl Host {
     ) -> Result<Plan> {
         match self.judge(files, settings, machine, holds) {
             Err(error) if error.leaves_an_estimate() => {
-                let estimate = |request: &Request| estimate(files, request);
                 let mut plan = judge(files, settings, machine, holds, estimate)?.plan().clone();
                 let why = match error {
                     Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),
@@ -270,7 +269,11 @@ impl Host {
                 plan.notes.insert(0, format!("this is an estimate, because {why}"));
                 Ok(plan)
             }
-            verdict => Ok(verdict?.plan().clone()),
+            verdict => {
+                let mut plan = verdict?.plan().clone();
+                plan.notes.extend(overrides::notes(files, settings)?);
+                Ok(plan)
+            }
         }
     }
 }
@@ -294,16 +297,21 @@ fn judge<T: Priced>(
     settings: &Settings,
     machine: &[Device],
     holds: &[Hold],
-    tabulate: impl Fn(&Request) -> Result<T>,
+    tabulate: impl Fn(Files<'_>, &Request) -> Result<T>,
 ) -> Result<Verdict<T>> {
-    let mut settings = settings.clone();
-    settings.threads = Some(threads(&settings));
-    let projector = files.projector.filter(|_| settings.mmproj.as_ref().is_some_and(|name| !name.is_empty()));
-    settings.workload.least_step = projector.and_then(vision::least_step);
-    if plimsoll_estimate::is_diffusion(files.model) {
-        diffusion::plan_for(files.model, &mut settings.workload);
-    }
-    review(&settings, machine, holds, tabulate)
+    overrides::with_files(files, settings, |files| {
+        let mut settings = settings.clone();
+        settings.threads = Some(threads(&settings));
+        let projector =
+            files.projector.filter(|_| settings.mmproj.as_ref().is_some_and(|name| !name.is_empty()));
+        settings.workload.least_step = projector.and_then(vision::least_step);
+        if plimsoll_estimate::is_diffusion(files.model) {
+            diffusion::plan_for(files.model, &mut settings.workload);
+        } else if plimsoll_model::is_encoder(files.model) {
+            embed::plan_for(files.model, &mut settings);
+        }
+        review(&settings, machine, holds, |request| tabulate(files, request))
+    })
 }
 
 /// As stated, or the physical cores, within this process's affinity and CPU quota.

@@ -42,7 +42,8 @@ impl Images {
 
     /// For the projector in `file`, with the sizes that `settings` allow.
     pub fn new(file: &Gguf, settings: &Settings) -> Result<Self> {
-        let projector = describe_projector(file).map_err(|error| Error::of("the projector", error))?;
+        let file = crate::overrides::companion(file, settings)?;
+        let projector = describe_projector(&file).map_err(|error| Error::of("the projector", error))?;
         Ok(Self::of(&projector, settings.image_tokens()?))
     }
 

@@ -18,6 +18,7 @@ use crate::files::File;
 use crate::host::{Admission, hold_name};
 use crate::integrity::{Mapped, WeightFiles, check_mapped, embedding_tables};
 use crate::layout::{Layout, Placed};
+use crate::long_rope::RopeFactors;
 use crate::member::Member;
 use crate::pages::Pages;
 use crate::program::{Program, Store};
@@ -204,7 +205,7 @@ impl Loader {
         script: &Script<'_>,
     ) -> Result<Program> {
         let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
-        let Member { kind, model, limits, handover, pools, .. } = &layout.members[number];
+        let Member { kind, file, model, limits, handover, pools, .. } = &layout.members[number];
         let identity: Vec<u32> = (0..handover.experts).collect();
         for &buffer in script.scratch.iter().flatten().filter(|_| !identity.is_empty()) {
             self.devices.write(self.locate((buffer, handover.identity)), bytemuck::cast_slice(&identity))?;
@@ -220,7 +221,12 @@ impl Loader {
         let recurrent = stores.iter().any(|store| store.pool.is_none());
         let stages = layout.chosen(number, placement);
         let (seconds, row_share) = pace(request, &stages);
+        let factors = |rope| {
+            RopeFactors::read(rope, *file, &Uploader::new(self.files.clone(), false), limits.sequences)
+        };
+        let long_rope = model.long_rope.as_ref().map(factors).transpose()?;
         Ok(Program {
+            long_rope,
             kind: *kind,
             pages: Pages::new(pools, context, limits.sequences, request.checkpoints, recurrent),
             stores,

@@ -118,8 +118,9 @@ pub(crate) fn members(files: Files<'_>, request: &Request) -> Result<Vec<Member>
     if let Some(Drafter { device, layers, .. }) = request.companions.drafter {
         let file = given(files.draft_model, "a draft model")?;
         let model = describe(file, &plain).map_err(|error| Error::of("the draft model", error))?;
-        if model.diffusion.is_some() {
-            return Err(Error::Input("a diffusion model cannot be a draft model".into()));
+        if model.diffusion.is_some() || model.is_encoder {
+            let kind = if model.is_encoder { "an encoder" } else { "a diffusion model" };
+            return Err(Error::Input(format!("{kind} cannot be a draft model")));
         }
         check_vocabularies(files.model, file)?;
         let seat = Seat::Fixed { device, layers: (layers as usize).min(model.stages.len() - 1) };

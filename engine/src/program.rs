@@ -5,6 +5,7 @@ use plimsoll_model::Side;
 use plimsoll_placement::{Bytes, Companion};
 
 use crate::devices::{Devices, Location, after};
+use crate::long_rope::RopeFactors;
 use crate::pages::{Move, Pages};
 use crate::schedule::{Action, Runner};
 use crate::{Error, Feed, Logits, Result};
@@ -31,6 +32,7 @@ pub(crate) struct Program {
     pub(crate) kind: Option<Companion>,
     pub(crate) actions: Vec<Action>,
     pub(crate) pages: Pages,
+    pub(crate) long_rope: Option<RopeFactors>,
     pub(crate) stores: Vec<Store>,
     pub(crate) fed: Vec<(Side, Location)>,
     /// The outputs of the last stage, each with the values in a row.
@@ -87,16 +89,46 @@ impl Program {
 
     pub(crate) fn step(&mut self, runner: &mut Runner, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
         self.check_step(feeds)?;
+        feeds.iter().try_for_each(|feed| self.suit_rope(runner, feed))?;
+        self.run(runner, feeds, extras)
+    }
+
+    /// Says that a sequence's next step is part of a text of `len` tokens.
+    pub(crate) fn expect(&mut self, sequence: u32, len: usize) {
+        self.long_rope.iter_mut().for_each(|rope| rope.expect(sequence, len));
+    }
+
+    /// Computes a sequence again if `feed` calls for long rope's other factors. If the pool has no room for that,
+    /// the sequence is as it was.
+    fn suit_rope(&mut self, runner: &mut Runner, feed: &Feed<'_>) -> Result<()> {
+        let (sequence, held) = (feed.sequence, self.len(feed.sequence)? as usize);
+        let Some(rope) = &mut self.long_rope else { return Ok(()) };
+        if !rope.must_switch(feed, held) {
+            return Ok(());
+        }
+        self.pages.check_refill(sequence, held + feed.tokens.len())?;
+        let tokens = rope.switch(sequence, held);
+        self.fork(&mut runner.devices, sequence, sequence, 0)?;
+        tokens.chunks(self.limits.tokens as usize).try_for_each(|tokens| {
+            self.run(runner, &[Feed::new(sequence, tokens, Logits::None)], Extras::default())
+        })
+    }
+
+    fn run(&mut self, runner: &mut Runner, feeds: &[Feed<'_>], extras: Extras<'_>) -> Result<()> {
         let (mut tokens, mut spans, mut outputs) = (Vec::new(), Vec::new(), extras.rows.to_vec());
+        let mut positions = Vec::new();
         for feed in feeds {
             let (sequence, len) = (feed.sequence, feed.tokens.len() as u32);
-            spans.push(Span { sequence, position: self.len(sequence)?, len });
+            let position = self.len(sequence)?;
+            self.long_rope.iter_mut().for_each(|rope| rope.feed(feed, position as usize, &mut positions));
+            spans.push(Span { sequence, position, len });
             tokens.extend_from_slice(feed.tokens);
             outputs.extend((tokens.len() - feed.rows()..tokens.len()).map(|row| row as u32));
         }
 
         (self.outputs, self.spans) = (0, Vec::new());
-        for (side, rows) in extras.sides {
+        let positions = self.long_rope.is_some().then_some((Side::Positions, &positions[..]));
+        for (side, rows) in extras.sides.iter().chain(&positions) {
             runner.devices.write(self.fed(*side), bytemuck::cast_slice(rows))?;
         }
         let pages = self.pages.extend(&spans)?;
@@ -115,10 +147,11 @@ impl Program {
 
     /// Steps through any number of tokens, for no logits.
     pub(crate) fn advance(&mut self, runner: &mut Runner, sequence: u32, tokens: &[u32]) -> Result<()> {
-        let mut feeds = tokens
-            .chunks(self.limits.tokens as usize)
-            .map(|tokens| Feed::new(sequence, tokens, Logits::None));
-        feeds.try_for_each(|feed| self.step(runner, &[feed], Extras::default()))
+        let len = self.len(sequence)? as usize + tokens.len();
+        tokens.chunks(self.limits.tokens as usize).try_for_each(|tokens| {
+            self.expect(sequence, len);
+            self.step(runner, &[Feed::new(sequence, tokens, Logits::None)], Extras::default())
+        })
     }
 
     pub(crate) fn is_fed(&self, side: Side) -> bool {
@@ -153,6 +186,7 @@ impl Program {
     pub(crate) fn fork(&mut self, devices: &mut Devices, from: u32, to: u32, len: u32) -> Result<u32> {
         self.len(from).and(self.len(to))?;
         let moves = self.pages.fork(from, to, len);
+        self.long_rope.iter_mut().for_each(|rope| rope.fork(from, to));
         self.carry_out(devices, to, moves).and(self.len(to))
     }
 

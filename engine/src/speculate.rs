@@ -146,8 +146,12 @@ impl Speculator {
     ) -> Result<Option<(Source, Vec<u32>)>> {
         let (plan, held) = (engine.plan(), engine.len(sequence)?);
         let room = plan.context.min(held.next_multiple_of(plimsoll_backend_api::PAGE_TOKENS) + engine.room());
-        let limits =
-            [(room as usize).saturating_sub(history.len()), (plan.ubatch as usize).saturating_sub(pending)];
+        // Proposed tokens must not change the factors of long rope under the tokens before them.
+        let reach = engine.model.long_rope.as_ref().map_or(usize::MAX, |rope| rope.reach(history.len()));
+        let limits = [
+            (room as usize).min(reach).saturating_sub(history.len()),
+            (plan.ubatch as usize).saturating_sub(pending),
+        ];
         let most = limits.into_iter().fold(most.saturating_sub(1).min(plan.draft_max as usize), usize::min);
         if most == 0 || !(1..=MOST_PENDING).contains(&pending) {
             return Ok(None);

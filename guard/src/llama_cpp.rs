@@ -46,6 +46,7 @@ pub(crate) fn args(trial: &Trial<'_>, plan: &Plan) -> Vec<String> {
     flag(plan.parallel > 1, &["-np", &plan.parallel.to_string(), "-kvu"]);
     flag(plan.host_memory == HostMemory::Pinned, &["--mlock"]);
     flag(plan.host_memory == HostMemory::Resident, &["--no-mmap"]);
+    args.extend(request.metadata.llama_cpp_flags().into_iter().flatten());
     args
 }
 

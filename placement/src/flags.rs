@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use crate::overrides::add_entries;
 use crate::{Bytes, GpuId, HostMemory, Settings, SettingsError};
 
 type Result<T = ()> = std::result::Result<T, SettingsError>;
@@ -124,6 +125,28 @@ flags! {
         budgets;
     ["backend"] "" "auto|cpu|cuda|hip|vulkan" "" "The one GPU backend to use, or cpu for none"
         |s, text| put(&mut s.backend, Ok(text.into()));
+    ["override-kv"] "" "KEY=TYPE:VALUE" "" "Set a metadata key to an int, float, bool or str; KEY=none removes it (repeats)"
+        add_entries;
+    ["chat-template-file"] "" "FILE" "CHAT_TEMPLATE_FILE" "A Jinja chat template in place of the model's"
+        |s, text| put(&mut s.chat_template_file, Ok(text.into()));
+    ["rope-scaling"] "" "none|linear|yarn|auto" "ROPE_SCALING_TYPE" "How rope is scaled [default: as the model says, or linear]"
+        |s, text| put(&mut s.rope_scaling, text.parse());
+    ["rope-scale"] "" "N" "ROPE_SCALE" "Scale rope for a context that is N times as long"
+        |s, text| put(&mut s.rope_scale, real(text));
+    ["rope-freq-scale"] "" "N" "ROPE_FREQ_SCALE" "The same as --rope-scale 1/N"
+        |s, text| put(&mut s.rope_scale, real(text).map(|scale| if scale == 0.0 { 0.0 } else { 1.0 / scale }));
+    ["rope-freq-base"] "" "N" "ROPE_FREQ_BASE" "The base of rope's frequencies [default: the model's]"
+        |s, text| put(&mut s.rope_freq_base, real(text));
+    ["yarn-orig-ctx"] "" "N" "YARN_ORIG_CTX" "YaRN: the context before it was scaled [default: the model's]"
+        |s, text| put(&mut s.yarn_orig_ctx, count(text));
+    ["yarn-ext-factor"] "" "N" "YARN_EXT_FACTOR" "YaRN: the weight of its ramp; 0 is linear scaling [default: 1]"
+        |s, text| put(&mut s.yarn_ext_factor, real(text));
+    ["yarn-attn-factor"] "" "N" "YARN_ATTN_FACTOR" "YaRN: a further factor on the rotary dimensions [default: 1]"
+        |s, text| put(&mut s.yarn_attn_factor, real(text));
+    ["yarn-beta-fast"] "" "N" "YARN_BETA_FAST" "YaRN: the turns above which a frequency is kept [default: the model's, or 32]"
+        |s, text| put(&mut s.yarn_beta_fast, real(text));
+    ["yarn-beta-slow"] "" "N" "YARN_BETA_SLOW" "YaRN: the turns below which it is wholly scaled [default: the model's, or 1]"
+        |s, text| put(&mut s.yarn_beta_slow, real(text));
 }
 
 impl Flag {
@@ -183,7 +206,7 @@ impl Settings {
     /// Whether what `flag` sets is already set: then a value that it accepts changes nothing from below.
     fn states(&self, flag: &Flag) -> bool {
         let mut probe = Self::default();
-        let samples = flag.value.split('|').chain(["1", "x=0"]);
+        let samples = flag.value.split('|').chain(["1", "x=0", "x=none"]);
         samples.into_iter().any(|sample| (flag.apply)(&mut probe, sample).is_ok())
             && self.clone().or(probe) == *self
     }
@@ -204,6 +227,12 @@ fn number<T: FromStr>(text: &str, expected: &str) -> Result<T> {
 
 fn count(text: &str) -> Result<u32> {
     number(text, "a whole number from 0 to 4294967295")
+}
+
+/// JSON, in which settings are kept, has no infinity.
+fn real(text: &str) -> Result<f64> {
+    let finite = text.trim().parse().ok().filter(|&number: &f64| number == 0.0 || number.is_normal());
+    finite.ok_or_else(|| SettingsError::value("", text, "a number"))
 }
 
 fn margin(text: &str) -> Result<Bytes> {

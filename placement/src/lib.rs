@@ -15,6 +15,7 @@ mod hardware;
 mod lane;
 mod ledger;
 mod outline;
+mod overrides;
 mod pick;
 mod place;
 mod request;
@@ -36,10 +37,11 @@ pub use flags::{FLAGS, Flag};
 pub use hardware::{Hardware, HardwareError};
 pub use ledger::Usage;
 pub use outline::{Outline, Part};
+pub use overrides::{KvOverride, KvValue, MetadataOverrides};
 pub use pick::merge_twins;
 pub use place::{Budget, Placement, fits, place};
 pub use request::{Request, divide};
-pub use settings::{CacheType, GpuId, HostMemory, MemoryMode, Settings, Streaming, Workload};
+pub use settings::{CacheType, GpuId, HostMemory, MemoryMode, RopeScaling, Settings, Streaming, Workload};
 pub use table::{
     CacheCost, Charge, Choice, GpuSlotClass, Home, Placing, Role, SlotClass, Stage, Table, Units,
 };

@@ -5,7 +5,7 @@ use std::ops::Range;
 use regex_lite::Regex;
 
 use crate::{Bytes, CacheType, Companions, Device, HOST, Home, HostMemory, MemoryMode, Placing, Role};
-use crate::{Streaming, Units, Workload};
+use crate::{MetadataOverrides, Streaming, Units, Workload};
 
 /// Tensors whose names match go to one device.
 #[derive(Clone, Debug)]
@@ -73,6 +73,8 @@ pub struct Request {
     pub streaming: Streaming,
     /// What is loaded and done beside the model.
     pub companions: Companions,
+    /// What is changed in the model's metadata.
+    pub metadata: MetadataOverrides,
     /// What the command needs.
     pub workload: Workload,
     /// Settings that have no effect here, in words.

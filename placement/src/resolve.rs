@@ -156,6 +156,7 @@ impl Settings {
             floor: within("--fit-ctx", self.fit_context, 8192, 1..=MOST_CONTEXT)?,
             host_memory: self.host_memory.unwrap_or(HostMemory::Auto),
             streaming,
+            metadata: self.metadata_overrides()?,
             workload: self.workload,
             notes,
             devices,

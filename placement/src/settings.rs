@@ -71,6 +71,17 @@ keywords! {
         /// Never.
         Off = "off",
     }
+    /// How rope is stretched over a longer context.
+    RopeScaling, "the rope scaling" {
+        /// As the model says, and otherwise linearly.
+        Auto = "auto",
+        /// Not at all.
+        None = "none",
+        /// Every frequency alike.
+        Linear = "linear",
+        /// The low frequencies alone.
+        Yarn = "yarn",
+    }
 }
 
 /// One picked GPU.
@@ -178,6 +189,28 @@ pub struct Settings {
     pub budgets: BTreeMap<String, Bytes>,
     /// The one GPU backend to use, `cpu` for none, or `auto`.
     pub backend: Option<String>,
+    /// `KEY=TYPE:VALUE` and `KEY=none` entries, which change the model's metadata. An empty list is stated too.
+    pub override_kv: Option<Vec<String>>,
+    /// A Jinja chat template in place of the model's; empty for the model's own.
+    pub chat_template: Option<String>,
+    /// The path of such a template. The caller [reads it](Self::read_chat_template).
+    pub chat_template_file: Option<String>,
+    /// How rope is scaled.
+    pub rope_scaling: Option<RopeScaling>,
+    /// How many times longer that makes the context; 0 means as the model says.
+    pub rope_scale: Option<f64>,
+    /// The base of rope's frequencies; 0 means as the model says.
+    pub rope_freq_base: Option<f64>,
+    /// The context before it was scaled; 0 means as the model says.
+    pub yarn_orig_ctx: Option<u32>,
+    /// The weight of YaRN's ramp, where 0 is linear scaling. Here and below, -1 means as the model says.
+    pub yarn_ext_factor: Option<f64>,
+    /// A further factor on the rotary dimensions.
+    pub yarn_attn_factor: Option<f64>,
+    /// The turns within the original context above which a frequency is kept.
+    pub yarn_beta_fast: Option<f64>,
+    /// Those below which it is wholly scaled.
+    pub yarn_beta_slow: Option<f64>,
     /// What the command needs. It is not something that users set.
     #[serde(skip)]
     pub workload: Workload,
@@ -209,6 +242,16 @@ impl Settings {
             || !self.override_tensor.is_empty()
     }
 
+    /// Has `read` give the text of `chat_template_file` for `chat_template`, unless that is stated or the path is
+    /// empty.
+    pub fn read_chat_template<E>(&mut self, read: impl FnOnce(&str) -> Result<String, E>) -> Result<(), E> {
+        if self.chat_template.is_none() {
+            let path = self.chat_template_file.as_deref().filter(|path| !path.is_empty());
+            self.chat_template = path.map(read).transpose()?;
+        }
+        Ok(())
+    }
+
     /// These settings, with each one that is not stated taken from `weaker`.
     #[must_use]
     pub fn or(mut self, weaker: Self) -> Self {
@@ -234,6 +277,11 @@ impl Settings {
             image_min_tokens,
             image_max_tokens
         );
+        fill!(override_kv, rope_scaling, rope_scale, rope_freq_base);
+        fill!(yarn_orig_ctx, yarn_ext_factor, yarn_attn_factor, yarn_beta_fast, yarn_beta_slow);
+        if self.chat_template.is_none() && self.chat_template_file.is_none() {
+            fill!(chat_template, chat_template_file);
+        }
         // These two are one setting, the split mode.
         if self.tensor_parallel.or(self.single_gpu).is_none() {
             fill!(tensor_parallel, single_gpu);

@@ -58,6 +58,12 @@ pub trait Library: Sync {
     /// Downloads and converts whatever is not cached. `progress` gets the stage, bytes done and their total.
     fn fetch(&self, source: &Source, progress: &dyn Fn(&str, u64, u64)) -> Result<()>;
 
+    /// The text of a chat template's file.
+    fn read_template(&self, path: &str) -> Result<String> {
+        std::fs::read_to_string(path)
+            .map_err(|error| crate::Kind::Invalid.because(format_args!("{path}: {error}")))
+    }
+
     /// The document that lists plugins, devices and holds.
     fn devices(&self, host: &Host, survey: &Survey, holds: &[Hold]) -> serde_json::Value;
 }

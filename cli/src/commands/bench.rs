@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use clap::{Args, value_parser};
 use plimsoll_backend_api::PAGE_TOKENS;
-use plimsoll_engine::{BandwidthMeter, Engine, Feed, Listing, Logits};
+use plimsoll_engine::{BandwidthMeter, Engine, Feed, Listing, Logits, overridden};
 use serde::Serialize;
 use serde_json::json;
 
@@ -91,7 +91,7 @@ impl Bench {
         let (host, mut settings) = (crate::host(), self.placement.settings()?);
         let peer = self.peer.as_deref().map(Peer::new).transpose()?;
         let model = self.model.find()?;
-        let header = model.header()?;
+        let header = overridden(&model.header()?, &settings)?.into_owned();
         make_room(&mut settings, &header, "a round", work.depth as usize + longest, Some(0))?;
         if sequences > 1 {
             // The sequences share one pool, in which each starts on a page of its own.

@@ -43,6 +43,10 @@ impl Library for Models {
         find(source)?.fetch_watched(Some(progress)).map(drop).map_err(error(Kind::Unreadable))
     }
 
+    fn read_template(&self, path: &str) -> Result<String, Error> {
+        crate::args::read_template(path).map_err(error(Kind::Invalid))
+    }
+
     fn devices(&self, host: &Host, survey: &Survey, holds: &[Hold]) -> Value {
         super::devices::document(host, survey, holds)
     }

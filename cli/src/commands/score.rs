@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use plimsoll_convert::Output;
-use plimsoll_engine::{Gguf, Settings, Text};
+use plimsoll_engine::{Gguf, Settings, Text, overridden};
 use serde_json::json;
 
 use super::{blame_model, load, make_room};
@@ -43,7 +43,8 @@ impl Score {
             return Err(Status::Usage.because("--json and --logits cannot both have stdout"));
         }
         let model = self.model.find()?;
-        let (header, host) = (model.header()?, crate::host());
+        let header = overridden(&model.header()?, &settings)?.into_owned();
+        let host = crate::host();
         self.spare_inputs(&model, &settings)?;
         let (listing, tokens) = host.list_beside(&settings.clone(), || self.tokens(&header, &mut settings));
         let tokens = tokens.map_err(blame_model(&header))?;
@@ -85,7 +86,9 @@ impl Score {
             |path: &Path, standard: &str| PathBuf::from(if path == "-" { standard.as_ref() } else { path });
         let companions = Companions::find(settings)?;
         let text = self.file.as_deref().map(|path| named(path, "/dev/stdin"));
-        let inputs = || model.files().into_iter().chain(companions.files()).chain(text).collect();
+        let template = settings.chat_template_file.iter().map(PathBuf::from);
+        let inputs =
+            || model.files().into_iter().chain(companions.files()).chain(text).chain(template).collect();
         Ok(Output::check_is_no_input(&named(logits, "/dev/stdout"), inputs)?)
     }
 

@@ -92,9 +92,8 @@ impl Serve {
         fn or<T>(typed: Option<T>, variable: Result<Option<T>>) -> Result<Option<T>> {
             typed.map_or(variable, |typed| Ok(Some(typed)))
         }
-        // A wrong variable is an error now, and not in every load.
-        self.placement.settings()?;
         let mut config = Config::default();
+        config.flags = self.placement.flags()?;
         config.host = or(self.host, variable("HOST", "LLAMA_ARG_HOST", "an address"))?.unwrap_or(config.host);
         config.port = or(self.port, variable("PORT", "LLAMA_ARG_PORT", "a port"))?.unwrap_or(config.port);
         config.api_key = or(self.api_key, variable("API_KEY", "LLAMA_API_KEY", "a key"))?;
@@ -110,7 +109,6 @@ impl Serve {
         config.allowed_hosts = list(self.allow_host, "ALLOW_HOST");
         config.allowed_origins = list(self.allow_origin, "ALLOW_ORIGIN");
         config.model = self.positional.or(self.model).map(Source::named).or(self.hf_repo.map(Source::on_hub));
-        config.flags = self.placement.flags()?;
         (config.request_defaults, config.template_defaults) =
             (self.sampling.fields()?, self.template.variables());
         Ok(config)

@@ -52,16 +52,6 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn finish(mut self, role: Role, results: impl IntoIterator<Item = ValueId>) -> Result<Stage> {
-        // Leaving out a factor beside a weight that is not a matrix would give wrong text, and no error.
-        let factors = self
-            .sources
-            .iter()
-            .filter_map(|source| Some(format!("{}scale", source.tensor.name().strip_suffix("weight")?)));
-        let unused =
-            |name: &String| self.has(name) && self.sources.iter().all(|source| source.tensor.name() != name);
-        if let Some(name) = factors.into_iter().find(unused) {
-            return Err(Error::Feature(format!("the separate factor {name:?}")));
-        }
         let made =
             self.sides.iter().map(|&(value, _)| value).filter(|&value| !self.graph.op(value).is_input());
         results
@@ -130,20 +120,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn tensor(&self, name: &str, expected: &[u32]) -> Result<Tensor> {
-        let tensor = self.file.tensor(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
-        // Writers may leave out trailing dimensions of 1, or add them.
-        let agrees = (0..4).all(|axis| {
-            tensor.shape().get(axis).copied().unwrap_or(1)
-                == u64::from(expected.get(axis).copied().unwrap_or(1))
-        });
-        if !agrees {
-            return Err(Error::Shape {
-                name: name.into(),
-                found: tensor.shape().into(),
-                expected: expected.into(),
-            });
-        }
-        Ok(tensor.clone())
+        shaped(self.file, name, expected)
     }
 
     pub(crate) fn declare(
@@ -227,6 +204,23 @@ impl<'a> Builder<'a> {
             Parts::Divided(parts) => self.op(Op::Sum { parts }),
         }
     }
+}
+
+/// The tensor `name`, which must have the shape `expected`.
+pub(crate) fn shaped(file: &Gguf, name: &str, expected: &[u32]) -> Result<Tensor> {
+    let tensor = file.tensor(name).ok_or_else(|| Error::MissingTensor(name.into()))?;
+    // Writers may leave out trailing dimensions of 1, or add them.
+    let agrees = (0..4).all(|axis| {
+        tensor.shape().get(axis).copied().unwrap_or(1) == u64::from(expected.get(axis).copied().unwrap_or(1))
+    });
+    if !agrees {
+        return Err(Error::Shape {
+            name: name.into(),
+            found: tensor.shape().into(),
+            expected: expected.into(),
+        });
+    }
+    Ok(tensor.clone())
 }
 
 /// A result that may still lie on several lanes.

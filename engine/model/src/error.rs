@@ -24,6 +24,22 @@ pub enum Error {
     /// The architecture is known, but not this variant of it.
     #[error("{0} is not supported")]
     Feature(String),
+    /// A key may change the model's results, and nothing here reads it.
+    #[error(
+        "the metadata key {key:?}, which is {value}, is not supported{}; to run without a key, add --override-kv KEY=none",
+        nor(others)
+    )]
+    UnknownKey {
+        /// The key.
+        key: String,
+        /// Its value.
+        value: String,
+        /// The file's other such keys.
+        others: Vec<String>,
+    },
+    /// A tensor of a staged layer has no place in its graph.
+    #[error("the tensor {0:?} is not supported, and the model's results would be wrong without it")]
+    UnknownTensor(String),
     /// The file accompanies a model, as a LoRA adapter or a projector does.
     #[error(transparent)]
     NotAModel(#[from] NotAModel),
@@ -59,4 +75,18 @@ pub enum Error {
     /// This model's heads cannot be stored in the cache type that was asked for.
     #[error("{0}")]
     CacheType(plimsoll_backend_api::Error),
+}
+
+impl Error {
+    /// Whether the file is sound, and has something that is not built here.
+    pub fn is_unsupported(&self) -> bool {
+        use Error::{Architecture, Feature, ProjectorType, UnknownKey, UnknownTensor};
+        matches!(self, Architecture(_) | Feature(_) | ProjectorType(_) | UnknownKey { .. } | UnknownTensor(_))
+    }
+}
+
+fn nor(keys: &[String]) -> String {
+    const SHOWN: usize = 12;
+    let shown = String::from_iter(keys.iter().take(SHOWN).map(|key| format!(", nor {key:?}")));
+    if keys.len() > SHOWN { format!("{shown}, nor {} more", keys.len() - SHOWN) } else { shown }
 }

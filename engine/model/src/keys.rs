@@ -1,16 +1,23 @@
 //! The metadata keys under one architecture's name, read with their ranges.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use plimsoll_gguf::{FromValue, Header, Value};
+use plimsoll_gguf::{FromValue, Header, MetadataError, Value};
 
 use crate::{Error, Result};
 
+/// The keys of a file that have been read.
+pub(crate) type Reads = RefCell<HashSet<String>>;
+
+/// Reading a key is a promise to honour it: one that is never read [refuses the file](crate::unread).
 #[derive(Clone, Copy)]
 pub(crate) struct Keys<'a> {
     pub(crate) header: &'a Header,
     pub(crate) architecture: &'a str,
+    pub(crate) reads: &'a Reads,
 }
 
 impl<'a> Keys<'a> {
@@ -19,7 +26,33 @@ impl<'a> Keys<'a> {
     }
 
     pub(crate) fn find<T: FromValue<'a>>(&self, key: &str) -> Result<Option<T>> {
-        Ok(self.header.get(&self.name(key))?)
+        let name = self.name(key);
+        let value = self.header.get(&name)?;
+        self.reads.borrow_mut().extend(value.is_some().then_some(name));
+        Ok(value)
+    }
+
+    pub(crate) fn require<T: FromValue<'a>>(&self, key: &str) -> Result<T> {
+        Ok(self.find(key)?.ok_or_else(|| MetadataError::Missing(self.name(key)))?)
+    }
+
+    /// The keys of the same file under another prefix.
+    pub(crate) fn under(self, prefix: &'a str) -> Self {
+        Self { architecture: prefix, ..self }
+    }
+
+    /// Takes the key's whole name.
+    pub(crate) fn was_read(&self, name: &str) -> bool {
+        self.reads.borrow().contains(name)
+    }
+
+    /// One layer's flag, if the key is an array of flags or of 0 and 1.
+    pub(crate) fn flag_of_layer(&self, key: &str, layer: u32) -> Result<Option<bool>> {
+        let Some(Value::Array(flags)) = self.find(key)? else { return Ok(None) };
+        Ok(Some(match flags.iter().nth(layer as usize).and_then(Value::to) {
+            Some(flag) => flag,
+            None => self.of_layer(key, layer, None, 0..=1)? == 1,
+        }))
     }
 
     pub(crate) fn wrong(&self, key: &str, value: impl Display, expected: String) -> Error {
@@ -31,10 +64,7 @@ impl<'a> Keys<'a> {
     where
         T: FromValue<'a> + PartialOrd + Display,
     {
-        let value = match self.find(key)?.or(default) {
-            Some(value) => value,
-            None => self.header.require(&self.name(key))?,
-        };
+        let value = self.find(key)?.or(default).map_or_else(|| self.require(key), Ok)?;
         if !range.contains(&value) {
             return Err(self.wrong(key, value, format!("from {} to {}", range.start(), range.end())));
         }

@@ -15,16 +15,18 @@ mod options;
 mod params;
 mod projector;
 mod rope;
+mod unread;
 
 use plimsoll_backend_api::graph::ValueId;
 
 pub use architectures::{Canvas, Diffusion};
-pub use describe::{architectures, describe};
+pub use describe::{architectures, describe, is_encoder};
 pub use error::Error;
 pub use model::{Model, Pool, Pooling, Side, Source, Stage};
 pub use mtp::describe_mtp;
 pub use options::{Options, Reading};
 pub use projector::{Projector, describe_projector, projector_types};
+pub use rope::LongRope;
 
 use builder::Builder;
 use describe::read;

@@ -68,11 +68,12 @@ impl Builder<'_> {
         Ok(Matrix { source, experts, bias, factor: self.factor(stem, experts)? })
     }
 
-    /// A convolution's kernels, each as one row.
-    pub(crate) fn flattened(&self, name: &str, shape: [u32; 4]) -> Result<Matrix> {
-        let (tensor, columns) = (self.tensor(name, &shape)?, shape[..3].iter().product::<u32>());
-        let tensor = tensor.reshaped(&[columns.into(), shape[3].into()]).unwrap_or(tensor);
-        let source = Source::new(tensor, 0..shape[3], 0..columns);
+    /// A convolution's `rows` kernels, each as one row.
+    pub(crate) fn flattened(&self, name: &str, shape: [u32; 4], rows: u32) -> Result<Matrix> {
+        let tensor = self.tensor(name, &shape)?;
+        let columns = (tensor.values() / u64::from(rows)) as u32;
+        let tensor = tensor.reshaped(&[columns.into(), rows.into()]).unwrap_or(tensor);
+        let source = Source::new(tensor, 0..rows, 0..columns);
         Ok(Matrix { source, experts: 0, bias: None, factor: None })
     }
 

@@ -7,7 +7,7 @@ use plimsoll_gguf::Tensor;
 use plimsoll_placement::Role;
 
 use crate::params::Params;
-use crate::{Diffusion, Result};
+use crate::{Diffusion, LongRope};
 
 /// The part of a tensor that a weight is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +70,8 @@ pub enum Pooling {
     First,
     /// The last token's, which alone has seen them all. It is the choice unless the file states another.
     Last,
+    /// None: the model is a reranker, whose head for scores is not built.
+    Rank,
 }
 
 /// The input, a block or the output. Its first input is the first output of the stage before it. The output
@@ -121,6 +123,11 @@ pub struct Model {
     /// How it makes text, unless that is one token after another. It is then fed [`Side::Ahead`], and its pools
     /// are transient.
     pub diffusion: Option<Diffusion>,
+    /// Whether each token sees the later ones too, so that the model gives embeddings and cannot write text. It
+    /// is then fed [`Side::Ahead`], and has [all states](crate::Options::all_states).
+    pub is_encoder: bool,
+    /// Long rope's factors, if the context lets a sequence need either.
+    pub long_rope: Option<LongRope>,
     /// The pools that its caches name.
     pub pools: Vec<Pool>,
     /// The input, the blocks and the output.
@@ -128,22 +135,20 @@ pub struct Model {
 }
 
 impl Model {
-    pub(crate) fn of(params: &Params<'_>, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Result<Self> {
+    pub(crate) fn of(params: &Params<'_>, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Self {
         let windows = [None].into_iter().chain(params.window.as_ref().map(|window| Some(window.positions)));
-        Ok(Self {
+        Self {
             architecture: params.keys.architecture.into(),
             trained_context: params.trained_context,
             vocabulary: params.vocabulary,
             carried: Shape::floats(RowCount::Tokens, params.width),
             sides,
-            pooling: match params.keys.find::<u32>("pooling_type")? {
-                Some(1) => Pooling::Mean,
-                Some(2) => Pooling::First,
-                _ => Pooling::Last,
-            },
+            pooling: params.pooling,
+            is_encoder: params.is_encoder,
+            long_rope: params.long_rope.clone(),
             pools: windows.map(|window| Pool { window, transient: params.diffusion.is_some() }).collect(),
             diffusion: params.diffusion.clone(),
             stages,
-        })
+        }
     }
 }

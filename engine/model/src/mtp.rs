@@ -8,14 +8,16 @@ use plimsoll_placement::Role;
 
 use crate::blocks::{embed, head, norm, transformer};
 use crate::builder::Builder;
-use crate::{Error, Model, Options, Result, Side, read};
+use crate::keys::Reads;
+use crate::{Error, Model, Options, Result, Side, read, unread};
 
 /// The architectures whose block is known.
 const KNOWN: [&str; 3] = ["glm4moe", "qwen35", "qwen35moe"];
 
 /// Describes the first such block of `file`. It is fed [`Side::States`], and its own final state can be fed back.
 pub fn describe_mtp(file: &Gguf, options: &Options) -> Result<Model> {
-    let (params, _) = read(file)?;
+    let reads = Reads::default();
+    let (params, _) = read(file, &reads)?;
     let (architecture, layer, width) = (params.keys.architecture, params.blocks, params.width);
     if params.keys.get("nextn_predict_layers", Some(0), 0..=u32::MAX)? == 0 {
         return Err(Error::NoMtp);
@@ -54,5 +56,8 @@ pub fn describe_mtp(file: &Gguf, options: &Options) -> Result<Model> {
     let state = norm(&mut b, x, own("shared_head_norm").as_deref().unwrap_or(params.output_norm))?;
     let logits = head(&mut b, state, own("shared_head_head").as_deref())?;
     let output = b.finish(Role::Output, [logits, state])?;
-    Model::of(&params, sides, vec![input, block, output])
+    let model = Model::of(&params, sides, vec![input, block, output]);
+    let is_elsewhere = |name: &str| unread::in_block(name).is_none_or(|(block, _)| block != layer);
+    unread::check_tensors(file, &model.stages, is_elsewhere)?;
+    Ok(model)
 }

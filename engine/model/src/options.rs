@@ -12,7 +12,8 @@ pub struct Options {
     pub values: Encoding,
     /// For tensor parallelism, each lane's share of the heads and of the feed-forward columns. They sum to 1.
     pub lanes: Option<Vec<f64>>,
-    /// The longest context that will be used, if that is less than the trained one. Long rope depends on it.
+    /// The longest context that will be used, if that is less than the trained one. Within the original context,
+    /// long rope needs no [second set of factors](crate::LongRope).
     pub context: Option<u32>,
     /// Whether the output stage also gives every token's final state, as its third output.
     pub all_states: bool,

@@ -1,13 +1,14 @@
 //! The hyperparameters that the shared blocks read. An architecture's `tune` changes those that differ for it.
 
 use plimsoll_backend_api::graph::{Activation, MAX_DIMENSION, MAX_EXPERTS};
-use plimsoll_gguf::{Gguf, Tensor, Value};
+use plimsoll_gguf::{Gguf, Tensor};
 use plimsoll_placement::Table;
 
 use crate::blocks::EMBEDDING;
+use crate::builder::shaped;
 use crate::keys::Keys;
-use crate::rope::Rope;
-use crate::{Diffusion, Error, Result};
+use crate::rope::{Rope, original_context};
+use crate::{Diffusion, Error, LongRope, Options, Pooling, Reading, Result};
 
 /// With this many heads of this size at most, their product cannot overflow.
 pub(crate) const MOST_HEADS: u32 = 1 << 12;
@@ -19,7 +20,8 @@ pub(crate) struct Window {
     pub(crate) layers: Vec<bool>,
     /// Their own head size, if it is not the others'.
     pub(crate) head_size: Option<u32>,
-    pub(crate) rope: Rope,
+    /// Their own rope, if it is not the others'.
+    pub(crate) rope: Option<Rope>,
 }
 
 pub(crate) struct Params<'a> {
@@ -34,6 +36,9 @@ pub(crate) struct Params<'a> {
     pub(crate) epsilon: f32,
     /// `None` in a model that has no positions.
     pub(crate) rope: Option<Rope>,
+    /// The name of the tensor of its divisors.
+    pub(crate) rope_factors: Option<&'static str>,
+    pub(crate) long_rope: Option<LongRope>,
     /// Whether rope pairs the halves of a head, and not neighbours.
     pub(crate) rope_halves: bool,
     pub(crate) window: Option<Window>,
@@ -59,6 +64,10 @@ pub(crate) struct Params<'a> {
     /// The table of the tokens' embeddings.
     pub(crate) embedding: Option<Tensor>,
     pub(crate) diffusion: Option<Diffusion>,
+    pub(crate) is_encoder: bool,
+    pub(crate) pooling: Pooling,
+    /// Whether the MTP block's norms multiply by 1 more than their gains.
+    pub(crate) zero_centered_mtp: bool,
     pub(crate) embedding_scale: f32,
     pub(crate) attention_scale: f32,
     pub(crate) residual_scale: f32,
@@ -66,8 +75,7 @@ pub(crate) struct Params<'a> {
 }
 
 impl<'a> Params<'a> {
-    pub(crate) fn read(file: &'a Gguf, architecture: &'a str) -> Result<Self> {
-        let keys = Keys { header: file.header(), architecture };
+    pub(crate) fn read(file: &'a Gguf, keys: Keys<'a>) -> Result<Self> {
         let all_blocks = keys.get("block_count", None, 1..=Table::MOST_BLOCKS as u32)?;
         let width = keys.get("embedding_length", None, 1..=MAX_DIMENSION)?;
         let usual_size = width / keys.of_layer("attention.head_count", 0, None, 1..=MOST_HEADS)?;
@@ -87,12 +95,19 @@ impl<'a> Params<'a> {
             key_size,
             value_size: keys.get("attention.value_length", Some(usual_size), 1..=MOST_HEADS)?,
             epsilon: keys.get("attention.layer_norm_rms_epsilon", None, 0.0..=1.0)?,
-            rope: Some(Rope::read(keys, key_size)?),
+            rope: Some(Rope::read(keys, key_size, None)?),
+            rope_factors: Some("rope_freqs.weight").filter(|name| file.tensor(name).is_some()),
             experts,
             experts_used: keys.get("expert_used_count", Some(0), experts.min(1)..=experts)?,
             embedding: Some(embedding.clone()),
-            embedding_scale: keys.factor("embedding_scale")?.unwrap_or(1.0),
-            attention_scale: keys.factor("attention.scale")?.unwrap_or(1.0 / (key_size as f32).sqrt()),
+            pooling: match keys.get("pooling_type", Some(0), -1..=4)? {
+                1 => Pooling::Mean,
+                2 => Pooling::First,
+                4 => Pooling::Rank,
+                _ => Pooling::Last,
+            },
+            zero_centered_mtp: keys.find("nextn_zero_centered_norms")?.unwrap_or(false),
+            attention_scale: 1.0 / (key_size as f32).sqrt(),
             residual_scale: keys.factor("residual_scale")?.unwrap_or(1.0),
             logit_scale: 1.0 / keys.factor("logit_scale")?.unwrap_or(1.0),
             ..Self::plain(keys, width)
@@ -111,6 +126,8 @@ impl<'a> Params<'a> {
             value_size: width,
             epsilon: 0.0,
             rope: None,
+            rope_factors: None,
+            long_rope: None,
             rope_halves: true,
             window: None,
             gated_attention: false,
@@ -127,6 +144,9 @@ impl<'a> Params<'a> {
             output_norm: "output_norm",
             embedding: None,
             diffusion: None,
+            is_encoder: false,
+            pooling: Pooling::Last,
+            zero_centered_mtp: false,
             embedding_scale: 1.0,
             attention_scale: 1.0,
             residual_scale: 1.0,
@@ -134,34 +154,66 @@ impl<'a> Params<'a> {
         }
     }
 
+    /// Reads the keys that stand against an architecture's own defaults, after its `tune` has set those.
+    pub(crate) fn read_stated(&mut self) -> Result<()> {
+        let keys = self.keys;
+        self.embedding_scale = keys.factor("embedding_scale")?.unwrap_or(self.embedding_scale);
+        self.attention_scale = keys.factor("attention.scale")?.unwrap_or(self.attention_scale);
+        // 1 is a softmax, 2 a sigmoid, and 0 is not stated.
+        let function = keys.get("expert_gating_func", Some(0), 0..=2u32)?;
+        self.sigmoid_routing = function == 2 || (function == 0 && self.sigmoid_routing);
+        self.normalized_routing = keys.find("expert_weights_norm")?.unwrap_or(self.normalized_routing);
+        self.is_encoder = keys.find("attention.causal")? == Some(false) && self.diffusion.is_none();
+        Ok(())
+    }
+
     /// Reads the window, if the metadata states one. Its pattern is a flag for each block, or a period of which the
-    /// last block sees everything.
+    /// last block sees everything. A period of 0 has no such block.
     pub(crate) fn read_window(
         &mut self,
         usual_period: u32,
         head_size: Option<u32>,
-        rope: Rope,
+        rope: Option<Rope>,
     ) -> Result<()> {
         const PATTERN: &str = "attention.sliding_window_pattern";
         let positions = self.keys.get("attention.sliding_window", Some(0), 0..=u32::MAX)?;
-        let windowed = |block: u32| match self.keys.find(PATTERN)? {
-            Some(Value::Array(flags)) => match flags.iter().nth(block as usize).and_then(Value::to) {
-                Some(flag) => Ok(flag),
-                None => Ok(self.keys.of_layer(PATTERN, block, None, 0..=1)? == 1),
-            },
-            _ => Ok(!(block + 1).is_multiple_of(self.keys.get(PATTERN, Some(usual_period), 1..=u32::MAX)?)),
+        let windowed = |block: u32| match self.keys.flag_of_layer(PATTERN, block)? {
+            Some(flag) => Ok(flag),
+            None => {
+                Ok(!(block + 1).is_multiple_of(self.keys.get(PATTERN, Some(usual_period), 0..=u32::MAX)?))
+            }
         };
         let layers = (0..self.blocks).map(windowed).collect::<Result<_>>()?;
         self.window = (positions > 0).then_some(Window { positions, layers, head_size, rope });
         Ok(())
     }
 
-    /// Reads how experts are weighted, for the architectures that state it.
-    pub(crate) fn read_routing(&mut self, usually_sigmoid: bool) -> Result<()> {
-        // 1 is a softmax, 2 a sigmoid, and 0 is not stated.
-        let function = self.keys.get("expert_gating_func", Some(0), 0..=2u32)?;
-        self.sigmoid_routing = function == 2 || (function == 0 && usually_sigmoid);
-        self.normalized_routing = self.keys.find("expert_weights_norm")?.unwrap_or(false);
+    /// The same, where every layer has the window. Files state one that spans the whole context to mean none.
+    pub(crate) fn read_uniform_window(&mut self) -> Result<()> {
+        self.read_window(0, None, None)?;
+        self.window.take_if(|window| window.positions >= self.trained_context);
+        Ok(())
+    }
+
+    /// Reads long rope's two sets of factors, if the file has either and no other divisors.
+    pub(crate) fn read_long_rope(&mut self, file: &Gguf, options: &Options) -> Result<()> {
+        const NAMES: [&str; 2] = ["rope_factors_short.weight", "rope_factors_long.weight"];
+        let is_stated = NAMES.iter().any(|name| file.tensor(name).is_some());
+        let Some(rope) = self.rope.as_ref().filter(|_| is_stated && self.rope_factors.is_none()) else {
+            return Ok(());
+        };
+        let [short, long] = NAMES.map(|name| shaped(file, name, &[rope.frequencies.len() as u32]));
+        let factors = LongRope { original: original_context(self.keys)?, short: short?, long: long? };
+        self.rope_factors = Some(NAMES[0]);
+        if options.context.unwrap_or(self.trained_context) <= factors.original {
+            return Ok(());
+        }
+        // Passing the original context has a sequence computed again, from its tokens alone.
+        let needs_more = options.images != Reading::default() || self.diffusion.is_some();
+        if needs_more || (options.all_states && !self.is_encoder) {
+            return Err(Error::Feature("long rope with images, diffusion or an MTP block".into()));
+        }
+        self.long_rope = Some(factors);
         Ok(())
     }
 }

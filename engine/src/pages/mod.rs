@@ -122,6 +122,21 @@ impl Pages {
         self.pools.first().map_or(0, |pool| pool.free.len() as u32 * PAGE_TOKENS)
     }
 
+    /// Checks that a sequence could be emptied and filled again to `len` tokens. Pages that it shares stay taken.
+    pub(crate) fn check_refill(&self, sequence: u32, len: usize) -> Result<()> {
+        let has_room = self.pools.first().is_none_or(|pool| {
+            let table = &pool.tables[sequence as usize];
+            let own = table.iter().filter(|&&page| pool.users.get(page as usize) == Some(&1)).count();
+            pool.free.len() + own >= len.div_ceil(PAGE_TOKENS as usize)
+        });
+        if has_room && len <= self.context as usize {
+            return Ok(());
+        }
+        let others = self.sequences.iter().map(|held| held.len as usize).sum::<usize>();
+        let needed = others - self.sequences[sequence as usize].len as usize + len;
+        Err(Error::ContextFull { needed, context: self.context })
+    }
+
     /// Gives each span, which starts at its sequence's end, the pages that it needs, and returns the step's page
     /// tables. If there is no room, no length changes.
     pub(crate) fn extend(&mut self, spans: &[Span]) -> Result<Vec<u32>> {

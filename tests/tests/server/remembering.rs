@@ -1,5 +1,8 @@
 //! What the server remembers, and what is stronger than that.
 
+#[path = "metadata.rs"]
+mod metadata;
+
 use std::fs;
 
 use plimsoll_gguf::{Encoding, Gguf};

@@ -42,6 +42,8 @@ impl PartialSchema for LoadRequest {
                 "cache_type_k" | "cache_type_v" => one_of(&["f16", "q8_0", "q4_0", "f32"]),
                 "host_memory" => one_of(&["auto", "pinned", "resident"]),
                 "stream_experts" => one_of(&["auto", "on", "off"]),
+                "rope_scaling" => one_of(&["auto", "none", "linear", "yarn"]),
+                "override_kv" => list(json!({ "type": "string" })),
                 "override_tensor" => {
                     json!({ "type": ["array", "string", "null"], "items": { "type": "string" } })
                 }
@@ -100,7 +102,12 @@ impl Service {
                 _ => {}
             }
         }
-        let (source, settings) = (self.source(&model)?, parse(&json)?);
+        let source = self.source(&model)?;
+        let mut settings: Settings = parse(&json)?;
+        settings.metadata_overrides()?;
+        if let Some(path) = settings.chat_template_file.as_mut().filter(|path| !path.is_empty()) {
+            *path = self.shelf.template(path)?;
+        }
         let resolve = |index: usize| {
             companions(&settings)[index].map(|name| self.shelf.resolve(COMPANIONS[index], name))
         };

@@ -52,6 +52,22 @@ impl Shelf {
         }
     }
 
+    /// The path of a chat template. Its text is shown to clients, so no file of another kind may be named as one.
+    pub(super) fn template(&self, name: &str) -> Result<String> {
+        const FIELD: &str = "chat_template_file";
+        let source = self.resolve(FIELD, name)?;
+        let is_template =
+            |real: &PathBuf| real.is_file() && real.extension().is_some_and(|own| own == "jinja");
+        let real =
+            Path::new(&source.name).canonicalize().ok().filter(|real| !source.on_hub && is_template(real));
+        real.and_then(|real| real.into_os_string().into_string().ok()).ok_or_else(|| {
+            Error::field(
+                FIELD,
+                "expected a file whose name ends in .jinja; send any other as the text chat_template",
+            )
+        })
+    }
+
     /// Tells whether a client may load from a path.
     pub(super) fn gate(&self) -> impl Fn(&Path) -> bool {
         let roots: Option<Vec<PathBuf>> = self.is_confined.then(|| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use plimsoll_engine::{Error as EngineError, Files, Host};
 use plimsoll_guard::Basis;
-use plimsoll_placement::{Bytes, Device, MemoryMode, Settings};
+use plimsoll_placement::{Bytes, Device, MemoryMode, MetadataOverrides, Settings};
 
 use super::layers::{Layers, RECALLED};
 use super::planner::{Opened, Planner};
@@ -17,7 +17,11 @@ pub(super) fn judge(planner: &Planner<'_>, question: &Question) -> Result<Verdic
     let (header, origin) = (&opened.found.header, &opened.found.origin);
     let key = remembered::key(origin, header);
     let mut notes = Vec::new();
-    let Layers { settings, to_keep } = Layers::merge(&planner.host(), question, origin, &key, &mut notes)?;
+    let Layers { mut settings, to_keep } =
+        Layers::merge(&planner.host(), question, origin, &key, &mut notes)?;
+    // A restart then has the same text, and a file that was edited is another setting.
+    let template = settings.read_chat_template(|path| planner.library.read_template(path));
+    template.map_err(|error| Error::at("chat_template_file", error))?;
     let companions = open_companions(planner, question, &settings)?;
     let (mut files, located) = (Files::from(header), locate(&opened, &companions));
     [files.draft_model, files.projector] =
@@ -28,7 +32,8 @@ pub(super) fn judge(planner: &Planner<'_>, question: &Question) -> Result<Verdic
     let is_live = |own: &&Resident| {
         own.process.is_some() && opened.file.as_ref().is_some_and(|file| file.is_same(&own.files.model))
     };
-    let live = own.filter(is_live);
+    // A worker builds its tokenizer and its template once.
+    let live = own.filter(is_live).filter(|own| reading(&own.settings) == reading(&settings));
     let intact = live.filter(|own| located.as_ref().is_ok_and(|located| located.is_same(&own.files)));
     let others = question.residents.iter().filter(|resident| resident.origin != *origin);
     let (replaced, others): (Vec<&Resident>, Vec<&Resident>) =
@@ -60,7 +65,7 @@ pub(super) fn judge(planner: &Planner<'_>, question: &Question) -> Result<Verdic
     let (evicted, plan) = trial.evictions()?;
     let obstacle = match (plan.fits, plan.basis) {
         (true, Basis::Estimate) => Some(Kind::Unreadable.because(why_an_estimate(&plan))),
-        (true, Basis::Exact) if live.is_none() => opened.check_vocabulary().err(),
+        (true, Basis::Exact) if live.is_none() => opened.check_vocabulary(&settings).err(),
         _ => None,
     };
     let (fits, plan) = (plan.fits, Plan::new(&plan));
@@ -103,6 +108,11 @@ fn locate(
         .filter(|_| missing.is_empty())
         .map(|model| Located { model, companions })
         .ok_or(missing)
+}
+
+/// The settings that change how the model's file reads.
+fn reading(settings: &Settings) -> (Option<MetadataOverrides>, &str) {
+    (settings.metadata_overrides().ok(), settings.chat_template.as_deref().unwrap_or_default())
 }
 
 /// The settings that can change a load without changing its plan.

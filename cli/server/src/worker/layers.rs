@@ -55,7 +55,8 @@ impl Layers {
 
         let (own, merged) = (stated_fields(&stated), stated.or(usable));
         let recalled = stated_fields(&merged).into_iter().filter(|(name, _)| !own.contains_key(name));
-        let recalled = Vec::from_iter(recalled.map(|(name, value)| format!("{name} {value}")));
+        let recalled =
+            Vec::from_iter(recalled.map(|(name, value)| format!("{name} {:.200}", value.to_string())));
         notes.extend((!recalled.is_empty()).then(|| format!("{RECALLED}: {}", recalled.join(", "))));
 
         let mut defaults = Settings::default();

@@ -1,10 +1,11 @@
 //! Answers about models and devices. They come from a worker because a driver or a damaged file may crash it.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
-use plimsoll_engine::{Host, Text};
+use plimsoll_engine::{Gguf, Host, Settings, Text, overridden};
 use plimsoll_guard::Hold;
 use plimsoll_holds::Held;
 use plimsoll_placement::{Bytes, Device};
@@ -30,9 +31,16 @@ pub(super) struct Opened {
 }
 
 impl Opened {
-    pub(super) fn check_vocabulary(&self) -> Result {
-        let check = || Ok(Text::without_template(self.found.header.header()).map(drop)?);
-        self.vocabulary.get_or_init(check).clone()
+    /// Also checks a template that `settings` state. A model's own may be faulty, and it still completes text.
+    pub(super) fn check_vocabulary(&self, settings: &Settings) -> Result {
+        let check = |file: &Gguf| Ok(Text::without_template(file.header()).map(drop)?);
+        match overridden(&self.found.header, settings)? {
+            Cow::Borrowed(file) => self.vocabulary.get_or_init(|| check(file)).clone(),
+            Cow::Owned(file) if settings.chat_template.as_ref().is_none_or(String::is_empty) => check(&file),
+            Cow::Owned(file) => check(&file).and_then(|()| {
+                Text::new(file.header()).map(drop).map_err(|error| Error::field("chat_template", error))
+            }),
+        }
     }
 
     fn is_current(&self) -> bool {
@@ -42,7 +50,7 @@ impl Opened {
 }
 
 pub(super) struct Planner<'a> {
-    library: &'a dyn Library,
+    pub(super) library: &'a dyn Library,
     /// An open GPU takes memory, which another probe at the same time would miss.
     host: Mutex<&'a Host>,
     headers: Mutex<Vec<Arc<Opened>>>,

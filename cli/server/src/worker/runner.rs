@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 
-use plimsoll_engine::{Engine, Files, Gguf, Host, Settings};
+use plimsoll_engine::{Engine, Files, Gguf, Host, Settings, overridden};
 
 use super::batch::Batch;
 use super::intake::Vocabulary;
@@ -94,9 +94,10 @@ fn load(
     };
     let settings = choices.iter().find(is_alike).or(choices.first()).cloned().unwrap_or_default();
     let admission = host.admit(files, &settings)?;
-    let vocabulary = Vocabulary::new(&file)?;
+    let as_loaded = overridden(&file, &settings)?.into_owned();
+    let vocabulary = Vocabulary::new(&as_loaded)?;
     let engine = admission.load(progress)?;
-    Ok((file, vocabulary, engine))
+    Ok((as_loaded, vocabulary, engine))
 }
 
 fn open_companions(located: &Located) -> Result<[Option<Gguf>; 2]> {

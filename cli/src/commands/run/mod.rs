@@ -7,7 +7,7 @@ mod conversation;
 use std::path::PathBuf;
 
 use clap::Args;
-use plimsoll_engine::{Completion, Generator, Gguf, Images, Schedule, Settings, Text};
+use plimsoll_engine::{Completion, Generator, Gguf, Images, Schedule, Settings, Text, overridden};
 use plimsoll_text::Prompt;
 use serde_json::json;
 
@@ -64,7 +64,8 @@ impl Run {
         let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
         let stated = self.file.as_deref().map(input::read_text).transpose()?;
         let model = self.model.find()?;
-        let (header, host) = (model.header()?, crate::host());
+        let header = overridden(&model.header()?, &settings)?.into_owned();
+        let host = crate::host();
         let stated = stated.or(self.prompt.clone()).or(self.words.clone());
         let said = stated.map(|prompt| self.with_piped(prompt)).transpose()?;
         let (listing, prepared) =
@@ -103,7 +104,7 @@ impl Run {
         said: Option<&str>,
         settings: &mut Settings,
     ) -> Result<(Schedule, Conversation, Option<Prompt>)> {
-        let (schedule, mut conversation) = (self.schedule(header)?, self.conversation(header)?);
+        let (schedule, mut conversation) = (self.schedule(header)?, self.conversation(header, settings)?);
         if !self.image.is_empty() {
             let companions = Companions::find(settings)?;
             let projector = companions.beside(header).projector;
@@ -129,9 +130,17 @@ impl Run {
         Ok(schedule)
     }
 
-    fn conversation(&self, header: &Gguf) -> Result<Conversation> {
+    fn conversation(&self, header: &Gguf, settings: &Settings) -> Result<Conversation> {
         let text =
-            if self.raw { Text::without_template(header.header()) } else { Text::new(header.header()) }?;
+            if self.raw { Text::without_template(header.header()) } else { Text::new(header.header()) };
+        let text = text.map_err(|error| match error {
+            plimsoll_engine::Error::Text(plimsoll_text::Error::Template(_))
+                if settings.chat_template.is_some() =>
+            {
+                Status::Usage.because(error).about("--chat-template-file")
+            }
+            error => error.into(),
+        })?;
         let raw = !text.has_template();
         if raw && !self.raw {
             if self.system.is_some() {

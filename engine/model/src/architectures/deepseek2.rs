@@ -11,6 +11,7 @@ use crate::Result;
 use crate::blocks::{feed_forward, mix_tokens, norm_groups, rotate};
 use crate::builder::Builder;
 use crate::params::{MOST_HEADS, Params};
+use crate::rope::scale;
 
 /// GLM-4.7-Flash routes by sigmoid, and its first files did not say so.
 const GLM_VOCABULARY: u32 = 154_880;
@@ -26,11 +27,15 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     // YaRN's gain goes on all of each score here, and not on the turned part alone.
     if let Some(rope) = &mut params.rope {
         let stated = keys.factor("rope.scaling.yarn_log_multiplier")?;
-        rope.magnitude = stated.map_or(rope.magnitude, |_| 1.0);
-        let gain = 1.0 + stated.unwrap_or(0.0) * keys.factor("rope.scaling.factor")?.unwrap_or(1.0).ln();
+        if stated.is_some() {
+            rope.magnitude = keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
+        }
+        let gain = 1.0 + stated.unwrap_or(0.0) * scale(keys)?.ln();
         params.attention_scale = (rope.magnitude * gain).powi(2) / (params.key_size as f32).sqrt();
     }
-    params.read_routing(params.vocabulary == GLM_VOCABULARY)
+    params.sigmoid_routing = params.vocabulary == GLM_VOCABULARY;
+    params.normalized_routing = false;
+    Ok(())
 }
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {

@@ -6,10 +6,9 @@
 use plimsoll_backend_api::graph::{Activation, Op, RowCount, Shape, ValueId};
 use plimsoll_gguf::Tensor;
 
-use super::{gemma4, llama};
+use super::gemma4;
 use crate::blocks::{narrow_if_last, norm};
 use crate::builder::Builder;
-use crate::keys::Keys;
 use crate::params::Params;
 use crate::{Error, Result, Side};
 
@@ -49,22 +48,19 @@ pub struct Canvas {
     pub embedding: Tensor,
 }
 
-fn keys<'a>(params: &Params<'a>) -> Keys<'a> {
-    Keys { header: params.keys.header, architecture: "diffusion" }
-}
-
 pub(super) fn tune_dream(params: &mut Params<'_>) -> Result<()> {
-    let tokenizer = Keys { header: params.keys.header, architecture: "tokenizer.ggml" };
+    let tokenizer = params.keys.under("tokenizer.ggml");
     let usually_shifted = !params.keys.architecture.starts_with("llada");
     params.diffusion = Some(Diffusion::Masked {
         mask: tokenizer.find("mask_token_id")?.filter(|&mask| mask < params.vocabulary),
-        shifted: keys(params).find("shift_logits")?.unwrap_or(usually_shifted),
+        shifted: params.keys.under("diffusion").find("shift_logits")?.unwrap_or(usually_shifted),
     });
     Ok(())
 }
 
 pub(super) fn tune_llada(params: &mut Params<'_>) -> Result<()> {
-    llama::tune(params).and(tune_dream(params))
+    params.rope_halves = false;
+    tune_dream(params)
 }
 
 pub(super) fn tune_llada_moe(params: &mut Params<'_>) -> Result<()> {
@@ -78,7 +74,10 @@ pub(super) fn tune_gemma(params: &mut Params<'_>) -> Result<()> {
         return Err(Error::Feature("a diffusion model whose blocks share their keys".into()));
     }
     let embedding = params.embedding.clone().filter(|table| table.encoding().decoder().is_some());
-    let keys = keys(params);
+    let keys = params.keys.under("diffusion");
+    if keys.find("shift_logits")? == Some(true) {
+        return Err(Error::Feature("diffusion.shift_logits in a model with a canvas".into()));
+    }
     params.diffusion = Some(Diffusion::Canvas(Box::new(Canvas {
         length: keys.get("canvas_length", Some(256), 1..=1 << 12)?,
         steps: keys.get("eb_max_steps", Some(48), 1..=1 << 12)?,

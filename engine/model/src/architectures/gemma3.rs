@@ -19,7 +19,7 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
         params.attention_scale = (heads as f32 / params.width as f32).sqrt();
     }
     let base = params.keys.factor("rope.freq_base_swa")?.unwrap_or(10_000.0);
-    params.read_window(6, None, Rope::plain(params.key_size, base))
+    params.read_window(6, None, Some(Rope::plain(params.key_size, base)))
 }
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {

@@ -25,7 +25,7 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     params.read_window(
         6,
         Some(head_size),
-        Rope::plain(rotated, keys.factor("rope.freq_base_swa")?.unwrap_or(10_000.0)),
+        Some(Rope::plain(rotated, keys.factor("rope.freq_base_swa")?.unwrap_or(10_000.0))),
     )
 }
 

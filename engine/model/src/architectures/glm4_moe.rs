@@ -5,5 +5,7 @@ use crate::params::Params;
 
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     params.ffn_norm = "post_attention_norm";
-    params.read_routing(true)
+    params.sigmoid_routing = true;
+    params.normalized_routing = false;
+    Ok(())
 }

@@ -9,5 +9,6 @@ use crate::rope::Rope;
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     params.ffn_norm = "post_attention_norm";
     params.activation = Activation::ClampedSilu;
-    params.read_window(2, None, Rope::read(params.keys, params.key_size)?)
+    let base = params.keys.factor("rope.freq_base_swa")?;
+    params.read_window(2, None, Some(Rope::read(params.keys, params.key_size, base)?))
 }

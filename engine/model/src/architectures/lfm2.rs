@@ -9,7 +9,7 @@ use crate::params::{MOST_HEADS, Params};
 
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     params.output_norm = "token_embd_norm";
-    Ok(())
+    params.read_uniform_window()
 }
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {

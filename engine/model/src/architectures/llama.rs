@@ -6,7 +6,7 @@ use crate::rope::original_context;
 
 pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
     params.rope_halves = false;
-    Ok(())
+    params.read_uniform_window()
 }
 
 /// Granite's multipliers are metadata that the shared blocks apply. It uses this key to turn rope off.
@@ -19,7 +19,8 @@ pub(super) fn tune_granite(params: &mut Params<'_>) -> Result<()> {
 
 /// Mistral 3 sharpens attention past its original context.
 pub(super) fn tune_mistral3(params: &mut Params<'_>) -> Result<()> {
-    let period = original_context(params.keys)?;
+    let original = original_context(params.keys)?;
+    let period = params.keys.get("attention.temperature_length", Some(original), 1..=u32::MAX)?;
     params.temperature = params.keys.factor("attention.temperature_scale")?.map(|growth| (growth, period));
     tune(params)
 }

@@ -36,7 +36,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Tune, Block)] = &[
     ("llada-moe", diffusion::tune_llada_moe, transformer),
     ("llama", llama::tune, transformer),
     ("mistral3", llama::tune_mistral3, transformer),
-    ("phi3", USUAL, transformer),
+    ("phi3", |params| params.read_uniform_window(), transformer),
     ("qwen2", USUAL, transformer),
     ("qwen3", USUAL, transformer),
     ("qwen35", qwen35::tune, qwen35::block),

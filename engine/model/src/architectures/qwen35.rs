@@ -17,7 +17,9 @@ pub(super) fn tune(params: &mut Params<'_>) -> Result<()> {
 
 pub(super) fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let interval = b.params.keys.get("full_attention_interval", Some(4), 1..=u32::MAX)?;
-    let attends = b.layer.is_some_and(|layer| (layer + 1).is_multiple_of(interval));
+    let layer = b.layer.unwrap_or(0);
+    let recurs = b.params.keys.flag_of_layer("attention.recurrent_layers", layer)?;
+    let attends = recurs.map_or((layer + 1).is_multiple_of(interval), |recurs| !recurs);
     let x = mix_tokens(b, x, if attends { attention } else { delta_rule })?;
     feed_forward(b, x)
 }

@@ -8,7 +8,7 @@ use super::norm_groups;
 use crate::builder::Builder;
 use crate::matrix::Matrix;
 use crate::params::{MOST_HEADS, Params};
-use crate::rope::{Rope, original_context};
+use crate::rope::Rope;
 use crate::{Error, Result, Side};
 
 /// One block's attention, before it is divided.
@@ -78,20 +78,15 @@ impl<'a> Layer<'a> {
         } else {
             b.matrices("attn_qkv", [q, k, v], params.width, 0).map(|[q, k, v]| (q, Some(k), Some(v)))?
         };
-        // Long rope has a second set of factors, for a context past the original one.
-        let long = b.options.context.unwrap_or(params.trained_context) > original_context(params.keys)?;
-        let names = [
-            "rope_freqs.weight",
-            if long { "rope_factors_long.weight" } else { "rope_factors_short.weight" },
-        ];
+        let own_rope = window.and_then(|window| window.rope.as_ref());
         Ok(Self {
             heads,
             kv_heads,
             key_size,
             value_size,
             window: window.map(|window| window.positions),
-            rope: window.map(|window| &window.rope).or(params.rope.as_ref()),
-            factors: names.into_iter().find(|name| window.is_none() && b.has(name)),
+            rope: own_rope.or(params.rope.as_ref()),
+            factors: params.rope_factors.filter(|_| own_rope.is_none()),
             shared: borrows || (borrowed && lender == Some(block)),
             to_q,
             to_k,
@@ -131,7 +126,7 @@ impl<'a> Layer<'a> {
             self.heads,
             own.start * group..own.end * group,
         )?;
-        let looks_ahead = b.params.diffusion.is_some() || b.options.images.looks_ahead;
+        let looks_ahead = b.params.diffusion.is_some() || b.params.is_encoder || b.options.images.looks_ahead;
         let ahead =
             looks_ahead.then(|| b.fed(Side::Ahead, Shape::floats(RowCount::Tokens, 1))).transpose()?;
         let mut mixed =
@@ -174,8 +169,10 @@ pub(crate) fn rotate(
     factors: Option<&str>,
 ) -> Result<ValueId> {
     let Some(Rope { frequencies, magnitude }) = rope.cloned() else { return Ok(x) };
+    let is_long = factors.is_some() && b.params.long_rope.is_some();
+    let fed = if is_long { frequencies.len() } else { b.options.images.axes.len() };
     let factors = factors.map(|name| b.table(name, &[frequencies.len() as u32], false)).transpose()?;
-    let pairs = Shape::floats(RowCount::Tokens, b.options.images.axes.len() as u32);
+    let pairs = Shape::floats(RowCount::Tokens, fed as u32);
     let positions = (pairs.width > 0).then(|| b.fed(Side::Positions, pairs)).transpose()?;
     b.op(Op::Rope { x, head_size, frequencies, halves: b.params.rope_halves, factors, magnitude, positions })
 }

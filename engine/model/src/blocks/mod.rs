@@ -15,6 +15,7 @@ pub(crate) use recurrent::{delta_rule, gated_convolution};
 
 use crate::builder::Builder;
 use crate::params::Params;
+use crate::unread::in_block;
 use crate::{Block, Result, Side};
 
 pub(crate) const EMBEDDING: &str = "token_embd.weight";
@@ -61,8 +62,15 @@ pub(crate) fn norm(b: &mut Builder<'_>, x: ValueId, stem: &str) -> Result<ValueI
 }
 
 pub(crate) fn norm_groups(b: &mut Builder<'_>, x: ValueId, stem: &str, group: u32) -> Result<ValueId> {
-    let gains = Some(b.table(&b.name(stem, "weight"), &[group], false)?);
-    b.op(Op::RmsNorm { x, group, gains, epsilon: b.params.epsilon })
+    let name = b.name(stem, "weight");
+    let Params { epsilon, blocks, zero_centered_mtp, .. } = *b.params;
+    let gains = Some(b.table(&name, &[group], false)?);
+    let scaled = b.op(Op::RmsNorm { x, group, gains, epsilon })?;
+    if !zero_centered_mtp || in_block(&name).is_none_or(|(block, _)| block < blocks) {
+        return Ok(scaled);
+    }
+    let plain = b.op(Op::RmsNorm { x, group, gains: None, epsilon })?;
+    b.op(Op::Add { a: scaled, b: plain, scale: 1.0 })
 }
 
 pub(crate) fn residual(b: &mut Builder<'_>, x: ValueId, change: ValueId) -> Result<ValueId> {

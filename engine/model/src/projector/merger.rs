@@ -30,7 +30,7 @@ pub(super) fn describe(sizes: &Sizes<'_>) -> Result<Model> {
         results.push(linear(&mut b, x, &name("fc2"), sizes.output)?);
     }
     let output = b.finish(Role::Output, results)?;
-    sizes.model(carried, sides, vec![input, output])
+    Ok(sizes.model(carried, sides, vec![input, output]))
 }
 
 fn hidden(b: &mut Builder<'_>, x: ValueId, stem: &str) -> Result<ValueId> {

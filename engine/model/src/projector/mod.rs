@@ -9,9 +9,9 @@ use plimsoll_backend_api::graph::{Activation, MAX_DIMENSION, RowCount, Shape};
 use plimsoll_gguf::{Array, Gguf, Tensor, Value};
 
 use crate::builder::Builder;
-use crate::keys::Keys;
+use crate::keys::{Keys, Reads};
 use crate::params::{MOST_HEADS, Params};
-use crate::{Error, Model, Options, Reading, Result, Side, Stage, read};
+use crate::{Error, Model, Options, Reading, Result, Side, Stage, read, unread};
 
 const MOST_BLOCKS: u32 = 256;
 const POSITIONS: &str = "v.position_embd.weight";
@@ -64,26 +64,32 @@ struct Sizes<'a> {
 }
 
 impl<'a> Sizes<'a> {
-    fn read(file: &'a Gguf) -> Result<Self> {
+    fn read(file: &'a Gguf, reads: &'a Reads) -> Result<Self> {
         let header = file.header();
+        let clip = Keys { header, architecture: "clip", reads };
         if header.get::<&str>("general.architecture")? != Some("clip") {
             return Err(Error::NotAProjector);
         }
         let mut kind = None;
-        for key in ["clip.projector_type", "clip.vision.projector_type", "clip.audio.projector_type"] {
-            kind = kind.or(header.get::<&str>(key)?);
+        for key in ["projector_type", "vision.projector_type", "audio.projector_type"] {
+            kind = kind.or(clip.find::<&str>(key)?);
         }
         // The first files, for LLaVA, do not say.
         let kind = kind.unwrap_or("mlp");
         if !projector_types().any(|known| known == kind) {
             return Err(Error::ProjectorType(kind.into()));
         }
-        let (keys, is_qwen) = (Keys { header, architecture: "clip.vision" }, kind != "gemma3");
+        let (keys, is_qwen) = (clip.under("clip.vision"), kind != "gemma3");
         let mut params = Params::plain(keys, keys.get("embedding_length", None, 1..=1 << 14)?);
         params.blocks = keys.get("block_count", None, 1..=MOST_BLOCKS)?;
         params.epsilon = keys.get("attention.layer_norm_epsilon", None, 0.0..=1.0)?;
-        params.activation =
-            if header.get("clip.use_silu")? == Some(true) { Activation::Silu } else { Activation::Gelu };
+        params.activation = match (clip.find("use_gelu")?, clip.find("use_silu")?) {
+            (_, Some(true)) => Activation::Silu,
+            (Some(false), _) => {
+                return Err(Error::Feature("quick GELU, which clip.use_gelu = false asks for,".into()));
+            }
+            _ => Activation::Gelu,
+        };
         let heads = keys.get("attention.head_count", None, 1..=MOST_HEADS)?;
         if !params.width.is_multiple_of(if is_qwen { 4 * heads } else { heads }) {
             return Err(keys.wrong(
@@ -113,19 +119,40 @@ impl<'a> Sizes<'a> {
     }
 
     /// Nothing of it outlasts a step.
-    fn model(&self, carried: Shape, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Result<Model> {
-        let mut model = Model { carried, ..Model::of(&self.params, sides, stages)? };
+    fn model(&self, carried: Shape, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Model {
+        let mut model = Model { carried, ..Model::of(&self.params, sides, stages) };
         model.pools.iter_mut().for_each(|pool| pool.transient = true);
-        Ok(model)
+        model
     }
 
     /// One number for each of red, green and blue.
     fn channels(&self, key: &str, least: f32) -> Result<[f32; 3]> {
-        let array: Array<'_> = self.file.header().require(&format!("clip.vision.{key}"))?;
+        let array: Array<'_> = self.params.keys.require(key)?;
         let values = array.iter().take(4).map(|value| value.to().filter(|x| (least..=1e3).contains(x)));
         let values = values.collect::<Option<Vec<f32>>>().and_then(|values| values.try_into().ok());
         let expected = || format!("three numbers from {least} to 1000");
         values.ok_or_else(|| self.params.keys.wrong(key, Value::Array(array), expected()))
+    }
+
+    /// Whether a key under `clip.` that was not read changes nothing.
+    fn is_inert(&self, key: &str, value: Value<'_>) -> bool {
+        let is = |number: u32| unread::is_among(value, &[number as f32]);
+        match key {
+            "has_vision_encoder" | "has_audio_encoder" | "has_text_encoder" => true,
+            // The tensors say the same.
+            "vision.image_size" | "vision.is_deepstack_layers" => true,
+            // The settings bound an image's size.
+            "vision.image_min_pixels" | "vision.image_max_pixels" => true,
+            "vision.num_channels" => is(3),
+            "vision.temporal_patch_size" => is(1 + u32::from(self.is_qwen)),
+            "vision.attention.head_count_kv" => is(self.heads),
+            "vision.attention.head_dim" => is(self.params.width / self.heads),
+            "vision.mm_patch_merge_type" => value.to() == Some("flat"),
+            "has_llava_projector" | "has_minicpmv_projector" | "has_glm_projector" | "has_qwen2vl_merger" => {
+                is(0)
+            }
+            _ => ["audio.", "gen.audio.", "has_gen_audio"].iter().any(|prefix| key.starts_with(prefix)),
+        }
     }
 }
 
@@ -133,9 +160,12 @@ fn floats(width: u32) -> Shape {
     Shape::floats(RowCount::Tokens, width)
 }
 
-/// Describes the projector in `file`, from its header alone.
+/// Describes the projector in `file`, from its header alone. That may be a language model's file with one bundled.
 pub fn describe_projector(file: &Gguf) -> Result<Projector> {
-    let sizes = Sizes::read(file)?;
+    let bundled = file.bundled_projector();
+    let file = bundled.as_ref().unwrap_or(file);
+    let reads = Reads::default();
+    let sizes = Sizes::read(file, &reads)?;
     let Sizes { is_qwen, patch, merge, .. } = sizes;
     let entries = file.tensor(POSITIONS).and_then(|table| table.shape().get(1).copied());
     let side = entries.unwrap_or(1).isqrt().clamp(1, 256) as u32;
@@ -150,7 +180,7 @@ pub fn describe_projector(file: &Gguf) -> Result<Projector> {
             format!("one that divides {side}"),
         ));
     }
-    Ok(Projector {
+    let projector = Projector {
         patch,
         merge,
         side,
@@ -164,13 +194,19 @@ pub fn describe_projector(file: &Gguf) -> Result<Projector> {
         positions,
         tower: tower::describe(&sizes)?,
         merger: merger::describe(&sizes)?,
-    })
+    };
+    unread::check_keys(sizes.params.keys.under("clip"), |key, value| sizes.is_inert(key, value))?;
+    // The table of positions is read on the host, and the others are for sound.
+    let is_spare = |name: &str| name == POSITIONS || name.starts_with("a.") || name.starts_with("mm.a.");
+    unread::check_tensors(file, projector.tower.stages.iter().chain(&projector.merger.stages), is_spare)?;
+    Ok(projector)
 }
 
 impl Projector {
     /// How the language model in `file` reads this projector's tokens, if the two belong together.
     pub fn reading(&self, file: &Gguf) -> Result<Reading> {
-        let (params, _) = read(file)?;
+        let reads = Reads::default();
+        let (params, _) = read(file, &reads)?;
         let Params { keys, width, .. } = params;
         let output = &self.merger.stages[1].graph;
         let (given, taps) = (output[output.outputs()[0]].width, output.outputs().len() as u32 - 1);

@@ -37,7 +37,7 @@ pub(super) fn describe(sizes: &Sizes<'_>) -> Result<Model> {
         results.extend(kept.map(|kept| copy(&mut b, kept)).transpose()?);
     }
     stages.push(b.finish(Role::Output, results)?);
-    sizes.model(shape, sides, stages)
+    Ok(sizes.model(shape, sides, stages))
 }
 
 /// A value can leave a stage by one way only.
@@ -51,10 +51,17 @@ fn embed(b: &mut Builder<'_>, sizes: &Sizes<'_>) -> Result<ValueId> {
     let (width, patch) = (b.params.width, sizes.patch);
     let mut parts = vec![b.fed(Side::Places, floats(width))?];
     let pixels = b.fed(Side::Pixels, floats(3 * patch * patch))?;
+    let bias = b.tensor(&format!("{PATCH}.bias"), &[width])?;
+    // One tensor may have both frames, one after the other within each channel.
+    if let Ok(matrix) = b.flattened(&format!("{PATCH}.weight"), [patch, patch, 2, 3 * width], width) {
+        let frames = b.op(Op::Join { a: pixels, b: pixels, groups: 3 })?;
+        parts.push(b.project(frames, matrix.with_bias(bias), None)?);
+        return b.op(Op::Sum { parts });
+    }
     for (suffix, biased) in [("", true), (".1", false)].into_iter().take(1 + usize::from(sizes.is_qwen)) {
-        let mut matrix = b.flattened(&format!("{PATCH}.weight{suffix}"), [patch, patch, 3, width])?;
+        let mut matrix = b.flattened(&format!("{PATCH}.weight{suffix}"), [patch, patch, 3, width], width)?;
         if biased {
-            matrix = matrix.with_bias(b.tensor(&format!("{PATCH}.bias"), &[width])?);
+            matrix = matrix.with_bias(bias.clone());
         }
         parts.push(b.project(pixels, matrix, None)?);
     }
@@ -100,8 +107,9 @@ fn attention(b: &mut Builder<'_>, sizes: &Sizes<'_>, prefix: &str, x: ValueId) -
     if sizes.is_qwen {
         // Half of the pairs turn by the patch's row, and half by its column.
         let positions = Some(b.fed(Side::Positions, floats(head_size / 2))?);
+        let base = b.params.keys.factor("rope.freq_base")?.unwrap_or(ROPE_BASE);
         for x in [&mut q, &mut k] {
-            let frequencies = Rope::plain(head_size / 2, ROPE_BASE).frequencies.repeat(2);
+            let frequencies = Rope::plain(head_size / 2, base).frequencies.repeat(2);
             let (halves, factors, magnitude) = (true, None, 1.0);
             *x = b.op(Op::Rope { x: *x, head_size, frequencies, halves, factors, magnitude, positions })?;
         }

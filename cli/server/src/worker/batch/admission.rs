@@ -25,6 +25,12 @@ impl Batch<'_> {
                 self.fail(task.call, Error::field(task.field, problem));
                 continue;
             }
+            if task.answer.is_some() && self.engine.is_encoder() {
+                let problem =
+                    "this model's attention.causal is false, so it writes no text; use /v1/embeddings";
+                self.fail(task.call, Error::field("model", problem));
+                continue;
+            }
             let wanted = task.reusable();
             let claim = match self.is_coming(&wanted) {
                 true => None,

@@ -79,6 +79,9 @@ impl Batch<'_> {
             Feed::new(*slot as u32, tokens, share.logits)
         };
         let feeds: Vec<Feed<'_>> = shares.iter().map(feed).collect();
+        for Running { task, slot, .. } in shares.iter().map(|share| &self.running[share.running]) {
+            self.engine.expect(*slot as u32, task.len());
+        }
         match self.engine.step(&feeds) {
             Err(error @ EngineError::ContextFull { .. }) => return self.relieve(error),
             // A streamed expert could not be read. The engine is sound, and other tasks may not need it.

@@ -1,0 +1,181 @@
+//! Refuses a file that is only partly understood: one with a key or a tensor that no graph took into account.
+//!
+//! A key passes unread only if it is known to change nothing. The lists follow what the converters of llama.cpp
+//! and Ollama write for the architectures that can be run.
+
+use std::collections::HashSet;
+
+use plimsoll_backend_api::graph::Activation;
+use plimsoll_gguf::{Gguf, Value, is_bundled_key, is_bundled_tensor};
+
+use crate::keys::Keys;
+use crate::params::Params;
+use crate::{Error, Result, Stage};
+
+/// Keys that change nothing, whatever their value.
+const INERT: [&str; 15] = [
+    // They repeat what the tensors' shapes say.
+    "vocab_size",
+    "feed_forward_length",
+    "expert_feed_forward_length",
+    "expert_shared_count",
+    "expert_shared_feed_forward_length",
+    "attention.head_count_kv",
+    "attention.q_lora_rank",
+    // They qualify a feature that another key turns on, or that a language model here never has.
+    "attention.layer_norm_epsilon",
+    "attention.temperature_length",
+    "rope.scaling.original_context_length",
+    // They matter for images alone, and are read with a projector.
+    "rope.dimension_sections",
+    "n_deepstack_layers",
+    "deepstack_mapping",
+    // They describe the model's training, or its use.
+    "rope.scaling.finetuned",
+    "classifier.output_labels",
+];
+
+/// Features that are not built, or not for every architecture, with the numbers that turn each off.
+const NEUTRAL: [(&str, &[f32]); 25] = [
+    ("attention.clamp_kqv", &[0.0]),
+    ("attention.kv_lora_rank", &[0.0]),
+    ("attention.max_alibi_bias", &[0.0]),
+    ("attention.output_scale", &[1.0]),
+    ("attention.recurrent_layers", &[0.0]),
+    ("attention.shared_kv_layers", &[0.0]),
+    ("attention.temperature_scale", &[0.0]),
+    ("attention.value_scale", &[1.0]),
+    ("attn_logit_softcapping", &[0.0]),
+    ("embedding_length_per_layer_input", &[0.0]),
+    ("expert_chunk_feed_forward_length", &[0.0]),
+    ("expert_weights_scale", &[0.0, 1.0]),
+    ("full_attention_interval", &[1.0]),
+    ("hash_layer_count", &[0.0]),
+    ("interleave_moe_layer_step", &[0.0, 1.0]),
+    ("leading_dense_block_count", &[0.0]),
+    ("moe_every_n_layers", &[0.0, 1.0]),
+    ("moe_latent_size", &[0.0]),
+    ("num_loops", &[1.0]),
+    ("rope.scaling.alpha", &[0.0, 1.0]),
+    ("router_logit_softcapping", &[0.0]),
+    ("swiglu_clamp_exp", &[0.0]),
+    ("swiglu_clamp_shexp", &[0.0]),
+    ("swin_norm", &[0.0]),
+    ("use_parallel_residual", &[0.0]),
+];
+
+/// Outside the architecture's prefix, keys are mostly labels, and anyone may add more. These words mark weights that
+/// are stored in another basis, as `prism.hadamard.*` does.
+const TRANSFORMS: [&str; 4] = ["hadamard", "rotation", "quarot", "spinquant"];
+const LABELS: [&str; 3] = ["general.", "tokenizer.", "quantize."];
+
+/// Whether `value`, or each of its elements, is one of `numbers`. False is 0.
+pub(crate) fn is_among(value: Value<'_>, numbers: &[f32]) -> bool {
+    match value {
+        Value::Array(all) => all.iter().all(|value| is_among(value, numbers)),
+        Value::Bool(flag) => numbers.contains(&f32::from(flag)),
+        _ => value.to().is_some_and(|number| numbers.contains(&number)),
+    }
+}
+
+fn changes_nothing(params: &Params<'_>, key: &str, value: Value<'_>) -> bool {
+    let is = |size: u32| is_among(value, &[size as f32]);
+    let window_head = params.window.as_ref().map(|window| window.head_size.unwrap_or(params.value_size));
+    match key {
+        _ if INERT.contains(&key) || is_bundled_key(key) => true,
+        // Sizes of layers that it does not have. Granite 4's dense models have those of its hybrid ones.
+        "ssm.conv_kernel" | "ssm.group_count" | "ssm.inner_size" | "ssm.state_size"
+        | "ssm.time_step_rank" => true,
+        // Until early 2024 the converter wrote this for any model, and Qwen 1.5 has it wrongly.
+        "use_parallel_residual" if params.keys.architecture == "qwen2" => true,
+        "attention.sliding_window" => {
+            value.to().is_some_and(|window: u64| window == 0 || window >= params.trained_context.into())
+        }
+        "attention.sliding_window_pattern" => params.window.is_none(),
+        "attention.key_length_swa" | "attention.value_length_swa" | "rope.dimension_count_swa" => {
+            window_head.is_none_or(is)
+        }
+        "rope.freq_base_swa" => params.window.is_none(),
+        "embedding_length_out" => is(params.width),
+        "tensor_data_layout" => value.to() == Some("Meta AI original pth"),
+        "hidden_activation" => matches!(
+            (params.activation, value.to()),
+            (Activation::Silu, Some("silu" | "swish" | "swiglu"))
+                | (Activation::Gelu, Some("gelu_pytorch_tanh" | "gelu_new" | "geglu"))
+        ),
+        _ => NEUTRAL.iter().any(|(name, numbers)| *name == key && is_among(value, numbers)),
+    }
+}
+
+/// Checks a language model's keys, once its graphs are built.
+pub(crate) fn check_model_keys(params: &Params<'_>, stages: &[Stage]) -> Result<()> {
+    let is_dense = !stages.iter().flat_map(|stage| &stage.sources).any(|source| source.routed);
+    check_keys(params.keys, |key, value| {
+        (is_dense && key.starts_with("expert_")) || changes_nothing(params, key, value)
+    })?;
+    match params.diffusion {
+        Some(_) => check_keys(params.keys.under("diffusion"), |_, _| false),
+        None => Ok(()),
+    }
+}
+
+/// Each key under the prefix of `keys` must have been read, or be one that `is_inert`, which gets the rest of it.
+pub(crate) fn check_keys(keys: Keys<'_>, is_inert: impl Fn(&str, Value<'_>) -> bool) -> Result<()> {
+    let is_transform = |key: &str| {
+        let words = key.to_ascii_lowercase();
+        !LABELS.iter().any(|prefix| key.starts_with(prefix))
+            && words.split(['.', '_']).any(|word| TRANSFORMS.contains(&word))
+    };
+    let prefix = format!("{}.", keys.architecture);
+    let mut unknown = keys.header.metadata().filter(|&(key, value)| match key.strip_prefix(&prefix) {
+        Some(rest) => !keys.was_read(key) && !is_inert(rest, value),
+        None => is_transform(key),
+    });
+    let Some((key, value)) = unknown.next() else { return Ok(()) };
+    let others = unknown.map(|(key, _)| key.into()).collect();
+    Err(Error::UnknownKey { key: key.into(), value: value.to_string(), others })
+}
+
+/// The number of the block that a tensor is of, and the rest of its name.
+pub(crate) fn in_block(name: &str) -> Option<(u32, &str)> {
+    let (number, rest) = name.strip_prefix("blk.")?.split_once('.')?;
+    Some((number.parse().ok()?, rest))
+}
+
+/// Whether a language model's tensor that no graph has is meant to be left out.
+pub(crate) fn is_spare(params: &Params<'_>, name: &str) -> bool {
+    let Some((block, rest)) = in_block(name) else {
+        // Rope's divisors are left over where no layer has rope, and a reranker's head gives no logits.
+        let is_rope = ["rope_freqs.", "rope_factors_"].iter().any(|prefix| name.starts_with(prefix));
+        return is_bundled_tensor(name)
+            || (is_rope && params.keys.architecture != "deepseek2")
+            || (name.starts_with("cls.") && params.pooling == crate::Pooling::Rank);
+    };
+    match rest.split('.').next().unwrap_or_default() {
+        _ if block >= params.blocks => true,
+        // A checkpoint has these even for the blocks that share another's KV.
+        "attn_k" | "attn_v" | "attn_k_norm" => block >= params.first_borrower,
+        // Some files have MLA's matrices both as one and as two, and its keys say which are used.
+        "attn_kv_b" | "attn_k_b" | "attn_v_b" => params.keys.architecture == "deepseek2",
+        // Rope's frequencies, which the keys give too.
+        "attn_rot_embd" => true,
+        _ => false,
+    }
+}
+
+/// Each tensor must be in one of `stages`, unless it `is_spare`.
+pub(crate) fn check_tensors<'a>(
+    file: &Gguf,
+    stages: impl IntoIterator<Item = &'a Stage>,
+    is_spare: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let sources = stages.into_iter().flat_map(|stage| &stage.sources);
+    let staged: HashSet<&str> = sources.map(|source| source.tensor.name()).collect();
+    // An `input_scale` is for rounding a matrix's input to four bits, which is not done here.
+    let is_unknown =
+        |name: &&str| !staged.contains(name) && !name.ends_with(".input_scale") && !is_spare(name);
+    match file.tensors().iter().map(|tensor| tensor.name()).find(is_unknown) {
+        Some(name) => Err(Error::UnknownTensor(name.into())),
+        None => Ok(()),
+    }
+}
