@@ -44,6 +44,32 @@ Done.¦ping{}find{"n":1}"#),
     ("harmony", "No header.", "¦No header.¦"),
     ("deepseek", "a<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", "¦a¦ping{}"),
     ("python", "<|tool_call_start|>[find(text='it's \\x41', tags=[None, \"a\"]), ping()]<|tool_call_end|>Wait.", r#"¦Wait.¦find{"text":"it's A","tags":[null,"a"]}ping{}"#),
+    // Calls that end the thinking, and thinking that only mentions one.
+    ("xml", "Hm.\n<tool_call>\n<function=ping>\n</function>\n</tool_call>\n<tool_call><function=find></function></tool_call>\n", "Hm.¦¦ping{}find{}"),
+    ("xml", "Hm.\n<function=ping></function></tool_call>\n</think>\n", "Hm.¦¦ping{}"),
+    ("hermes", "<think>Hm. <tool_call>{\"name\": \"ping\"}</tool_call>", "Hm.¦¦ping{}"),
+    ("glm", "<think>Hm.\n<tool_call>ping</tool_call>", "Hm.¦¦ping{}"),
+    ("gemma", "<|channel>thought\nHm.<|tool_call>call:ping{}<tool_call|>", "Hm.¦¦ping{}"),
+    ("mistral", "[THINK]Hm.[TOOL_CALLS]ping[ARGS]{}", "Hm.¦¦ping{}"),
+    ("xml", "So <tool_call><function=ping></function></tool_call>, or not.", "So <tool_call><function=ping></function></tool_call>, or not.¦¦"),
+    ("xml", "<tool_call><function=ping></function></tool_call></think>No.", "<tool_call><function=ping></function></tool_call>¦No.¦"),
+    ("xml", "<function=find><parameter=a> is it.</think>a</parameter></function>", "<function=find><parameter=a> is it.¦a</parameter></function>¦"),
+    ("xml", "<tool_call><function=other></function></tool_call>", "<tool_call><function=other></function></tool_call>¦¦"),
+    // Calls without their opening marker, and text that resembles one.
+    ("xml", "</think>So:<function=find>\n<parameter=n>\n1\n</parameter>\n</function>\n</tool_call>", r#"¦So:¦find{"n":1}"#),
+    ("hermes", "So:\n{\"name\": \"ping\", \"arguments\": {}}\n</tool_call>", "¦So:¦ping{}"),
+    ("glm", "ping</tool_call>So:\nfind\n<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>", r#"¦So:¦ping{}find{"n":1}"#),
+    ("gemma", "call:ping{}<tool_call|>", "¦¦ping{}"),
+    ("mistral", "ping[ARGS]{}", "¦¦ping{}"),
+    ("mistral-list", "[{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
+    ("granite", "[{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
+    ("deepseek", "<｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", "¦¦ping{}"),
+    ("python", "[ping()]<|tool_call_end|>", "¦¦ping{}"),
+    ("xml", "</think>Use `<function=ping></function>` or <function=other></function>", "¦Use `<function=ping></function>` or <function=other></function>¦"),
+    ("hermes", "{\"name\": \"ping\"}", "¦{\"name\": \"ping\"}¦"),
+    ("glm", "ping me\n\nfind\n", "¦ping me\n\nfind\n¦"),
+    ("mistral", "ping {}", "¦ping {}¦"),
+    ("python", "[1] [ping()]", "¦[1] [ping()]¦"),
 ];
 
 #[test]
@@ -148,7 +174,15 @@ fn long_answers_are_read_in_linear_time() {
     for unit in ["<tool_call><function=f><parameter=a>", "<tool_call>", " "] {
         let text = format!("a{}", unit.repeat(many / 4));
         assert!(read(&reply("xml"), ["</think>", &text]).content == text);
+        assert!(read(&reply("xml"), [&*text, "."]).reasoning == text + ".");
     }
+}
+
+#[test]
+fn a_call_in_thinking_that_is_cut_off_stays_thinking() {
+    let text = "<tool_call><function=ping></function></tool_call>";
+    let mut parser = reply("xml").parser();
+    assert_eq!([parser.push(text), parser.cut_off()].concat(), [Event::Reasoning(text.into())]);
 }
 
 #[test]

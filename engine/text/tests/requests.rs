@@ -5,7 +5,7 @@ mod common;
 use common::templates::*;
 use common::{Model, USER_DEFINED};
 use plimsoll_text::{Chat, Error};
-use serde_json::{Value, json};
+use serde_json::json;
 
 fn render(source: &str, chat: &Chat) -> String {
     Fixture::new(source).template.render_chat(chat).unwrap_or_else(|error| error.to_string())
@@ -36,6 +36,9 @@ fn arguments_that_arrive_as_a_string_are_parsed() {
         (json!(r#"{"b":"\u00e9","a":[1.0]}"#), r#"{"b": "é", "a": [1.0]}"#),
         (json!({"b": "é"}), r#"{"b": "é"}"#),
         (json!(""), "{}"),
+        (json!("null"), "{}"),
+        (json!("{"), r#"{"invalid_arguments": "{"}"#),
+        (json!("[]"), r#"{"invalid_arguments": "[]"}"#),
     ] {
         let message =
             json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
@@ -46,7 +49,6 @@ fn arguments_that_arrive_as_a_string_are_parsed() {
 #[test]
 fn a_bad_request_names_its_field() {
     let user = json!({"role": "user", "content": "a"});
-    let calling = |function: Value| json!({"role": "assistant", "tool_calls": [{"function": function}]});
     let messages = [
         (json!(1), "messages[1] must be an object"),
         (
@@ -64,14 +66,6 @@ fn a_bad_request_names_its_field() {
         (
             json!({"role": "assistant", "tool_calls": [3]}),
             "messages[1].tool_calls[0].function.name must be a string",
-        ),
-        (
-            calling(json!({"name": "f", "arguments": "{"})),
-            "messages[1].tool_calls[0].function.arguments is not JSON: ",
-        ),
-        (
-            calling(json!({"name": "f", "arguments": "[]"})),
-            "messages[1].tool_calls[0].function.arguments must be a JSON",
         ),
     ];
     let tools = [

@@ -1,198 +1,91 @@
-//! A request as a template's variables, changed only where the template would fail on it or lose a part of it.
+//! Renders a request, changed only where the template would fail on it or lose a part of it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use plimsoll_jinja::{self as jinja, Data, Limits, Origin, Rendered};
+use serde_json::Value;
 
-use plimsoll_jinja::Data;
-use plimsoll_jinja::Origin::{self, Model, Template, User};
-use serde_json::{Map, Value, json};
+use super::entry::Entry;
+use super::habits::Habits;
+use super::request::Request;
+use super::{Compiled, order, preamble, probe, tools};
+use crate::{Error, limits};
 
-use super::Compiled;
-use super::habits::{Habits, Listing, WITH_PARTS};
-use super::images::{flatten, is_image};
-use super::request::{ROLES, Request, Turn};
-use crate::reply::Format;
+const LIMITS: Limits = Limits::new(limits::RENDER_STEPS, limits::RENDER_BYTES);
 
-type Text = Vec<(String, Origin)>;
-
-/// A message as the template will see it.
-struct Entry {
-    role: String,
-    /// Null or a list of parts, if that can stand in place of the text.
-    original: Option<Data>,
-    text: Text,
-    others: Map<String, Value>,
+/// Whether another form of the conversation is worth a try. A limit on steps or bytes would be passed again.
+fn may_mend(error: &jinja::Error) -> bool {
+    matches!(error, jinja::Error::Raised(_) | jinja::Error::Operation { .. } | jinja::Error::Depth(_))
 }
 
-impl Entry {
-    fn new(role: &str, text: Text) -> Self {
-        Self { role: role.into(), original: None, text, others: Map::new() }
+impl Compiled {
+    pub(super) fn habits(&self, with_tools: bool) -> &Habits {
+        self.habits[usize::from(with_tools)].get_or_init(|| probe::observe(self, with_tools))
     }
 
-    /// Adds `text` at the end, after `separator` if something is there already.
-    fn extend(&mut self, separator: &str, text: Text) {
-        if self.text.iter().any(|(part, _)| !part.is_empty()) {
-            self.text.push(own(separator));
-        }
-        self.text.extend(text);
-        self.original = None;
-    }
-
-    fn into_data(self) -> Data {
-        let origin = if ROLES.contains(&&*self.role) { Template } else { User };
-        let content = self.original.unwrap_or(Data::Text(self.text));
-        let first = [("role".into(), Data::Json(self.role.into(), origin)), ("content".into(), content)];
-        let others = self.others.into_iter().map(|(key, value)| (key, Data::Json(value, User)));
-        Data::Map(first.into_iter().chain(others).collect())
-    }
-}
-
-pub fn variables(request: &Request, compiled: &Compiled, habits: &Habits) -> Vec<(String, Data)> {
-    let format = compiled.style.format;
-    let (mut entries, mut after_result) = (Vec::<Entry>::new(), false);
-    for turn in &request.turns {
-        let entry = entry(turn, compiled, habits);
-        let is_result = turn.role == "tool" && !habits.writes_results;
-        if is_result {
-            let text = [vec![own("<tool_response>\n")], entry.text, vec![own("\n</tool_response>")]].concat();
-            match entries.last_mut().filter(|_| after_result) {
-                Some(last) => last.extend("\n", text),
-                None => entries.push(Entry::new("user", text)),
-            }
-        } else {
-            entries.push(entry);
-        }
-        after_result = is_result;
-    }
-
-    let mut tools = request.tools.clone();
-    for function in tools.iter_mut().map(|tool| &mut tool["function"]).filter(|_| habits.needs_whole_tools) {
-        for (key, empty) in
-            [("description", json!("")), ("parameters", json!({"type": "object", "properties": {}}))]
-        {
-            if function[key].is_null() {
-                function[key] = empty;
+    pub(super) fn render(&self, request: &Request) -> Result<Rendered, Error> {
+        // Nearly every template takes this as it is, so a first question need not wait for trial renderings.
+        if request.is_plain() {
+            match self.run(request, &Habits::TAKES_ALL, LIMITS) {
+                Ok(rendered) if rendered.origins.contains(&Origin::User) => return Ok(rendered),
+                Err(error) if !may_mend(&error) => return Err(Error::of_template(error)),
+                _ => {}
             }
         }
-    }
-    if !tools.is_empty() {
-        list_tools(&mut entries, &tools, habits.listing, format);
+        let habits = self.habits(request.uses_tools());
+        let mut outcome = self.run(request, habits, LIMITS);
+        // No trial foresees every schema and every order of messages.
+        if outcome.as_ref().is_err_and(may_mend) {
+            let mut simpler = habits.simpler(!request.tools.is_empty()).into_iter();
+            outcome = simpler.find_map(|habits| self.run(request, &habits, LIMITS).ok()).map_or(outcome, Ok);
+        }
+        let mut rendered = outcome.map_err(Error::of_template)?;
+        if request.add_generation_prompt && request.turns.last().is_some_and(|last| last.role != "user") {
+            self.reopen(&mut rendered, request);
+        }
+        Ok(rendered)
     }
 
-    let fixed = [
-        ("messages", Data::List(entries.into_iter().map(Entry::into_data).collect())),
-        ("tools", Data::Json(if tools.is_empty() { Value::Null } else { tools.into() }, User)),
-        ("documents", Data::Json(Value::Null, User)),
-        ("add_generation_prompt", Data::Json(request.add_generation_prompt.into(), Template)),
-    ];
-    let kwargs = request.kwargs.iter().map(|(name, value)| (name.clone(), Data::Json(value.clone(), User)));
-    fixed.into_iter().map(|(name, data)| (name.into(), data)).chain(kwargs).collect()
-}
-
-fn entry(turn: &Turn, compiled: &Compiled, habits: &Habits) -> Entry {
-    let general = if turn.role == "developer" { "system" } else { &turn.role };
-    let origin = if turn.role == "assistant" { Model } else { User };
-    let (text, stays) = match &turn.content {
-        Value::Array(parts) => {
-            let taken =
-                WITH_PARTS.iter().zip(habits.takes_parts).any(|(role, takes)| takes && *role == general);
-            (flatten(parts, origin), taken && !parts.is_empty() && !parts.iter().any(is_image))
-        }
-        Value::String(text) => (vec![(text.clone(), origin)], false),
-        _ => (Vec::new(), habits.takes_no_content && !turn.calls.is_empty()),
-    };
-    let mut entry = Entry {
-        role: if compiled.knows_developer { &turn.role } else { general }.into(),
-        original: stays.then(|| Data::Json(turn.content.clone(), origin)),
-        text,
-        others: turn.others.clone(),
-    };
-    if habits.needs_short_ids && turn.role == "tool" {
-        shorten(entry.others.entry("tool_call_id").or_insert(Value::Null));
-    }
-    if turn.calls.is_empty() {
-        return entry;
-    }
-    if !habits.writes_calls {
-        entry.extend("\n", write_calls(&turn.calls, compiled.style.format));
-        return entry;
-    }
-    let mut calls = turn.calls.clone();
-    for call in &mut calls {
-        if habits.needs_short_ids {
-            shorten(&mut call["id"]);
-        }
-        if habits.needs_string_arguments {
-            call["function"]["arguments"] = dumps(&call["function"]["arguments"]).into();
+    /// Begins a turn for the model if the template has ended its last one and begun no other.
+    fn reopen(&self, Rendered { text, origins }: &mut Rendered, request: &Request) {
+        let closing = self.closing.get_or_init(|| probe::closing(self));
+        let is_own = |rest: &str| origins[rest.len()..].iter().all(|&origin| origin == Origin::Template);
+        if !closing.trim().is_empty() && text.strip_suffix(closing).is_some_and(is_own) {
+            let opening = probe::generation_prompt(self, &request.kwargs);
+            *text += &opening.text;
+            origins.extend(opening.origins);
         }
     }
-    entry.others.insert("tool_calls".into(), calls.into());
-    entry
-}
 
-fn list_tools(entries: &mut Vec<Entry>, tools: &[Value], listing: Listing, format: Format) {
-    let role = match listing {
-        Listing::Variable => return,
-        Listing::SystemKey => "system",
-        Listing::Described(role) => role,
-    };
-    if entries.first().is_none_or(|first| first.role != role) {
-        entries.insert(0, Entry::new(role, Vec::new()));
-    }
-    let functions = tools.iter().map(|tool| &tool["function"]);
-    if listing == Listing::SystemKey {
-        entries[0].others.insert("tools".into(), dumps(&functions.cloned().collect()).into());
-        return;
-    }
-    let mut text = vec![own("You can call these tools:\n")];
-    text.extend(functions.map(|function| (dumps(function) + "\n", User)));
-    text.push(own("\nTo call one, answer in this form:\n"));
-    text.extend(write_calls(&[json!({"function": {"name": "NAME", "arguments": {"KEY": "VALUE"}}})], format));
-    entries[0].extend("\n\n", text);
-}
-
-/// Calls as the model would have written them.
-fn write_calls(calls: &[Value], format: Format) -> Text {
-    let frame = format.frame();
-    let mut text = vec![own(frame.open)];
-    for (at, function) in calls.iter().map(|call| &call["function"]).enumerate() {
-        let (name, arguments) =
-            (function["name"].as_str().unwrap_or_default().to_owned(), &function["arguments"]);
-        let (between, arguments) = match arguments.as_object().filter(|_| format == Format::Python) {
-            Some(pairs) => (
-                "(",
-                Vec::from_iter(pairs.iter().map(|(key, value)| format!("{key}={}", dumps(value)))).join(", "),
-            ),
-            None => (frame.between, dumps(arguments)),
-        };
-        text.push(own(if at > 0 { frame.separator } else { "" }));
-        text.extend([own(frame.before), (name, User), own(between), (arguments, User), own(frame.after)]);
-    }
-    text.push(own(frame.close));
-    text
-}
-
-fn own(text: &str) -> (String, Origin) {
-    (text.into(), Template)
-}
-
-/// JSON with Python's spacing, which is what models were trained on.
-fn dumps(value: &Value) -> String {
-    match value {
-        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(dumps)).join(", ")),
-        Value::Object(pairs) => {
-            let pairs = pairs.iter().map(|(key, value)| format!("{}: {}", json!(key), dumps(value)));
-            format!("{{{}}}", Vec::from_iter(pairs).join(", "))
+    pub(super) fn run(
+        &self,
+        request: &Request,
+        habits: &Habits,
+        limits: Limits,
+    ) -> Result<Rendered, jinja::Error> {
+        let format = self.style.format;
+        let entries = request.turns.iter().map(|turn| Entry::of(turn, habits)).collect();
+        let entries = tools::exchanges(entries, habits, format);
+        let entries = order::arrange(entries, habits, request.add_generation_prompt);
+        let (mut entries, preambles) = preamble::set_aside(entries, habits);
+        let tools = tools::definitions(&request.tools, habits);
+        if !tools.is_empty() {
+            tools::list(&mut entries, &tools, habits.listing, format);
         }
-        _ => value.to_string(),
-    }
-}
 
-/// Makes an id nine letters or digits, the same for a call and its result.
-fn shorten(id: &mut Value) {
-    let text = id.as_str().unwrap_or_default();
-    if text.len() != 9 || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        let mut hasher = DefaultHasher::new();
-        text.hash(&mut hasher);
-        *id = format!("{:09x}", hasher.finish() >> 28).into();
+        let is_passed = !tools.is_empty() && !habits.fails_on_tools;
+        let fixed = [
+            ("messages", Data::List(entries.into_iter().map(|entry| entry.into_data(habits)).collect())),
+            ("tools", Data::Json(if is_passed { tools.into() } else { Value::Null }, Origin::User)),
+            ("documents", Data::Json(Value::Null, Origin::User)),
+            ("add_generation_prompt", Data::Json(request.add_generation_prompt.into(), Origin::Template)),
+        ];
+        let mut variables = self.globals.clone();
+        variables.extend(fixed.map(|(name, data)| (name.into(), data)));
+        variables.extend(
+            request
+                .kwargs
+                .iter()
+                .map(|(name, value)| (name.clone(), Data::Json(value.clone(), Origin::User))),
+        );
+        Ok(preamble::insert(self.template.render(&variables, limits)?, preambles, format))
     }
 }

@@ -1,12 +1,5 @@
-//! What a template takes and what it writes, found by rendering small conversations.
+//! What a template takes and what it writes.
 
-use plimsoll_jinja::Limits;
-use serde_json::{Value, json};
-
-use super::Compiled;
-use super::request::{Request, Turn};
-
-const LIMITS: Limits = Limits::new(200_000, 4 << 20);
 /// The roles whose content may be a list of parts.
 pub const WITH_PARTS: [&str; 4] = ["system", "user", "assistant", "tool"];
 
@@ -20,108 +13,147 @@ pub enum Listing {
     Described(&'static str),
 }
 
-#[derive(Clone, Copy)]
+/// When a template writes an opening system message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum System {
+    Always,
+    /// Only if the last message is the user's, as a part of that.
+    BeforeLastQuestion,
+    Never,
+}
+
+/// Where a template looks for the reasoning of an earlier answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reasoning {
+    /// Under `reasoning_content` or `thinking`, or nowhere.
+    Usual,
+    Key(&'static str),
+    /// In a content part of the type `thinking`.
+    Part,
+}
+
+/// What the assistant goes on to do after a message with calls. An answer counts for more than a call.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sequel {
+    Nothing,
+    Call,
+    Answer,
+}
+
+/// To take something is to write it in its place, without failing.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Habits {
+    /// Content must be a list of parts.
+    pub needs_parts: bool,
+    /// For each of [`WITH_PARTS`].
+    pub takes_parts: [bool; 4],
+    /// A message with calls may have `None` as its content.
+    pub takes_no_content: bool,
+    pub takes_empty_answer: bool,
+    pub reasoning: Reasoning,
+
+    pub system: System,
+    pub takes_developer: bool,
+    pub takes_several_instructions: bool,
+    pub takes_instructions_alone: bool,
+    pub takes_later_system: bool,
+    pub takes_later_developer: bool,
+
+    pub takes_two_questions: bool,
+    pub takes_two_answers: bool,
+    pub takes_answer_first: bool,
+    /// The model can be asked for a turn right after one of its own.
+    pub takes_answer_last: bool,
+    pub takes_question_after_result: bool,
+
     pub listing: Listing,
+    /// The variable `tools` is left empty.
+    pub fails_on_tools: bool,
     /// A tool must have a description and parameters.
     pub needs_whole_tools: bool,
+    pub needs_simple_schemas: bool,
+
     pub writes_calls: bool,
-    pub writes_results: bool,
+    pub takes_several_calls: bool,
     /// A call's id must be nine letters or digits.
     pub needs_short_ids: bool,
     /// A call's arguments must be a string of JSON.
     pub needs_string_arguments: bool,
-    /// A message with calls may have `None` as its content.
-    pub takes_no_content: bool,
-    /// For each of [`WITH_PARTS`].
-    pub takes_parts: [bool; 4],
+    pub writes_results: bool,
+    /// A result must have the name of its tool.
+    pub needs_result_names: bool,
+    /// A result need not follow a call.
+    pub takes_lone_result: bool,
+
+    /// Whether the text of a message with calls is written, for each [`Sequel`].
+    pub keeps_preamble: [bool; 3],
+    pub keeps_preamble_with_reasoning: bool,
+    /// The start of a call can be found in the output. If not, a preamble that is not kept becomes a message.
+    pub has_place_for_preamble: bool,
 }
 
 impl Habits {
     /// With these, a conversation reaches the template unchanged.
     pub const TAKES_ALL: Self = Self {
+        needs_parts: false,
+        takes_parts: [true; 4],
+        takes_no_content: true,
+        takes_empty_answer: true,
+        reasoning: Reasoning::Usual,
+        system: System::Always,
+        takes_developer: true,
+        takes_several_instructions: true,
+        takes_instructions_alone: true,
+        takes_later_system: true,
+        takes_later_developer: true,
+        takes_two_questions: true,
+        takes_two_answers: true,
+        takes_answer_first: true,
+        takes_answer_last: true,
+        takes_question_after_result: true,
         listing: Listing::Variable,
+        fails_on_tools: false,
         needs_whole_tools: false,
+        needs_simple_schemas: false,
         writes_calls: true,
-        writes_results: true,
+        takes_several_calls: true,
         needs_short_ids: false,
         needs_string_arguments: false,
-        takes_no_content: true,
-        takes_parts: [true; 4],
+        writes_results: true,
+        needs_result_names: false,
+        takes_lone_result: true,
+        keeps_preamble: [true; 3],
+        keeps_preamble_with_reasoning: true,
+        has_place_for_preamble: true,
     };
 
     pub fn knows_tools(&self) -> bool {
         self.writes_calls || !matches!(self.listing, Listing::Described(_))
     }
 
-    pub fn observe(compiled: &Compiled) -> Self {
-        let probe = Probe(compiled);
-        let mut habits = Self::TAKES_ALL;
-        let [system, user] = ["system", "user"].map(|role| Turn::new(role, format!("probe_{role}").into()));
-
-        let listings = [Listing::Variable, Listing::SystemKey, Listing::Described("system")];
-        let lists =
-            |&listing: &Listing| probe.render(Self { listing, ..habits }, &[&user]).contains("probe_tool");
-        habits.listing = listings.into_iter().find(lists).unwrap_or(Listing::Described("user"));
-        let bare =
-            Request { tools: vec![tool(json!({"name": "probe_tool"}))], ..Request::of([user.clone()]) };
-        habits.needs_whole_tools = compiled.run(&bare, &habits, LIMITS).is_err();
-
-        let mut call = Turn::new("assistant", "".into());
-        call.calls.push(tool(json!({"name": "probe_tool", "arguments": {"probe_key": "probe_value"}})));
-        call.calls[0]["id"] = "probe_call_id".into();
-        let variants = [(false, false), (true, false), (false, true), (true, true)];
-        let variants = variants.map(|(ids, strings)| Self {
-            needs_short_ids: ids,
-            needs_string_arguments: strings,
+    /// What to try when a template fails in spite of these, from the least change to the greatest.
+    pub fn simpler(&self, has_tools: bool) -> Vec<Self> {
+        let by_turns = |habits: Self| Self {
+            takes_parts: [false; 4],
+            takes_empty_answer: false,
+            takes_developer: false,
+            takes_several_instructions: false,
+            takes_instructions_alone: false,
+            takes_later_system: false,
+            takes_two_questions: false,
+            takes_two_answers: false,
+            takes_answer_first: false,
+            takes_answer_last: false,
+            takes_question_after_result: false,
             ..habits
-        });
-        let writes = |&habits: &Self| {
-            let text = probe.render(habits, &[&user, &call]);
-            text.contains("probe_value") && !text.contains("{'probe_key'")
         };
-        habits = variants.into_iter().find(writes).unwrap_or(Self { writes_calls: false, ..habits });
-
-        let mut result = Turn::new("tool", "probe_result".into());
-        result.others.insert("tool_call_id".into(), "probe_call_id".into());
-        habits.writes_results = probe.render(habits, &[&user, &call, &result]).contains("probe_result");
-
-        // Whether `turns` can have this content at this place: it is all written, and no more is `misprinted`.
-        let takes = |turns: &[&Turn], at: usize, content: &Value, written: &[&str], misprinted: &[&str]| {
-            let (mut changed, turn) =
-                (turns.to_vec(), Turn { content: content.clone(), ..turns[at].clone() });
-            changed[at] = &turn;
-            let habits = Self { listing: Listing::Variable, ..habits };
-            let (before, after) = (probe.render(habits, turns), probe.render(habits, &changed));
-            written.iter().all(|text| after.contains(text))
-                && misprinted.iter().all(|text| after.matches(text).count() <= before.matches(text).count())
-        };
-        let (answer, called) = (Turn::new("assistant", "probe_answer".into()), [&user, &call, &result]);
-        let parts = json!([{"type": "text", "text": "probe_one"}, {"type": "text", "text": "probe_two"}]);
-        let talks = [(&[&system, &user][..], 0), (&[&user], 0), (&[&user, &answer, &user], 1), (&called, 2)];
-        Self {
-            takes_no_content: takes(&called, 1, &Value::Null, &["probe_value"], &["None", "null"]),
-            takes_parts: talks
-                .map(|(turns, at)| takes(turns, at, &parts, &["probe_one", "probe_two"], &["text"])),
-            ..habits
+        let as_text = |habits: Self| Self { writes_calls: false, writes_results: false, ..by_turns(habits) };
+        if !has_tools {
+            return vec![by_turns(*self), as_text(*self)];
         }
+        let simple = Self { needs_simple_schemas: true, ..*self };
+        let role = if self.system == System::Always { "system" } else { "user" };
+        let described = Self { listing: Listing::Described(role), fails_on_tools: true, ..*self };
+        vec![simple, by_turns(simple), described, as_text(simple), as_text(described)]
     }
-}
-
-struct Probe<'a>(&'a Compiled);
-
-impl Probe<'_> {
-    /// What the template writes for these turns and one tool, or nothing if it fails.
-    fn render(&self, habits: Habits, turns: &[&Turn]) -> String {
-        let properties = json!({"probe_key": {"type": "string", "description": "A key."}});
-        let parameters = json!({"type": "object", "properties": properties, "required": ["probe_key"]});
-        let tools =
-            vec![tool(json!({"name": "probe_tool", "description": "A tool.", "parameters": parameters}))];
-        let request = Request { tools, ..Request::of(turns.iter().copied().cloned()) };
-        self.0.run(&request, &habits, LIMITS).map(|rendered| rendered.text).unwrap_or_default()
-    }
-}
-
-fn tool(function: Value) -> Value {
-    json!({"type": "function", "function": function})
 }

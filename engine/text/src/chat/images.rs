@@ -22,7 +22,7 @@ pub fn flatten(parts: &[Value], origin: Origin) -> Vec<(String, Origin)> {
         if is_image(part) {
             text.push((MARK.into(), Origin::Template));
             after_text = false;
-        } else if let Some(words) = part_text(part).filter(|_| part["type"] == "text") {
+        } else if let Some(words) = part_text(part) {
             text.push((format!("{}{words}", if after_text { "\n" } else { "" }), origin));
             after_text = true;
         }
@@ -38,6 +38,7 @@ impl Compiled {
         Rendered { text, origins }: &Rendered,
         count: usize,
         [before, after]: [&str; 2],
+        add_bos: bool,
     ) -> Result<(Vec<u32>, Vec<usize>), Error> {
         let marks = text.match_indices(MARK).map(|(at, _)| at);
         let marks = Vec::from_iter(marks.filter(|&at| count > 0 && origins[at] == Origin::Template));
@@ -53,7 +54,7 @@ impl Compiled {
             let origins = [&own(opening), &origins[start..end], &own(closing)].concat();
             let text = [opening, &text[start..end], closing].concat();
             self.append(tokenizer, &Rendered { text, origins }, &mut tokens);
-            if index == 0 {
+            if index == 0 && add_bos {
                 super::open(tokenizer, &mut tokens);
             }
             places.extend((index < count).then_some(tokens.len()));

@@ -1,15 +1,20 @@
 //! A conversation, laid out by the model's own Jinja template.
 
 mod adapt;
+mod entry;
 mod habits;
 mod images;
+mod order;
+mod preamble;
+mod probe;
 mod request;
+mod tools;
 
 use std::fmt;
 use std::sync::OnceLock;
 
 use plimsoll_gguf::Header;
-use plimsoll_jinja::{Data, Limits, Origin, Rendered, Template};
+use plimsoll_jinja::{Data, Origin, Rendered, Template};
 
 use crate::reply::Style;
 use crate::special::Fragment;
@@ -20,7 +25,13 @@ pub use request::{Chat, Message};
 
 const DEFAULT: &str = "tokenizer.chat_template";
 const TOOL_USE: &str = "tokenizer.chat_template.tool_use";
-const LIMITS: Limits = Limits::new(limits::RENDER_STEPS, limits::RENDER_BYTES);
+
+/// Firefunction's template expects these two of its caller, and fails without them.
+const FIREFUNCTION: (&str, &str) = (
+    "functools[{",
+    "{% set functions = functions | default(tools | tojson(indent=2) if tools else '') %}\
+    {% set datetime = datetime | default(strftime_now('%b %d %Y')) %}",
+);
 
 /// A conversation that is ready for the model.
 #[derive(Clone, Debug)]
@@ -69,7 +80,7 @@ impl ChatTemplate {
     ///
     /// BOS is added if the model asks for it and the template has not written it. EOS is never added.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>, Error> {
-        Ok(self.default.encode(tokenizer, &self.default.render(&Request::plain(messages))?))
+        Ok(self.default.encode(tokenizer, &self.default.render(&Request::plain(messages))?, true))
     }
 
     /// As [`render`](Self::render), with tools, content parts and variables for the template.
@@ -82,7 +93,7 @@ impl ChatTemplate {
         let (compiled, request) = (self.choose(!chat.tools.is_empty())?, Request::read(chat, false)?);
         let rendered = compiled.render(&request)?;
         let reply = Reply::new(compiled.style, request.offered().collect(), &rendered);
-        Ok(Prompt { tokens: compiled.encode(tokenizer, &rendered), reply })
+        Ok(Prompt { tokens: compiled.encode(tokenizer, &rendered, chat.add_bos), reply })
     }
 
     /// As [`prompt`](Self::prompt), for messages that may have parts of the type `image_url`, whose contents are
@@ -97,7 +108,7 @@ impl ChatTemplate {
         let rendered = compiled.render(&request)?;
         let parts = request.turns.iter().filter_map(|turn| turn.content.as_array()).flatten();
         let count = parts.filter(|part| images::is_image(part)).count();
-        let (tokens, places) = compiled.encode_around(tokenizer, &rendered, count, frame)?;
+        let (tokens, places) = compiled.encode_around(tokenizer, &rendered, count, frame, chat.add_bos)?;
         Ok((
             Prompt { tokens, reply: Reply::new(compiled.style, request.offered().collect(), &rendered) },
             places,
@@ -107,7 +118,7 @@ impl ChatTemplate {
     /// Whether the template was made for tools. One that was not still takes them, described in the system
     /// message, but its model may not know how to call them.
     pub fn supports_tools(&self) -> bool {
-        self.choose(true).is_ok_and(|compiled| compiled.habits().knows_tools())
+        self.choose(true).is_ok_and(|compiled| compiled.habits(true).knows_tools())
     }
 
     fn choose(&self, has_tools: bool) -> Result<&Compiled, Error> {
@@ -135,7 +146,10 @@ struct Compiled {
     knows_developer: bool,
     /// The special tokens that the source spells, in order.
     spelled: Vec<u32>,
-    habits: OnceLock<Habits>,
+    /// In conversations without tools, and with them.
+    habits: [OnceLock<Habits>; 2],
+    /// What it writes after an answer.
+    closing: OnceLock<String>,
 }
 
 impl Compiled {
@@ -163,29 +177,17 @@ impl Compiled {
             Fragment::Text(_) => None,
         }));
         spelled.sort_unstable();
+        let prelude = if source.contains(FIREFUNCTION.0) { FIREFUNCTION.1 } else { "" };
         Ok(Some(Self {
-            template: Template::parse(source.strip_prefix('\u{feff}').unwrap_or(source))
+            template: Template::parse(&[prelude, source.strip_prefix('\u{feff}').unwrap_or(source)].concat())
                 .map_err(Error::of_template)?,
             globals: globals.into(),
             style: Style::of(source),
             knows_developer: source.contains("'developer'") || source.contains("\"developer\""),
             spelled,
-            habits: OnceLock::new(),
+            habits: Default::default(),
+            closing: OnceLock::new(),
         }))
-    }
-
-    fn habits(&self) -> &Habits {
-        self.habits.get_or_init(|| Habits::observe(self))
-    }
-
-    fn render(&self, request: &Request) -> Result<Rendered, Error> {
-        self.run(request, if request.is_plain() { &Habits::TAKES_ALL } else { self.habits() }, LIMITS)
-    }
-
-    fn run(&self, request: &Request, habits: &Habits, limits: Limits) -> Result<Rendered, Error> {
-        let mut variables = self.globals.clone();
-        variables.extend(adapt::variables(request, self, habits));
-        self.template.render(&variables, limits).map_err(Error::of_template)
     }
 
     /// The text of a token that users may not type. Other user-defined tokens, such as runs of spaces or HTML tags,
@@ -196,10 +198,12 @@ impl Compiled {
             .filter(|text| text.contains(['|', '｜']) || self.spelled.binary_search(&token).is_ok())
     }
 
-    fn encode(&self, tokenizer: &Tokenizer, rendered: &Rendered) -> Vec<u32> {
+    fn encode(&self, tokenizer: &Tokenizer, rendered: &Rendered, add_bos: bool) -> Vec<u32> {
         let mut tokens = Vec::new();
         self.append(tokenizer, rendered, &mut tokens);
-        open(tokenizer, &mut tokens);
+        if add_bos {
+            open(tokenizer, &mut tokens);
+        }
         tokens
     }
 

@@ -10,6 +10,8 @@ use crate::{Error, Tool};
 pub const ROLES: [&str; 7] = ["system", "developer", "user", "assistant", "tool", "function", "ipython"];
 /// The names under which clients send reasoning back, in order of preference.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+/// The one argument of an earlier call whose arguments were no JSON object. Templates take nothing but an object.
+const BROKEN_ARGUMENTS: &str = "invalid_arguments";
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,6 +58,8 @@ pub struct Chat {
     pub kwargs: Map<String, Value>,
     /// Whether to end with the start of the model's turn. On by default.
     pub add_generation_prompt: bool,
+    /// Whether to add BOS if the model asks for it and the template has not written it. On by default.
+    pub add_bos: bool,
 }
 
 impl Default for Chat {
@@ -67,7 +71,7 @@ impl Default for Chat {
 impl Chat {
     /// These messages, with no tools and no variables.
     pub fn new(messages: Vec<Value>) -> Self {
-        Self { messages, tools: Vec::new(), kwargs: Map::new(), add_generation_prompt: true }
+        Self { messages, tools: Vec::new(), kwargs: Map::new(), add_generation_prompt: true, add_bos: true }
     }
 }
 
@@ -106,10 +110,10 @@ impl Turn {
         let role =
             role.ok_or_else(|| invalid(".role", "must be system, developer, user, assistant or tool"))?;
 
-        let content = others.shift_remove("content").unwrap_or_default();
+        let mut content = others.shift_remove("content").unwrap_or_default();
         match &content {
             Value::String(_) => {}
-            Value::Null if role == "assistant" => {}
+            Value::Null if matches!(role, "assistant" | "function") => {}
             Value::Array(parts) => {
                 let known = |part: &Value| part_text(part).is_some() || (images && is_image(part));
                 if let Some(at) = parts.iter().position(|part| !known(part)) {
@@ -121,7 +125,7 @@ impl Turn {
             _ => return Err(invalid(".content", "must be a string or a list of parts")),
         }
 
-        let calls = match others.shift_remove("tool_calls") {
+        let mut calls = match others.shift_remove("tool_calls") {
             None => Vec::new(),
             Some(Value::Array(calls)) => {
                 let read = |(at, call)| read_call(call, &format!("{path}.tool_calls[{at}]"));
@@ -129,22 +133,40 @@ impl Turn {
             }
             Some(_) => return Err(invalid(".tool_calls", "must be a list")),
         };
+        if let Some(function) = others.shift_remove("function_call") {
+            calls.push(read_call(json!({"id": "", "function": function}), &format!("{path}.function_call"))?);
+        }
 
         let mut strings = REASONING.iter().chain(&["name", "tool_call_id"]);
         if let Some(key) = strings.find(|key| others.get(**key).is_some_and(|value| !value.is_string())) {
             return Err(invalid(&format!(".{key}"), "must be a string"));
         }
-        if let Some(reasoning) = REASONING.iter().find_map(|key| others.get(*key)).cloned() {
+        let thought = (role == "assistant").then(|| read_answer(&mut content, &mut others)).flatten();
+        if let Some(reasoning) = REASONING.iter().find_map(|key| others.get(*key)).cloned().or(thought) {
             others.entry("thinking").or_insert_with(|| reasoning.clone());
             others.insert("reasoning_content".into(), reasoning);
         }
+        let role = if role == "function" { "tool" } else { role };
         Ok(Self { role: role.into(), content, calls, others })
     }
 }
 
-/// The text of a part whose type is `text`, or Mistral's `thinking`.
+/// Makes a refusal a part of an answer's text, and takes out and returns the parts that are thinking.
+fn read_answer(content: &mut Value, others: &mut Map<String, Value>) -> Option<Value> {
+    if content.is_null() || content == "" {
+        *content = others.shift_remove("refusal").filter(Value::is_string).unwrap_or(content.take());
+    }
+    let parts = content.as_array_mut()?;
+    for part in parts.iter_mut().filter(|part| part["type"] == "refusal") {
+        *part = json!({"type": "text", "text": part["refusal"]});
+    }
+    let thoughts = Vec::from_iter(parts.extract_if(.., |part| part["type"] == "thinking"));
+    (!thoughts.is_empty()).then(|| Vec::from_iter(thoughts.iter().filter_map(part_text)).join("\n").into())
+}
+
+/// The text of a part whose type is `text`, `refusal`, or Mistral's `thinking`.
 pub fn part_text(part: &Value) -> Option<&str> {
-    part[part["type"].as_str().filter(|kind| matches!(*kind, "text" | "thinking"))?].as_str()
+    part[part["type"].as_str().filter(|kind| matches!(*kind, "text" | "refusal" | "thinking"))?].as_str()
 }
 
 /// Checks what calls and definitions have in common, and supplies the `type`.
@@ -161,14 +183,18 @@ fn read_function(mut item: Value, path: &str) -> Result<Value, Error> {
 
 fn read_call(call: Value, path: &str) -> Result<Value, Error> {
     let mut call = read_function(call, path)?;
-    let invalid = |problem| Error::invalid(format!("{path}.function.arguments"), problem);
     let arguments = &mut call["function"]["arguments"];
-    if arguments.is_null() || arguments.as_str().is_some_and(|text| text.trim().is_empty()) {
-        *arguments = json!({});
-    } else if let Some(text) = arguments.as_str() {
-        *arguments = serde_json::from_str(text).map_err(|error| invalid(format!("is not JSON: {error}")))?;
-    }
-    if arguments.is_object() { Ok(call) } else { Err(invalid("must be a JSON object".into())) }
+    let parsed = match arguments.as_str().map(str::trim) {
+        Some("") => Some(Value::Null),
+        Some(text) => serde_json::from_str(text).ok(),
+        None => Some(arguments.clone()),
+    };
+    *arguments = match parsed {
+        Some(Value::Null) => json!({}),
+        Some(object @ Value::Object(_)) => object,
+        _ => json!({BROKEN_ARGUMENTS: arguments}),
+    };
+    Ok(call)
 }
 
 fn read_tool(tool: &Value, path: &str) -> Result<Value, Error> {
@@ -177,6 +203,9 @@ fn read_tool(tool: &Value, path: &str) -> Result<Value, Error> {
     let (key, problem) = match (&function["description"], &function["parameters"]) {
         _ if !function["name"].as_str().is_some_and(is_name) => {
             ("name", "must be 1 to 256 bytes of letters, digits and _-.:/@")
+        }
+        _ if !matches!(function["strict"], Value::Null | Value::Bool(_)) => {
+            ("strict", "must be true or false")
         }
         (Value::Null | Value::String(_), Value::Null | Value::Object(_)) => return Ok(tool),
         (Value::Null | Value::String(_), _) => ("parameters", "must be a JSON schema, as an object"),
@@ -228,12 +257,23 @@ impl Request {
         self.tools.iter().map(|tool| Tool {
             name: tool["function"]["name"].as_str().unwrap_or_default().into(),
             parameters: tool["function"]["parameters"].clone(),
+            strict: tool["function"]["strict"] == true,
         })
     }
 
-    /// Whether there is nothing but roles and strings, which every template takes.
+    /// Whether the user and the assistant take turns with nothing but text, and the user is first and last.
     pub fn is_plain(&self) -> bool {
-        let plain = |turn: &Turn| turn.content.is_string() && turn.calls.is_empty() && turn.role != "tool";
-        self.tools.is_empty() && self.turns.iter().all(plain)
+        let plain = |(turn, role): (&Turn, &&str)| {
+            let has_text = turn.content.as_str().is_some_and(|text| !text.is_empty());
+            turn.role == *role && has_text && turn.calls.is_empty() && turn.others.is_empty()
+        };
+        self.tools.is_empty()
+            && self.turns.len() % 2 == 1
+            && self.turns.iter().zip(["user", "assistant"].iter().cycle()).all(plain)
+    }
+
+    /// Whether it has tools, calls or results.
+    pub fn uses_tools(&self) -> bool {
+        !self.tools.is_empty() || self.turns.iter().any(|turn| !turn.calls.is_empty() || turn.role == "tool")
     }
 }

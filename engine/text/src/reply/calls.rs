@@ -60,13 +60,40 @@ pub fn marked(reader: &mut Reader<'_>, reply: &Reply) -> Read<Found> {
     if calls.is_empty() { Err(Stop::Malformed) } else { Ok(Found::Calls(calls)) }
 }
 
+/// Reads a call that lacks the marker which opens it. Text can look much like that, so it must name a tool that is
+/// offered, and have its other markers.
+pub fn unopened(reader: &mut Reader<'_>, reply: &Reply) -> Read<Found> {
+    let format = reply.style.format;
+    let whole = reader.rest;
+    // Other text is let through as soon as the name is known.
+    let before_name: &[&str] = match format {
+        Format::Hermes => &["{\"name\"", ":", "\""],
+        Format::DeepSeekFenced => &[format::DEEPSEEK_BEFORE, "function", format::DEEPSEEK_BETWEEN],
+        Format::Glm | Format::Mistral => &[],
+        _ => &[format.lead().unwrap_or_default()],
+    };
+    before_name.iter().try_for_each(|text| reader.expect(text))?;
+    reply.tool(reader.word(is_name_character)?).ok_or(Stop::Malformed)?;
+    if format == Format::Mistral && !(reader.sees("[ARGS]")? || reader.sees("[CALL_ID]")?) {
+        return Err(Stop::Malformed);
+    }
+    reader.rest = whole;
+    let found = marked(reader, reply)?;
+    // Without its last marker, a call of these is ordinary JSON or Python.
+    let needs_closing = matches!(format, Format::Hermes | Format::Python);
+    let is_closed =
+        format.markers()[1].iter().any(|marker| whole[..whole.len() - reader.rest.len()].ends_with(marker));
+    if is_closed || !needs_closing { Ok(found) } else { Err(Stop::Malformed) }
+}
+
 /// Reads the start of an answer, in a family that can begin a call without a marker.
 pub fn unmarked(reader: &mut Reader<'_>, reply: &Reply) -> Read<Found> {
-    if reply.style.format == Format::Harmony {
-        return harmony(reader, reply);
-    }
-    if reply.style.format == Format::Phi {
-        reader.eat("functools")?;
+    match reply.style.format {
+        Format::Harmony => return harmony(reader, reply),
+        Format::Glm | Format::Mistral => return unopened(reader, reply),
+        Format::Granite | Format::MistralList if !reader.sees("[")? => return Err(Stop::Malformed),
+        Format::Phi => _ = reader.eat("functools")?,
+        _ => {}
     }
     // Other JSON is let through as soon as its first key is known.
     let mut ahead = Reader { ..*reader };
@@ -77,6 +104,9 @@ pub fn unmarked(reader: &mut Reader<'_>, reply: &Reply) -> Read<Found> {
     }
     let calls = json(reader)?;
     let offered = calls.iter().all(|call| reply.tool(&call.name).is_some());
+    if offered && reply.style.format == Format::Phi {
+        reader.eat("<|/tool_call|>")?;
+    }
     if offered { Ok(Found::Calls(calls)) } else { Err(Stop::Malformed) }
 }
 

@@ -125,6 +125,25 @@ impl Format {
             Self::Python => [&["<|tool_call_start|>"], &["<|tool_call_end|>"]],
         }
     }
+
+    /// How a call begins anywhere in the content if the model has left out the marker that starts it.
+    pub fn lead(self) -> Option<&'static str> {
+        match self {
+            Self::Hermes => Some("{\"name\""),
+            Self::Xml => Some("<function="),
+            Self::Gemma => Some("call:"),
+            Self::DeepSeek | Self::DeepSeekFenced => Some(DEEPSEEK_BEFORE),
+            Self::Python => Some("["),
+            // These begin with the name, which is looked for where a line starts.
+            Self::Glm | Self::Mistral => Some("\n"),
+            Self::MistralList | Self::Llama | Self::Granite | Self::Phi | Self::Harmony => None,
+        }
+    }
+
+    /// Whether an answer may begin with a call that has neither a marker nor a lead.
+    pub fn starts_unmarked(self) -> bool {
+        self.lead().is_none_or(|lead| lead == "\n")
+    }
 }
 
 /// What a template's source says about its model's answers.

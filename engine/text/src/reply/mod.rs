@@ -1,6 +1,7 @@
 //! A model's answer: how it is laid out, and how it is read.
 
 mod calls;
+mod flow;
 mod format;
 mod parser;
 mod reader;
@@ -25,6 +26,8 @@ pub enum Event {
     Content(String),
     /// A whole call.
     ToolCall(ToolCall),
+    /// A call that is malformed. Only a [strict](ReplyParser::strict) parser tells it from content.
+    BrokenCall(String),
 }
 
 /// A call that is well formed. Its name and arguments are not checked against the tools.
@@ -47,6 +50,8 @@ pub struct Tool {
     pub name: String,
     /// The JSON schema of its arguments, or null if none was given.
     pub parameters: Value,
+    /// Whether a call must fit that schema even where the model is free to make none.
+    pub strict: bool,
 }
 
 /// Where a prompt leaves the model's thinking.

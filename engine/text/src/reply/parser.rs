@@ -1,13 +1,12 @@
 //! Divides a stream of text into reasoning, content and calls.
 
 use super::calls::{self, Found};
+use super::flow::{Flow, SPACE_BYTES, find};
 use super::format::{Format, HARMONY_ENDS};
-use super::reader::{Reader, Stop};
-use super::{Event, Reply, Thought};
+use super::reader::{Read, Reader, Stop};
+use super::{Event, Reply, Thought, ToolCall};
 use crate::{Decoder, Tokenizer, limits};
 
-/// The most white space next to a marker that counts as belonging to the marker.
-const SPACE_BYTES: usize = 256;
 const RESPONSE_TAGS: [&str; 2] = ["<response>", "</response>"];
 
 #[derive(Clone, Copy, Debug)]
@@ -18,42 +17,8 @@ enum State {
     Content,
     /// What is pending starts with this marker, which is empty for a call or header that needs none.
     Call(&'static str),
-}
-
-/// One of the two kinds of text, without the white space that only sets it off from markers.
-#[derive(Clone, Debug, Default)]
-struct Flow {
-    /// A marker came last, so white space is skipped.
-    after_marker: bool,
-    /// White space that is sent only if more text follows.
-    held: String,
-    begun: bool,
-}
-
-impl Flow {
-    /// What can be sent, given `text`. With `hold`, white space at its end waits.
-    fn pass(&mut self, text: &str, hold: bool) -> String {
-        let text = if self.after_marker { text.trim_start() } else { text };
-        if text.is_empty() {
-            return String::new();
-        }
-        self.after_marker = false;
-        self.begun = self.begun || !text.trim_start().is_empty();
-        let mut ready = std::mem::take(&mut self.held) + text;
-        if hold {
-            let earliest = ready.ceil_char_boundary(ready.len().saturating_sub(SPACE_BYTES));
-            self.held = ready.split_off(earliest + ready[earliest..].trim_end().len());
-        }
-        ready
-    }
-
-    /// Marks a break. If the text goes on later, some white space will be between its parts.
-    fn pause(&mut self) {
-        if !self.begun || self.held.is_empty() {
-            self.held = if self.begun { "\n".into() } else { String::new() };
-        }
-        self.after_marker = true;
-    }
+    /// The same within the thinking, where it is a call only if the model has nothing more to say.
+    Draft(&'static str),
 }
 
 /// Reads one answer as it is generated.
@@ -68,6 +33,11 @@ pub struct ReplyParser {
     state: State,
     /// The markers that interrupt content.
     markers: Vec<&'static str>,
+    /// The marker that ends the thinking, and those that may start a call in it.
+    thinking_markers: Vec<&'static str>,
+    strict: bool,
+    /// The answer has ended before the model ended it.
+    is_cut_off: bool,
     /// Text that has arrived and is not yet understood.
     pending: String,
     /// The bytes that attempts to read the current call have covered.
@@ -80,8 +50,10 @@ pub struct ReplyParser {
 impl ReplyParser {
     pub(super) fn new(reply: Reply) -> Self {
         let is_harmony = reply.style.format == Format::Harmony;
-        let mut markers = Vec::new();
-        markers.extend(reply.style.format.markers()[0].iter().filter(|_| !reply.tools.is_empty()));
+        let starts = reply.style.format.markers()[0].iter().copied().chain(reply.style.format.lead());
+        let mut markers = Vec::from_iter(starts.filter(|_| !reply.tools.is_empty()));
+        let close = reply.style.thinking.map(|thinking| thinking.close);
+        let thinking_markers = close.into_iter().chain(markers.iter().copied()).collect();
         markers.extend(HARMONY_ENDS.iter().filter(|_| is_harmony));
         markers.extend(RESPONSE_TAGS.iter().filter(|_| reply.tagged));
         Self {
@@ -89,12 +61,29 @@ impl ReplyParser {
             decoder: Decoder::new(false),
             state: if is_harmony { State::Call("") } else { State::Start },
             markers,
+            thinking_markers,
+            strict: false,
+            is_cut_off: false,
             pending: String::new(),
             effort: 0,
             reasoning: Flow { after_marker: true, ..Flow::default() },
             content: Flow::default(),
             events: Vec::new(),
         }
+    }
+
+    /// This parser, with a malformed call coming as [`Event::BrokenCall`] and not as content.
+    #[must_use]
+    pub fn strict(self) -> Self {
+        Self { strict: true, ..self }
+    }
+
+    /// Forgets what is held back, and reads what comes next as the start of the answer after any thinking.
+    pub fn restart(&mut self) {
+        self.pending.clear();
+        self.decoder.finish();
+        self.content.pause();
+        (self.state, self.effort) = (self.answer(), 0);
     }
 
     /// Decodes and reads a token. Unlike a [`Decoder`], this sees the markers that are control tokens. Other control
@@ -132,6 +121,13 @@ impl ReplyParser {
         std::mem::take(&mut self.events)
     }
 
+    /// As [`finish`](Self::finish), for an answer that the model would have gone on with. A call in its thinking
+    /// stays thinking.
+    pub fn cut_off(&mut self) -> Vec<Event> {
+        self.is_cut_off = true;
+        self.finish()
+    }
+
     fn advance(&mut self, ended: bool) {
         let mut pending = std::mem::take(&mut self.pending);
         let mut rest = pending.as_str();
@@ -141,6 +137,7 @@ impl ReplyParser {
                 State::Reasoning => self.think(rest, ended),
                 State::Content => self.speak(rest, ended),
                 State::Call(marker) => self.call(marker, rest, ended),
+                State::Draft(marker) => self.draft(marker, rest, ended),
             };
             rest = &rest[taken..];
             let Some(next) = next else { break };
@@ -157,12 +154,12 @@ impl ReplyParser {
     fn answer(&self) -> State {
         match self.reply.style.format {
             Format::Harmony => State::Call(""),
-            Format::Llama | Format::Phi if !self.reply.tools.is_empty() => State::Call(""),
+            format if format.starts_unmarked() && !self.reply.tools.is_empty() => State::Call(""),
             _ => State::Content,
         }
     }
 
-    // Each of the next four returns the bytes that it has dealt with, and the next state or `None` to wait.
+    // Each of the next five returns the bytes that it has dealt with, and the next state or `None` to wait.
 
     fn start(&mut self, text: &str, ended: bool) -> (usize, Option<State>) {
         let Some(thinking) = self.reply.style.thinking else { return (0, Some(self.answer())) };
@@ -176,11 +173,12 @@ impl ReplyParser {
     }
 
     fn think(&mut self, text: &str, ended: bool) -> (usize, Option<State>) {
-        let close = self.reply.style.thinking.map(|thinking| thinking.close);
-        let (before, marker) = find(text, close.as_slice(), ended);
-        let ready = self.reasoning.pass(before, true);
-        self.emit(Event::Reasoning(ready));
+        let (before, marker) = find(text, &self.thinking_markers, ended);
+        self.reason(before);
         let Some(marker) = marker else { return (before.len(), None) };
+        if marker != self.thinking_markers[0] {
+            return (before.len(), Some(State::Draft(marker)));
+        }
         self.reasoning.pause();
         self.content.pause();
         (before.len() + marker.len(), Some(self.answer()))
@@ -200,16 +198,10 @@ impl ReplyParser {
     }
 
     fn call(&mut self, marker: &str, all: &str, ended: bool) -> (usize, Option<State>) {
-        let text = &all[..all.floor_char_boundary(limits::CALL_BYTES)];
+        let Some(mut reader) = self.attempt(all, ended) else { return (0, None) };
+        let text = reader.rest;
         let too_long = text.len() < all.len();
-        // Every attempt starts over, so a long call is tried only as often as keeps the total linear.
-        if !ended && !too_long && self.effort > (1 << 16) + 16 * text.len() {
-            return (0, None);
-        }
-        self.effort += text.len();
-        let mut reader = Reader { rest: &text[marker.len()..], ended: ended && !too_long };
-        let read = if marker.is_empty() { calls::unmarked } else { calls::marked };
-        let found = read(&mut reader, &self.reply);
+        let found = self.read_call(&mut reader, marker);
         let taken = text.len() - reader.rest.len();
         match found {
             Ok(Found::Header { is_reasoning }) => {
@@ -221,12 +213,103 @@ impl ReplyParser {
                 (taken, Some(self.answer()))
             }
             Err(Stop::Incomplete) if !too_long => (0, None),
+            Err(Stop::Malformed)
+                if self.strict && !self.is_cut_off && self.is_meant(marker, &text[..taken]) =>
+            {
+                self.events.push(Event::BrokenCall(text[..taken].into()));
+                (taken, Some(State::Content))
+            }
             Err(stop) => {
                 let taken = if stop == Stop::Malformed { taken } else { text.len() };
                 self.say(&text[..taken]);
                 (taken, Some(State::Content))
             }
         }
+    }
+
+    fn draft(&mut self, marker: &str, all: &str, ended: bool) -> (usize, Option<State>) {
+        let Some(mut reader) = self.attempt(all, ended) else { return (0, None) };
+        let text = reader.rest;
+        let close = self.thinking_markers[0];
+        let calls = self.read_drafts(&mut reader, marker);
+        let taken = text.len() - reader.rest.len();
+        // No call reaches past the end of the thinking.
+        let (thought, end) = find(&text[..taken], &[close], false);
+        let verdict = calls.and_then(|calls| {
+            reader.eat(close)?;
+            match reader.rest.trim_start() {
+                "" if !reader.ended => Err(Stop::Incomplete),
+                "" if !self.is_cut_off => Ok(calls),
+                _ => Err(Stop::Malformed),
+            }
+        });
+        match verdict {
+            Ok(calls) if end.is_none() => {
+                self.events.extend(calls.into_iter().map(Event::ToolCall));
+                (text.len(), Some(State::Content))
+            }
+            Err(Stop::Incomplete) if end.is_none() && text.len() == all.len() => (0, None),
+            _ => {
+                let thought = &text[..thought.len().max(marker.len())];
+                self.reason(thought);
+                (thought.len(), Some(State::Reasoning))
+            }
+        }
+    }
+
+    /// A reader for as much of `all` as a call may take, or `None` to wait for more.
+    fn attempt<'a>(&mut self, all: &'a str, ended: bool) -> Option<Reader<'a>> {
+        let text = &all[..all.floor_char_boundary(limits::CALL_BYTES)];
+        let too_long = text.len() < all.len();
+        // Every attempt starts over, so a long call is tried only as often as keeps the total linear.
+        if !ended && !too_long && self.effort > (1 << 16) + 16 * text.len() {
+            return None;
+        }
+        self.effort += text.len();
+        Some(Reader { rest: text, ended: ended && !too_long })
+    }
+
+    /// `reader` is at `marker`.
+    fn read_call(&self, reader: &mut Reader<'_>, marker: &str) -> Read<Found> {
+        if marker.is_empty() {
+            calls::unmarked(reader, &self.reply)
+        } else if self.reply.style.format.lead() == Some(marker) {
+            calls::unopened(reader, &self.reply)
+        } else {
+            reader.rest = &reader.rest[marker.len()..];
+            calls::marked(reader, &self.reply)
+        }
+    }
+
+    /// Reads calls to tools that are offered, for as long as one follows another.
+    fn read_drafts<'a>(&'a self, reader: &mut Reader<'_>, mut marker: &'a str) -> Read<Vec<ToolCall>> {
+        let mut all = Vec::new();
+        loop {
+            match self.read_call(reader, marker)? {
+                Found::Calls(calls) if calls.iter().all(|call| self.reply.tool(&call.name).is_some()) => {
+                    all.extend(calls);
+                }
+                _ => return Err(Stop::Malformed),
+            }
+            let mut starts = self.thinking_markers[1..].iter();
+            let next =
+                starts.find_map(|&start| reader.sees(start).map(|sees| sees.then_some(start)).transpose());
+            let Some(next) = next.transpose()? else { return Ok(all) };
+            marker = next;
+        }
+    }
+
+    /// Whether `text`, which starts with `marker`, can only have been meant as a call.
+    fn is_meant(&self, marker: &str, text: &str) -> bool {
+        match self.reply.style.format {
+            Format::Harmony => text.starts_with(['<', ' ']) && text.contains("to=functions."),
+            format => format.markers()[0].contains(&marker),
+        }
+    }
+
+    fn reason(&mut self, text: &str) {
+        let ready = self.reasoning.pass(text, true);
+        self.emit(Event::Reasoning(ready));
     }
 
     fn say(&mut self, text: &str) {
@@ -244,18 +327,4 @@ impl ReplyParser {
             _ => self.events.push(event),
         }
     }
-}
-
-/// The text before the first of `markers`, and that marker. Without one, the text less any end that may become one.
-fn find<'a>(text: &'a str, markers: &[&'static str], ended: bool) -> (&'a str, Option<&'static str>) {
-    for (at, _) in text.match_indices(['<', '[']) {
-        let (before, rest) = text.split_at(at);
-        if let Some(marker) = markers.iter().find(|marker| rest.starts_with(**marker)) {
-            return (before, Some(marker));
-        }
-        if !ended && markers.iter().any(|marker| marker.starts_with(rest)) {
-            return (before, None);
-        }
-    }
-    (text, None)
 }
