@@ -11,7 +11,7 @@ pub struct Answer {
     /// What an error calls the schema.
     pub subject: String,
     before: String,
-    schema: Value,
+    pub schema: Value,
     after: String,
 }
 
@@ -26,6 +26,11 @@ pub fn answers(constraint: &Constraint, reply: &Reply) -> Result<Vec<Answer>, Er
             vec![tool.ok_or_else(|| Error::UnknownTool(name.clone()))?]
         }
     };
+    calls(&tools, reply)
+}
+
+/// One call, to any of `tools`.
+pub fn calls(tools: &[&Tool], reply: &Reply) -> Result<Vec<Answer>, Error> {
     let call = |tool: &&Tool| {
         let (subject, (before, after)) =
             (format!("the schema of the tool {}", tool.name), reply.call_frame(tool));
@@ -45,8 +50,8 @@ fn content(schema: &Value, reply: &Reply) -> Result<Vec<Answer>, Error> {
     Ok(vec![Answer { subject, before: reply.content_prefix().into(), schema, after: String::new() }])
 }
 
-pub fn grammar(answers: &[Answer], reply: &Reply, vocabulary: &Vocabulary) -> String {
-    let (thought, mut rules) = reply.thinking().map(|block| thinking(block, vocabulary)).unwrap_or_default();
+pub fn grammar(answers: &[Answer], block: Option<Thinking>, vocabulary: &Vocabulary) -> String {
+    let (thought, mut rules) = block.map(|block| thinking(block, vocabulary)).unwrap_or_default();
     let mut choices = Vec::new();
     for (at, Answer { before, schema, after, .. }) in answers.iter().enumerate() {
         choices.push(format!("{} json{at} {}", fixed(before, vocabulary), fixed(after, vocabulary)));

@@ -1,18 +1,22 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod keywords;
 mod lark;
 mod matcher;
+mod pattern;
 mod schema;
+mod strict;
 mod vocabulary;
 
 use std::sync::OnceLock;
 use std::{fmt, thread};
 
-use plimsoll_text::{Reply, Tokenizer};
+use plimsoll_text::{Reply, Thinking, Tokenizer};
 use serde_json::Value;
 
 pub use matcher::Matcher;
+pub use strict::StrictTools;
 use vocabulary::Vocabulary;
 
 /// What is accepted.
@@ -98,16 +102,24 @@ impl Grammars {
         constraint: &Constraint,
         reply: &Reply,
     ) -> Result<Matcher, Error> {
-        let answers = lark::answers(constraint, reply)?;
+        self.compile(tokenizer, &lark::answers(constraint, reply)?, reply.thinking())
+    }
+
+    fn compile(
+        &self,
+        tokenizer: &Tokenizer,
+        answers: &[lark::Answer],
+        thinking: Option<Thinking>,
+    ) -> Result<Matcher, Error> {
         on_deep_stack(|| {
             let vocabulary =
                 self.vocabulary.get_or_init(|| Vocabulary::new(tokenizer)).as_ref().map_err(Error::clone)?;
-            let compile = |answers| Matcher::new(vocabulary, lark::grammar(answers, reply, vocabulary));
-            compile(&answers).map_err(|cause| {
+            let compile = |answers| Matcher::new(vocabulary, lark::grammar(answers, thinking, vocabulary));
+            compile(answers).map_err(|cause| {
                 // Only compiling each by itself shows whose fault it is.
                 let mut each = answers.chunks(1).filter(|_| answers.len() > 1);
                 let fault = each.find_map(|one| Some((&one[0], compile(one).err()?)));
-                let (subject, cause) = match (fault, &answers[..]) {
+                let (subject, cause) = match (fault, answers) {
                     (Some((answer, cause)), _) => (answer.subject.clone(), cause),
                     (None, [only]) => (only.subject.clone(), cause),
                     (None, _) => ("the schemas of the tools".into(), cause),

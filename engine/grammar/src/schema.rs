@@ -2,7 +2,22 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::{Error, limits};
+use crate::{Error, keywords, limits};
+
+/// The keywords whose values are lists of schemas for the same value.
+pub const UNIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
+/// The longest chain of references that is followed in order to look at a schema. The compiler follows any.
+const MOST_LINKS: usize = 8;
+
+/// What `part` of the schema `root` refers to, or `part` itself.
+pub fn resolve<'a>(root: &'a Value, part: &'a Value) -> &'a Value {
+    links(root, part).take(MOST_LINKS).last().unwrap_or(part)
+}
+
+/// `part`, and then what each refers to.
+fn links<'a>(root: &'a Value, part: &'a Value) -> impl Iterator<Item = &'a Value> {
+    std::iter::successors(Some(part), |part| root.pointer(part["$ref"].as_str()?.strip_prefix('#')?))
+}
 
 /// Refuses schemas that are too deep, or that together with `other_bytes` are too long.
 pub fn check_size<'a>(other_bytes: usize, schemas: impl IntoIterator<Item = &'a Value>) -> Result<(), Error> {
@@ -47,8 +62,7 @@ pub fn of_arguments(subject: &str, parameters: &Value) -> Result<Value, Error> {
 pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
     let refuse = |cause: &str| Err(Error::Schema { subject: subject.into(), cause: cause.into() });
     // A chain that is longer than the schema has come round to where it was.
-    let follow = |part: &&Value| schema.pointer(part["$ref"].as_str()?.strip_prefix('#')?);
-    if std::iter::successors(Some(&schema), follow).nth(limits::SCHEMA_BYTES / 8).is_some() {
+    if links(&schema, &schema).nth(limits::SCHEMA_BYTES / 8).is_some() {
         return refuse("its $ref leads only to itself");
     }
     let mut schema = match schema {
@@ -57,12 +71,18 @@ pub fn prepare(subject: &str, schema: Value) -> Result<Value, Error> {
         Value::Bool(false) => return refuse("it allows no value"),
         _ => return refuse("it must be an object"),
     };
+    keywords::translate(&mut schema)?;
     // Where several schemas describe one object, closing each could leave it no keys at all, or under `oneOf` let
     // through a value that fits two.
     let (mut merges, mut fault) = (false, None);
     visit(&mut schema, &mut |part| {
         let has = |keys: &[&str]| keys.iter().any(|key| part.contains_key(*key));
-        merges |= has(&["allOf", "oneOf"]) || (has(&["anyOf", "$ref"]) && has(&["properties", "required"]));
+        // An `allOf` of patterns says nothing about objects.
+        let mut branches = part.get("allOf").and_then(Value::as_array).into_iter().flatten();
+        let is_pattern = |branch: &Value| branch.as_object().is_none_or(|own| own.keys().eq(["pattern"]));
+        merges |= has(&["oneOf"])
+            || !branches.all(is_pattern)
+            || (has(&["anyOf", "$ref"]) && has(&["properties", "required"]));
         fault = fault.take().or_else(|| excess(part));
     });
     if let Some(cause) = fault {
@@ -84,7 +104,7 @@ fn excess(part: &Map<String, Value>) -> Option<String> {
     if listed > required + limits::OPTIONAL_KEYS {
         return Some(format!("an object has more than {} optional properties", limits::OPTIONAL_KEYS));
     }
-    let digits = part.get("multipleOf")?.as_f64()?.to_string().replace('.', "").len();
+    let digits = part.get("multipleOf")?.as_f64()?.to_string().replace('.', "").trim_start_matches('0').len();
     (digits > limits::MULTIPLE_DIGITS)
         .then(|| format!("multipleOf has more than {} digits", limits::MULTIPLE_DIGITS))
 }
@@ -107,15 +127,17 @@ fn close(schema: &mut Map<String, Value>) {
 }
 
 /// Applies `action` to `schema` and to the schemas inside it.
-fn visit(schema: &mut Map<String, Value>, action: &mut impl FnMut(&mut Map<String, Value>)) {
+pub fn visit(schema: &mut Map<String, Value>, action: &mut impl FnMut(&mut Map<String, Value>)) {
     action(schema);
     for (keyword, value) in schema {
         let parts: Vec<&mut Value> = match (keyword.as_str(), value) {
             ("properties" | "patternProperties" | "$defs" | "definitions", Value::Object(parts)) => {
                 parts.values_mut().collect()
             }
-            ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(parts)) => parts.iter_mut().collect(),
-            ("items" | "additionalProperties", part) => vec![part],
+            ("allOf" | "anyOf" | "oneOf" | "prefixItems" | "items", Value::Array(parts)) => {
+                parts.iter_mut().collect()
+            }
+            ("items" | "additionalItems" | "additionalProperties", part) => vec![part],
             _ => Vec::new(),
         };
         parts.into_iter().filter_map(Value::as_object_mut).for_each(|part| visit(part, action));

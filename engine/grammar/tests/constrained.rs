@@ -225,9 +225,8 @@ fn bad_schemas_name_their_cause() {
         (json!("object"), "the JSON schema cannot be enforced: it must be an object"),
         (json!(false), "it allows no value"),
         (json!({"type": "text"}), "text"),
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "array", "contains": {"const": 1}}), "contains"),
         (json!({"not": {"type": "null"}, "x-guidance": {"lenient": true}}), "not"),
-        (json!({"type": "string", "format": "colour"}), "colour"),
         (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"$ref": "#/$defs/absent"}), "absent"),
@@ -248,7 +247,7 @@ fn bad_schemas_name_their_cause() {
     }
 
     assert_eq!(failure(Constraint::Tool("nap".into()), &chat), "there is no tool named \"nap\"");
-    chat.tools[1]["function"]["parameters"] = json!({"properties": {"a": {"if": {}}}});
+    chat.tools[1]["function"]["parameters"] = json!({"properties": {"a": {"if": {}, "then": {}}}});
     assert!(
         failure(Constraint::AnyTool, &chat).starts_with("the schema of the tool ping cannot be enforced: ")
     );
