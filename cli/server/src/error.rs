@@ -116,8 +116,11 @@ impl Error {
 
     /// A prompt, in `field`, that is longer than the context. `size` says how long.
     pub(crate) fn past_context(field: &str, size: impl Display, context: usize) -> Self {
-        let problem = format!("the prompt has {size}, and the model's context is {context} tokens");
-        Self { code: Some("context_length_exceeded".into()), ..Self::field(field, problem) }
+        // Clients look for these first words, and then shorten the conversation.
+        let error = Kind::Invalid.because(format_args!(
+            "This model's maximum context length is {context} tokens. However, your {field} resulted in {size}, and must be shortened."
+        ));
+        Self { param: Some(field.into()), code: Some("context_length_exceeded".into()), ..error }
     }
 
     pub(crate) fn no_model(message: impl Display) -> Self {
@@ -191,10 +194,13 @@ impl From<SettingsError> for Error {
 
 impl From<plimsoll_engine::Error> for Error {
     fn from(error: plimsoll_engine::Error) -> Self {
-        use plimsoll_engine::Error::{Companion, Model, NotFinite, Refused, Settings};
+        use plimsoll_engine::Error::{Companion, ContextFull, Model, NotFinite, Refused, Settings};
         let kind = match error {
             Refused(plan) => return Self::refused(Plan::new(&plan)),
             Settings(error) => return error.into(),
+            ContextFull { needed, context } => {
+                return Self::past_context("prompt", format_args!("{needed} tokens"), context as usize);
+            }
             Companion { what, error } => return Self::from(*error).about(what),
             Model(plimsoll_model::Error::NoMtp) => return Self::field("mtp", error),
             // The model has loaded, so the request that met this is not a bad one.

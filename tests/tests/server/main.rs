@@ -7,6 +7,8 @@ mod endings;
 mod inference;
 mod interface;
 mod lifecycle;
+mod promises;
+mod reciter;
 mod remembering;
 mod safety;
 #[allow(dead_code, reason = "the other suite uses the rest")]

@@ -88,7 +88,7 @@ fn an_image_that_cannot_be_used_is_named_and_nothing_is_fetched() {
     fails(vec![part("data:image/png;base64,AAAA")], "not a PNG");
     fails(vec![json!({ "type": "image_url" })], "must have a url");
     fails(vec![json!({ "type": "input_audio" })], "must be a text or image_url part");
-    fails(vec![image(1); 9], "context is 128");
+    fails(vec![image(1); 9], "maximum context length is 128");
     fails(vec![image(1); 65], "limit of 64 images");
 
     // Neither an id nor the text that stands for an image inside the template can be typed.

@@ -10,6 +10,7 @@ use super::Shared;
 use super::body::{Body, parse};
 use super::generation::{Answers, Completion, Layout};
 use super::options::{Common, within};
+use super::unsupported::Route;
 use crate::error::ErrorBody;
 use crate::protocol::{Conversation, Delta, FinishReason, Job, Scored, Shape};
 use crate::{Error, Result, limits};
@@ -198,11 +199,8 @@ fn choose_tools(choice: &Value, tools: &mut Vec<Value>) -> Result<Option<Shape>>
         (Completion<ChatChoice> = "application/json"), (Completion<ChatChunkChoice> = "text/event-stream"))),
     (status = "default", description = "An error", body = ErrorBody)))]
 pub(super) async fn chat(State(service): Shared, Body { mut json, bytes }: Body) -> Result<Response> {
-    Common::complete(&mut json, &service.request_defaults)?;
+    Common::complete(&mut json, &service.request_defaults, Route::Chat)?;
     let mut request: ChatRequest = parse(&json)?;
-    if json["echo"] == true {
-        return Err(Error::field("echo", "it is supported by /v1/completions only"));
-    }
     drop(json);
     let (model, with_usage) = (request.common.model.take(), request.common.wants_usage());
     let mut options = request.common.options()?;

@@ -11,6 +11,7 @@ use super::Shared;
 use super::body::{Body, parse};
 use super::generation::{Answers, Completion, Layout};
 use super::options::{Common, Texts, within};
+use super::unsupported::Route;
 use crate::error::ErrorBody;
 use crate::protocol::{Delta, FinishReason, Job, Scored};
 use crate::{Error, Result, limits};
@@ -94,7 +95,7 @@ impl Layout for Text {
         (Completion<TextChoice> = "application/json"), (Completion<TextChoice> = "text/event-stream"))),
     (status = "default", description = "An error", body = ErrorBody)))]
 pub(super) async fn completions(State(service): Shared, Body { mut json, bytes }: Body) -> Result<Response> {
-    Common::complete(&mut json, &service.request_defaults)?;
+    Common::complete(&mut json, &service.request_defaults, Route::Completions)?;
     let mut request: TextRequest = parse(&json)?;
     let has_limit =
         ["max_tokens", "max_completion_tokens", "n_predict"].iter().any(|name| json.get(name).is_some());

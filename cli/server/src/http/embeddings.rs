@@ -10,6 +10,7 @@ use utoipa::ToSchema;
 use super::Shared;
 use super::body::{Body, parse};
 use super::options::{Texts, within};
+use super::unsupported::{self, Route};
 use crate::error::ErrorBody;
 use crate::protocol::{Event, Input, Job};
 use crate::{Error, Result, limits};
@@ -22,6 +23,8 @@ struct EmbeddingRequest {
     encoding_format: Option<Format>,
     /// Keeps this many of the first values, and scales them to unit length. It suits models trained for that.
     dimensions: Option<usize>,
+    /// False leaves out the special tokens that the model asks for around a text.
+    add_special_tokens: Option<bool>,
 }
 
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -68,7 +71,8 @@ pub(super) async fn embeddings(
     State(service): Shared,
     Body { json, bytes }: Body,
 ) -> Result<Json<Embeddings>> {
-    let EmbeddingRequest { model, input, encoding_format, dimensions } = parse(&json)?;
+    let EmbeddingRequest { model, input, encoding_format, dimensions, add_special_tokens } = parse(&json)?;
+    unsupported::check(Route::Embeddings, &json)?;
     drop(json);
     let inputs = input.inputs();
     let count = inputs.len();
@@ -82,7 +86,7 @@ pub(super) async fn embeddings(
         return Err(Error::field("input", "a text is empty"));
     }
 
-    let mut job = service.submit(model, Job::Embed(inputs), bytes).await?;
+    let mut job = service.submit(model, Job::Embed(inputs, add_special_tokens != Some(false)), bytes).await?;
     let mut data = Vec::new();
     while data.len() < count {
         let Event::Embedding(index, mut values) = job.call.next().await? else { continue };

@@ -10,6 +10,7 @@ mod manage;
 mod options;
 mod order;
 mod shelf;
+mod unsupported;
 
 use std::sync::{Arc, Mutex};
 

@@ -1,4 +1,4 @@
-//! The fields that chat and text completions share, and those that neither supports.
+//! The fields that chat and text completions share.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -9,53 +9,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
+use super::unsupported::{self, Route};
 use crate::protocol::{Input, Options, Shape};
 use crate::{Error, Result, limits};
-
-/// Fields of OpenAI's API and of other servers that would change the answer, each with the JSON of the values at
-/// which it would not. Null and what is empty always pass, and so does any field that is not known at all.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    ("audio", &[]),
-    ("modalities", &[r#"["text"]"#]),
-    ("web_search_options", &[]),
-    ("verbosity", &[r#""medium""#]),
-    ("functions", &[]),
-    ("function_call", &[r#""none""#]),
-    ("suffix", &[]),
-    ("grammar", &[]),
-    ("json_schema", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
-    ("guided_choice", &[]),
-    ("guided_grammar", &[]),
-    ("structured_outputs", &[]),
-    ("typical_p", &["1"]),
-    ("tfs_z", &["1"]),
-    ("top_a", &["0"]),
-    ("top_n_sigma", &["-1", "0"]),
-    ("mirostat", &["0"]),
-    ("dry_multiplier", &["0"]),
-    ("xtc_probability", &["0"]),
-    ("dynatemp_range", &["0"]),
-    ("samplers", &[]),
-    ("lora", &[]),
-    ("n_probs", &["0"]),
-    ("reasoning_format", &[r#""auto""#, r#""deepseek""#]),
-    ("thinking_budget_tokens", &["-1"]),
-    ("min_tokens", &["0"]),
-    ("length_penalty", &["1"]),
-    ("use_beam_search", &["false"]),
-    ("stop_token_ids", &[]),
-    ("allowed_token_ids", &[]),
-    ("bad_words", &[]),
-    ("include_stop_str_in_output", &["false"]),
-    ("skip_special_tokens", &["true"]),
-    ("truncate_prompt_tokens", &[]),
-    ("prompt_logprobs", &[]),
-    ("continue_final_message", &["false"]),
-    ("chat_template", &[]),
-    ("documents", &[]),
-];
 
 /// Fields for sampling and for the form of the answer.
 #[derive(Deserialize, ToSchema)]
@@ -67,6 +23,8 @@ pub(super) struct Common {
     stream_options: Option<StreamOptions>,
     /// Answers to each prompt.
     n: Option<usize>,
+    /// llama.cpp's name for it, and the weaker.
+    n_cmpl: Option<usize>,
     /// Only the value of `n` is supported.
     best_of: Option<usize>,
     /// The most tokens in an answer. Without it, or at -1, the context is the limit.
@@ -77,20 +35,20 @@ pub(super) struct Common {
     n_predict: Option<i64>,
     stop: Option<Stop>,
     seed: Option<i64>,
-    /// 0.8 by default; 0 always takes the likeliest token.
+    /// By default the model's, or 0.8; 0 always takes the likeliest token.
     temperature: Option<f32>,
-    /// 0.95 by default.
+    /// By default the model's, or 0.95.
     top_p: Option<f32>,
-    /// 40 by default; 0 or -1 keeps all.
+    /// By default the model's, or 40; 0 or -1 keeps all.
     top_k: Option<i64>,
-    /// 0.05 by default.
+    /// By default the model's, or 0.05.
     min_p: Option<f32>,
     presence_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     /// Also `repetition_penalty`.
     #[serde(alias = "repetition_penalty")]
     repeat_penalty: Option<f32>,
-    /// How many of the answer's last tokens the penalties look at; all by default.
+    /// How many of the answer's last tokens the penalties look at; by default the model's number, or all.
     repeat_last_n: Option<i64>,
     /// What to add to the logits of these token ids, from -100 to 100.
     logit_bias: Option<BTreeMap<String, f32>>,
@@ -99,6 +57,9 @@ pub(super) struct Common {
     ignore_eos: Option<bool>,
     /// False computes the whole prompt, even if its start is cached.
     cache_prompt: Option<bool>,
+    /// Whether the prompt gets the special tokens that the model asks for, such as BOS. By default a text does, and a
+    /// conversation gets BOS unless its template writes it.
+    add_special_tokens: Option<bool>,
     /// A diffusion model's steps for an answer; by default, one for each token.
     diffusion_steps: Option<u32>,
     /// The tokens that it finishes before it begins later ones; 32 by default.
@@ -166,34 +127,17 @@ pub(super) fn within<T: PartialOrd + Display>(
     }
 }
 
-fn check_supported(json: &Value) -> Result {
-    let is_harmless = |value: &Value, harmless: &[&str]| match value {
-        Value::Null => true,
-        Value::String(text) if text.is_empty() => true,
-        Value::Array(items) if items.is_empty() => true,
-        Value::Number(number) => harmless.iter().any(|own| own.parse().ok() == number.as_f64()),
-        other => harmless.contains(&other.to_string().as_str()),
-    };
-    match UNSUPPORTED.iter().find(|(name, harmless)| !is_harmless(&json[name], harmless)) {
-        Some((name @ ("functions" | "function_call"), _)) => {
-            Err(Error::field(name, "it is not supported; use tools and tool_choice"))
-        }
-        Some((name, _)) => Err(Error::field(name, "it is not supported")),
-        None => Ok(()),
-    }
-}
-
 impl Common {
     /// Gives a request those of `defaults` that it does not state, and checks it. These fields are read apart from
     /// the request that holds them, where an error would not name its field.
-    pub(super) fn complete(json: &mut Value, defaults: &Map<String, Value>) -> Result {
+    pub(super) fn complete(json: &mut Value, defaults: &Map<String, Value>, route: Route) -> Result {
         for (name, value) in defaults {
             let has_alias = name == "repeat_penalty" && json.get("repetition_penalty").is_some();
             if json.get(name).is_none_or(Value::is_null) && !has_alias {
                 json[name] = value.clone();
             }
         }
-        super::body::parse::<Self>(json).and_then(|_| check_supported(json))
+        super::body::parse::<Self>(json).and_then(|_| unsupported::check(route, json))
     }
 
     pub(super) fn wants_usage(&self) -> bool {
@@ -202,7 +146,7 @@ impl Common {
 
     pub(super) fn options(self) -> Result<Options> {
         let count = |field, value| Ok::<_, Error>(within(field, value, -1..=i64::MAX)?.map(usize::try_from));
-        let n = within("n", self.n, 1..=limits::CHOICES)?.unwrap_or(1);
+        let n = within("n", self.n.or(self.n_cmpl), 1..=limits::CHOICES)?.unwrap_or(1);
         if self.best_of.is_some_and(|best_of| best_of != n) {
             return Err(Error::field("best_of", "it is not supported, unless it is the same as n"));
         }
@@ -241,6 +185,7 @@ impl Common {
             shapes: Vec::from_iter(schema.map(|schema| schema.map_or(Shape::JsonObject, Shape::JsonSchema))),
             ignore_eos: self.ignore_eos == Some(true),
             cache_prompt: self.cache_prompt != Some(false),
+            add_special_tokens: self.add_special_tokens,
             seed: self.seed.filter(|&seed| seed != -1).map(i64::cast_unsigned),
             temperature: within("temperature", self.temperature, 0.0..=1e3)?,
             top_k: count("top_k", self.top_k)?.map(|count| count.unwrap_or(0)),
@@ -249,7 +194,8 @@ impl Common {
             repeat_penalty: within("repeat_penalty", self.repeat_penalty, 1e-3..=1e3)?,
             presence_penalty: within("presence_penalty", self.presence_penalty, -2.0..=2.0)?,
             frequency_penalty: within("frequency_penalty", self.frequency_penalty, -2.0..=2.0)?,
-            penalty_window: count("repeat_last_n", self.repeat_last_n)?.and_then(|count| count.ok()),
+            penalty_window: count("repeat_last_n", self.repeat_last_n)?
+                .map(|count| count.unwrap_or(usize::MAX)),
             logit_bias: self.logit_bias.into_iter().flatten().map(bias).collect::<Result<_>>()?,
             diffusion_steps: within("diffusion_steps", self.diffusion_steps, 1..=Schedule::MOST)?,
             diffusion_block_length: within(

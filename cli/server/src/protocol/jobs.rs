@@ -8,7 +8,8 @@ use utoipa::ToSchema;
 pub(crate) enum Job {
     Chat(Conversation, Options),
     Complete(Vec<Input>, Options),
-    Embed(Vec<Input>),
+    /// The flag is whether a text gets the special tokens that the model asks for.
+    Embed(Vec<Input>, bool),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -50,6 +51,7 @@ pub(crate) struct Options {
     pub(crate) one_call: bool,
     pub(crate) ignore_eos: bool,
     pub(crate) cache_prompt: bool,
+    pub(crate) add_special_tokens: Option<bool>,
     pub(crate) seed: Option<u64>,
     pub(crate) temperature: Option<f32>,
     pub(crate) top_k: Option<usize>,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use plimsoll_engine::{
     Denoiser, Engine, Error as EngineError, Sampler, Sampling, Schedule, Tokenizer, likeliest, log_normalizer,
 };
-use plimsoll_grammar::Matcher;
+use plimsoll_grammar::{Grammars, Matcher, StrictTools};
 use plimsoll_text::{Event, Reply, ReplyParser};
 
 use super::stops::Stops;
@@ -20,6 +20,9 @@ pub(super) struct Rules {
     pub(super) stop: Arc<[String]>,
     pub(super) logprobs: Option<usize>,
     pub(super) reply: Reply,
+    /// What the calls of a free answer must fit.
+    pub(super) strict: Option<StrictTools>,
+    pub(super) grammars: Arc<Grammars>,
     /// A template has put the space that some vocabularies join to the first word.
     pub(super) is_chat: bool,
     pub(super) one_call: bool,
@@ -44,6 +47,13 @@ pub(super) struct Answer {
     pub(super) unsent: Delta,
 }
 
+/// Why an answer does not go on as it was.
+enum Halt {
+    Finished(FinishReason),
+    /// A call does not fit the strict tools. It named this one, unless it is malformed.
+    Rejected(Option<String>),
+}
+
 fn off_format(error: impl std::fmt::Display) -> Error {
     Kind::Failed.because(format_args!("the answer cannot keep to its format: {error}"))
 }
@@ -53,12 +63,13 @@ impl Answer {
     pub(super) fn new(rules: Arc<Rules>, number: usize, matchers: Vec<Matcher>) -> Self {
         let mut sampling = rules.sampling.clone();
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(number as u64));
+        let parser = rules.reply.parser();
         Self {
             sampler: Sampler::new(sampling.clone()),
             sampling,
             denoiser: None,
             matchers,
-            parser: rules.reply.parser(),
+            parser: if rules.strict.is_some() { parser.strict() } else { parser },
             stops: Stops::new(rules.stop.clone()),
             at_start: rules.is_chat,
             calls: 0,
@@ -99,6 +110,7 @@ impl Answer {
         if rules.max_tokens == Some(0) {
             return Ok(Some(FinishReason::Length));
         }
+        let written = self.tokens.len();
         let (token, logits) =
             if rules.sampling.is_greedy() && self.matchers.is_empty() && rules.logprobs.is_none() {
                 (engine.greedy(row)?, None)
@@ -106,7 +118,11 @@ impl Answer {
                 let logits = engine.logits(row)?;
                 (self.sample(logits)?, Some(logits))
             };
-        self.accept(tokenizer, token, logits)
+        match self.accept(tokenizer, token, logits)? {
+            // The model ended its turn on a call that it must write again, which is constrained from this very token.
+            None if self.tokens.len() == written => self.advance(tokenizer, engine, row),
+            reason => Ok(reason),
+        }
     }
 
     /// Runs one step of a diffusion model, and returns the tokens that it settled.
@@ -137,22 +153,22 @@ impl Answer {
         token: u32,
         logits: Option<&[f32]>,
     ) -> Result<Option<FinishReason>> {
-        let rules = self.rules.clone();
-        if tokenizer.is_end(token) && (!self.matchers.is_empty() || !rules.ignore_eos) {
-            return Ok(Some(self.end(FinishReason::Stop)));
-        }
-        self.matchers.iter_mut().try_for_each(|matcher| matcher.accept(token)).map_err(off_format)?;
-        self.tokens.push(token);
-        self.score(tokenizer, logits, token);
-
-        let events = self.parser.push_token(tokenizer, token);
-        Ok(if self.take(events) {
-            Some(self.or_calls(FinishReason::Stop))
-        } else if !self.matchers.is_empty() && self.matchers.iter().all(Matcher::is_complete) {
-            Some(self.end(FinishReason::Stop))
+        let halt = if tokenizer.is_end(token) && (!self.matchers.is_empty() || !self.rules.ignore_eos) {
+            Some(self.conclude())
         } else {
-            (rules.max_tokens == Some(self.tokens.len())).then(|| self.end(FinishReason::Length))
-        })
+            self.matchers.iter_mut().try_for_each(|matcher| matcher.accept(token)).map_err(off_format)?;
+            self.tokens.push(token);
+            self.score(tokenizer, logits, token);
+            let events = self.parser.push_token(tokenizer, token);
+            let is_complete = !self.matchers.is_empty() && self.matchers.iter().all(Matcher::is_complete);
+            self.take(events).or_else(|| is_complete.then(|| self.conclude()))
+        };
+        match halt {
+            Some(Halt::Finished(reason)) => return Ok(Some(reason)),
+            Some(Halt::Rejected(name)) => self.redo_call(tokenizer, name.as_deref())?,
+            None => {}
+        }
+        Ok((self.left() == 0).then(|| self.end(FinishReason::Length)))
     }
 
     /// Chooses among the tokens that any form allows, and drops the forms that do not allow the choice.
@@ -174,39 +190,68 @@ impl Answer {
         Ok(token)
     }
 
-    /// Lets out all that was held back, and returns the reason to report.
+    /// Ends an answer that the model would have gone on with, and returns the reason to report.
     pub(super) fn end(&mut self, reason: FinishReason) -> FinishReason {
-        let events = self.parser.finish();
-        let stopped = self.take(events);
+        let events = self.parser.cut_off();
+        let reason = match self.take(events) {
+            Some(Halt::Finished(reason)) => reason,
+            Some(Halt::Rejected(_)) | None => reason,
+        };
         self.stops.finish(&mut self.unsent.content);
-        self.or_calls(if stopped { FinishReason::Stop } else { reason })
+        reason
     }
 
-    fn or_calls(&self, reason: FinishReason) -> FinishReason {
-        if reason == FinishReason::Stop && self.calls > 0 { FinishReason::ToolCalls } else { reason }
+    /// Lets out all that was held back, now that the model has no more to say.
+    fn conclude(&mut self) -> Halt {
+        let events = self.parser.finish();
+        let halt = self.take(events);
+        self.stops.finish(&mut self.unsent.content);
+        halt.unwrap_or_else(|| self.whole())
     }
 
-    /// Returns whether the answer must stop here.
-    fn take(&mut self, events: Vec<Event>) -> bool {
-        events.into_iter().any(|event| match event {
+    fn whole(&self) -> Halt {
+        Halt::Finished(if self.calls > 0 { FinishReason::ToolCalls } else { FinishReason::Stop })
+    }
+
+    /// Sends `events` on, up to the first that the answer cannot go past.
+    fn take(&mut self, events: Vec<Event>) -> Option<Halt> {
+        events.into_iter().find_map(|event| match event {
             Event::Reasoning(text) => {
                 self.unsent.reasoning += &text;
-                false
+                None
             }
             Event::Content(text) => {
                 let at_start = !text.is_empty() && std::mem::take(&mut self.at_start);
                 let text = text.strip_prefix(' ').filter(|_| at_start).unwrap_or(&text);
-                self.stops.push(text, &mut self.unsent.content)
+                let is_stopped = self.stops.push(text, &mut self.unsent.content);
+                // `stop` promises that a constrained answer has its whole form.
+                is_stopped.then(|| {
+                    if self.matchers.is_empty() { self.whole() } else { Halt::Finished(FinishReason::Length) }
+                })
             }
+            Event::BrokenCall(_) => Some(Halt::Rejected(None)),
             Event::ToolCall(call) => {
+                let strict = self.rules.strict.as_ref().filter(|_| self.matchers.is_empty());
+                if strict.is_some_and(|strict| !strict.allows(&call)) {
+                    return Some(Halt::Rejected(Some(call.name)));
+                }
                 // Some templates take back only ids of nine letters and digits.
                 let id = call.id.unwrap_or_else(|| (0..9).map(|_| fastrand::alphanumeric()).collect());
                 self.stops.finish(&mut self.unsent.content);
                 self.unsent.calls.push(Call { id, name: call.name, arguments: call.arguments });
                 self.calls += 1;
-                self.rules.one_call
+                self.rules.one_call.then(|| self.whole())
             }
-            _ => false,
+            _ => None,
         })
+    }
+
+    /// Makes the model write a call again, under a constraint: to the tool of this `name`, if it named one.
+    fn redo_call(&mut self, tokenizer: &Tokenizer, name: Option<&str>) -> Result {
+        let strict = self.rules.strict.as_ref().filter(|_| self.matchers.is_empty());
+        let strict = strict.ok_or_else(|| off_format("its call cannot be read"))?;
+        self.matchers.push(strict.matcher(&self.rules.grammars, tokenizer, name).map_err(off_format)?);
+        self.parser.restart();
+        Ok(())
     }
 }

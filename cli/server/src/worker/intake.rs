@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use plimsoll_engine::{
     Error as EngineError, Gguf, Images, Picture, Sampling, Schedule, Tokenizer, is_image_token,
 };
-use plimsoll_grammar::{Constraint, Grammars};
+use plimsoll_grammar::{Constraint, Grammars, StrictTools};
 use plimsoll_text::{Chat, ChatTemplate, Prompt, Reply};
 use serde_json::Value;
 
@@ -16,14 +16,16 @@ use super::outbox::Outbox;
 use super::runner::Order;
 use super::task::Task;
 use crate::protocol::{Conversation, Event, Input, Job, Line, Options, Shape};
-use crate::{Error, Kind, Result, lock};
+use crate::{Error, Kind, Result, lock, log};
 
 /// What turns the loaded model's requests into tokens.
 pub(super) struct Vocabulary {
     pub(super) tokenizer: Tokenizer,
     /// A model without a working template still completes text.
     template: Result<ChatTemplate>,
-    grammars: Grammars,
+    grammars: Arc<Grammars>,
+    /// For what a request does not state.
+    sampling: Sampling,
     /// The bytes of the longest token, by which a text is known to be too long before it is tokenized.
     longest: usize,
     /// The ids that the model takes, which may be more or fewer than the tokenizer has.
@@ -69,11 +71,17 @@ impl Vocabulary {
         // A control token prints nothing, and may yet be typed.
         let pieces = (0..tokenizer.len() as u32).map(|token| tokenizer.piece(token).len());
         let longest = pieces.fold(64, usize::max);
+        let mut usual = Sampling::default();
+        usual.penalty_window = usize::MAX;
+        for key in Sampling::unsupported(file.header()) {
+            log(format_args!("note: the model recommends {key}, which is not supported"));
+        }
         let (ids, context, is_diffusion, images) = Default::default();
         Ok(Self {
             tokenizer,
             template,
-            grammars: Grammars::new(),
+            grammars: Arc::default(),
+            sampling: usual.for_model(file.header())?,
             longest,
             ids,
             context,
@@ -86,16 +94,19 @@ impl Vocabulary {
     fn prepare(&self, call: u64, job: Job) -> Result<(Vec<Task>, usize)> {
         let mut pictures = Vec::new();
         let (field, prompts, reply, options) = match job {
-            Job::Embed(inputs) => {
-                let prompts = self.encode("input", inputs)?;
+            Job::Embed(inputs, add_special_tokens) => {
+                let prompts = self.encode("input", inputs, add_special_tokens)?;
                 let tokens = prompts.iter().map(|prompt| prompt.len()).sum();
                 let task = |(index, prompt)| Task::new(call, index, "input", prompt, None);
                 return Ok((prompts.into_iter().enumerate().map(task).collect(), tokens));
             }
-            Job::Complete(inputs, options) => ("prompt", self.encode("prompt", inputs)?, None, options),
+            Job::Complete(inputs, options) => {
+                let prompts = self.encode("prompt", inputs, options.add_special_tokens != Some(false))?;
+                ("prompt", prompts, None, options)
+            }
             Job::Chat(conversation, options) => {
                 let prompt;
-                (prompt, pictures) = self.lay_out(conversation)?;
+                (prompt, pictures) = self.lay_out(conversation, options.add_special_tokens)?;
                 ("messages", vec![prompt.tokens.into()], Some(prompt.reply), options)
             }
         };
@@ -109,6 +120,7 @@ impl Vocabulary {
         let (constraints, mut tasks) = (Vec::from_iter(constraints), Vec::new());
         let unsupported =
             constraints.first().map(|(field, _)| *field).or(options.logprobs.map(|_| "logprobs"));
+        let unsupported = unsupported.or(rules.strict.as_ref().map(|_| "tools[].function.strict"));
         if let Some(field) = unsupported.filter(|_| self.is_diffusion.load(Ordering::Relaxed)) {
             return Err(Error::field(field, "a diffusion model does not support it"));
         }
@@ -133,18 +145,23 @@ impl Vocabulary {
         Ok((tasks, prompts.iter().map(|prompt| prompt.len()).sum()))
     }
 
-    fn encode(&self, field: &str, inputs: Vec<Input>) -> Result<Vec<Arc<[u32]>>> {
+    fn encode(&self, field: &str, inputs: Vec<Input>, add_special_tokens: bool) -> Result<Vec<Arc<[u32]>>> {
+        let options = plimsoll_text::Options::default().add_bos(add_special_tokens);
         let encode = |input| match input {
             Input::Tokens(tokens) => self.check(field, tokens),
             Input::Text(text) => {
                 self.check_size(field, text.len())?;
-                self.check(field, self.tokenizer.encode(&text, plimsoll_text::Options::default()))
+                self.check(field, self.tokenizer.encode(&text, options))
             }
         };
         inputs.into_iter().map(encode).collect()
     }
 
-    fn lay_out(&self, conversation: Conversation) -> Result<(Prompt, Vec<Arc<Picture>>)> {
+    fn lay_out(
+        &self,
+        conversation: Conversation,
+        add_special_tokens: Option<bool>,
+    ) -> Result<(Prompt, Vec<Arc<Picture>>)> {
         let template = self.template.as_ref().map_err(Error::clone)?;
         let Conversation { messages, tools, variables, add_generation_prompt } = conversation;
         // Templates leave out some of what the assistant said, but not what it was told.
@@ -152,6 +169,7 @@ impl Vocabulary {
         self.check_size("messages", told.map(|message| text_bytes(&message["content"])).sum())?;
         let mut chat = Chat::new(messages);
         (chat.tools, chat.kwargs, chat.add_generation_prompt) = (tools, variables, add_generation_prompt);
+        chat.add_bos = add_special_tokens.is_none();
         let images = *lock(&self.images);
         let context = self.context.load(Ordering::Relaxed);
         let laid_out = match (images, Images::first_part(&chat.messages)) {
@@ -165,7 +183,7 @@ impl Vocabulary {
                 Ok((images.prompt(template, &self.tokenizer, &chat, &pictures)?, pictures))
             }),
         };
-        let (prompt, pictures) = laid_out.map_err(|error| match error {
+        let (mut prompt, pictures) = laid_out.map_err(|error| match error {
             EngineError::Text(plimsoll_text::Error::Invalid { field, problem }) => {
                 Error::field(&field, problem)
             }
@@ -174,6 +192,14 @@ impl Vocabulary {
             }
             other => Error::field("messages", other),
         })?;
+        if add_special_tokens == Some(true) {
+            // As in vLLM, they come on top of what the template has written.
+            let special = self.tokenizer.encode("", plimsoll_text::Options::default());
+            let (bos, eos) = special.split_at(usize::from(
+                special.first().is_some_and(|&first| Some(first) == self.tokenizer.bos()),
+            ));
+            prompt.tokens = [bos, &prompt.tokens, eos].concat();
+        }
         // Its images are checked for their length alone.
         let text = prompt.tokens.iter().map(|&token| if is_image_token(token) { 0 } else { token });
         self.check("messages", text.collect()).map(|_| (prompt, pictures))
@@ -208,12 +234,12 @@ impl Vocabulary {
 
     fn rules(&self, options: &Options, reply: Option<Reply>) -> Result<Rules> {
         self.check_ids("logit_bias", options.logit_bias.iter().map(|&(token, _)| token))?;
-        let mut sampling = Sampling::default();
+        let mut sampling = self.sampling.clone();
         macro_rules! take {
             ($($field:ident),*) => { $(sampling.$field = options.$field.unwrap_or(sampling.$field);)* };
         }
         take!(temperature, top_k, top_p, min_p, repeat_penalty, presence_penalty, frequency_penalty);
-        sampling.penalty_window = options.penalty_window.unwrap_or(usize::MAX);
+        sampling.penalty_window = options.penalty_window.unwrap_or(sampling.penalty_window);
         (sampling.seed, sampling.logit_bias) = (options.seed, options.logit_bias.clone());
         let mut schedule = Schedule::default();
         (schedule.steps, schedule.block_length) = (options.diffusion_steps, options.diffusion_block_length);
@@ -221,7 +247,11 @@ impl Vocabulary {
             let field = if schedule.steps.is_some() { "diffusion_steps" } else { "diffusion_block_length" };
             return Err(Error::field(field, "this is not a diffusion model"));
         }
+        // A constraint already holds every call to its schema.
+        let strict = reply.as_ref().filter(|_| options.shapes.is_empty()).map(StrictTools::new).transpose();
         Ok(Rules {
+            strict: strict.map_err(|error| Error::field("tools", error))?.flatten(),
+            grammars: self.grammars.clone(),
             sampling,
             schedule,
             max_tokens: options.max_tokens,

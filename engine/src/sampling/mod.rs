@@ -1,7 +1,11 @@
 //! Chooses the next token from a row of logits.
 
+mod recommended;
+
 use std::borrow::Cow;
 use std::cmp::Ordering;
+
+use plimsoll_gguf::Header;
 
 use crate::{Error, Result};
 
@@ -49,6 +53,17 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    /// These settings, with those that a model's file recommends under `general.sampling` in their place.
+    pub fn for_model(mut self, header: &Header) -> Result<Self> {
+        recommended::apply(&mut self, header)?;
+        Ok(self)
+    }
+
+    /// The keys under `general.sampling` with which a model's file asks for a sampler that there is not.
+    pub fn unsupported(header: &Header) -> Vec<String> {
+        recommended::unsupported(header)
+    }
+
     /// Whether the choice is always the model's likeliest token, which a device can find by itself.
     pub fn is_greedy(&self) -> bool {
         self.temperature == 0.0 && self.logit_bias.is_empty() && !self.penalizes()

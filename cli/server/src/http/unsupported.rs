@@ -1,0 +1,153 @@
+//! Fields of OpenAI's API, llama-server's and vLLM's that would change the answer, and are refused.
+
+use serde_json::Value;
+
+use crate::{Error, Result};
+
+/// Each field with the JSON of the values at which it would change nothing. Null and what is empty always pass, and so
+/// does any field that is not known at all.
+type Fields = &'static [(&'static str, &'static [&'static str])];
+
+/// On every route.
+const ANYWHERE: Fields = &[
+    ("lora", &[]),
+    ("chat_template", &[]),
+    ("truncate_prompt_tokens", &[]),
+    ("prompt_embeds", &[]),
+    ("image_data", &[]),
+    ("multimodal_data", &[]),
+    ("mm_processor_kwargs", &[]),
+    ("media_io_kwargs", &[]),
+    ("add_special", &["true"]),
+    ("parse_special", &["true"]),
+    ("response_fields", &[]),
+    ("vllm_xargs", &[]),
+];
+
+/// In chat and text completions.
+const GENERATION: Fields = &[
+    ("audio", &[]),
+    ("modalities", &[r#"["text"]"#]),
+    ("web_search_options", &[]),
+    ("verbosity", &[r#""medium""#]),
+    ("functions", &[]),
+    ("function_call", &[r#""none""#]),
+    ("suffix", &[]),
+    // llama-server's and vLLM's.
+    ("grammar", &[]),
+    ("json_schema", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("structured_outputs", &[]),
+    ("typical_p", &["1"]),
+    ("tfs_z", &["1"]),
+    ("top_a", &["0"]),
+    ("top_n_sigma", &["-1", "0"]),
+    ("mirostat", &["0"]),
+    ("dry_multiplier", &["0"]),
+    ("xtc_probability", &["0"]),
+    ("dynatemp_range", &["0"]),
+    ("samplers", &[]),
+    ("n_probs", &["0"]),
+    ("reasoning_format", &[r#""auto""#, r#""deepseek""#]),
+    ("thinking_budget_tokens", &["-1"]),
+    ("min_tokens", &["0"]),
+    ("length_penalty", &["1"]),
+    ("use_beam_search", &["false"]),
+    ("stop_token_ids", &[]),
+    ("allowed_token_ids", &[]),
+    ("bad_words", &[]),
+    ("include_stop_str_in_output", &["false"]),
+    ("skip_special_tokens", &["true"]),
+    ("prompt_logprobs", &[]),
+    ("continue_final_message", &["false"]),
+    ("documents", &[]),
+    ("typ_p", &["1"]),
+    ("adaptive_target", &["-1"]),
+    ("min_keep", &["0", "1"]),
+    ("n_indent", &["0"]),
+    ("t_max_predict_ms", &["-1", "0"]),
+    ("post_sampling_probs", &["false"]),
+    ("return_tokens", &["false"]),
+    ("generation_prompt", &[]),
+    ("grammar_triggers", &[]),
+    ("parse_tool_calls", &["true"]),
+    ("reasoning_in_content", &["false"]),
+    ("reasoning_control", &["false"]),
+    ("reasoning_budget", &["-1"]),
+    ("reasoning_budget_tokens", &["-1"]),
+    ("thinking_token_budget", &["-1"]),
+    ("include_reasoning", &["true"]),
+    ("structural_tag", &[]),
+    ("guided_whitespace_pattern", &[]),
+    ("logits_processors", &[]),
+    ("repetition_detection", &[]),
+    ("watermarking", &["false"]),
+    ("logprob_token_ids", &[]),
+    ("return_token_ids", &["false"]),
+    ("return_tokens_as_token_ids", &["false"]),
+    ("return_prompt_text", &["false"]),
+    ("kv_transfer_params", &[]),
+];
+
+/// Those of a text completion, in a chat completion.
+const CHAT: Fields = &[("echo", &["false"]), ("prompt", &[])];
+
+/// Those of a chat completion, in a text completion or an embedding.
+const WITHOUT_CHAT: Fields = &[
+    ("messages", &[]),
+    ("tools", &[]),
+    ("tool_choice", &[r#""none""#, r#""auto""#]),
+    ("top_logprobs", &["0"]),
+];
+
+const EMBEDDING: Fields = &[
+    ("embd_normalize", &["2"]),
+    ("normalize", &["true"]),
+    ("activation", &["true"]),
+    ("use_activation", &["true"]),
+    ("embed_dtype", &[r#""float32""#]),
+    ("endianness", &[r#""native""#, r#""little""#]),
+    ("instruction", &[]),
+    ("prompt_name", &[]),
+];
+
+#[derive(Clone, Copy)]
+pub(super) enum Route {
+    Chat,
+    Completions,
+    Embeddings,
+}
+
+/// Refuses the first field of `request` that `route` would otherwise ignore.
+pub(super) fn check(route: Route, request: &Value) -> Result {
+    let own = match route {
+        Route::Chat => [GENERATION, CHAT],
+        Route::Completions => [GENERATION, WITHOUT_CHAT],
+        Route::Embeddings => [EMBEDDING, WITHOUT_CHAT],
+    };
+    let mut fields = own.into_iter().flatten().chain(ANYWHERE);
+    let Some((name, _)) = fields.find(|(name, harmless)| !is_harmless(&request[name], harmless)) else {
+        return Ok(());
+    };
+    let is_among = |fields: Fields| fields.iter().any(|(own, _)| own == name);
+    let problem = match *name {
+        "functions" | "function_call" => "it is not supported; use tools and tool_choice",
+        _ if is_among(CHAT) => "it is supported by /v1/completions only",
+        _ if is_among(WITHOUT_CHAT) => "it is supported by /v1/chat/completions only",
+        _ => "it is not supported",
+    };
+    Err(Error::field(name, problem))
+}
+
+fn is_harmless(value: &Value, harmless: &[&str]) -> bool {
+    match value {
+        Value::Null => true,
+        Value::String(text) if text.is_empty() => true,
+        Value::Array(items) if items.is_empty() => true,
+        Value::Number(number) => harmless.iter().any(|own| own.parse().ok() == number.as_f64()),
+        other => harmless.contains(&other.to_string().as_str()),
+    }
+}
