@@ -17,6 +17,7 @@ fn round_trip(path: &Path) -> Result<(), String> {
         "tags": ["a", 1, false], "box": {"k": {"deep": null}, "l": []},
     });
     let all = [("find".to_owned(), arguments), ("ping".to_owned(), json!({}))];
+    let mut single = String::new();
     for count in [1, 2] {
         let mut chat = question();
         chat.kwargs.insert("enable_thinking".into(), true.into());
@@ -29,10 +30,12 @@ fn round_trip(path: &Path) -> Result<(), String> {
             json!({"role": "assistant", "reasoning_content": "Hm.", "tool_calls": Value::from_iter(calls)}),
         );
         chat.add_generation_prompt = false;
-        let whole = match fixture.template.render_chat(&chat) {
-            Err(Error::Refused(_)) if count == 2 => continue,
-            whole => whole.map_err(|error| error.to_string())?,
-        };
+        let whole = fixture.template.render_chat(&chat).map_err(|error| error.to_string())?;
+        // A template that takes one call at a time has been given a turn for each.
+        if count == 2 && whole.strip_prefix(&single).is_some_and(|rest| rest.contains("assistant")) {
+            continue;
+        }
+        single.clone_from(&whole);
         // The turn starts where the two differ. Some templates keep no thinking in earlier turns.
         let shared =
             whole.floor_char_boundary(before.bytes().zip(whole.bytes()).take_while(|(a, b)| a == b).count());
@@ -48,9 +51,7 @@ fn round_trip(path: &Path) -> Result<(), String> {
             Vec::from_iter(tokens.iter().flat_map(|&token| parser.push_token(&fixture.tokenizer, token)));
         events.extend(parser.finish());
         let answer = Answer::from_iter(events);
-        // Some write only the first call.
-        let written = &all[..if turn.contains("ping") { count } else { 1 }];
-        if answer.calls != written || answer.reasoning != if turn.contains("Hm.") { "Hm." } else { "" } {
+        if answer.calls != all[..count] || answer.reasoning != if turn.contains("Hm.") { "Hm." } else { "" } {
             return Err(format!("{turn:?} is read as {answer:?}"));
         }
     }

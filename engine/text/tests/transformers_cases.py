@@ -91,9 +91,10 @@ def conversations() -> Iterator[tuple[list[Json], list[Json], list[str]]]:
         contents: list[Json] = [{"content": ""}, {"content": None}, {"content": "Wait."}, {"content": "", **thought}]
         for content, count in itertools.product(contents, (1, 2)):
             calling = [*start, {"role": "assistant", **content, "tool_calls": calls[:count]}]
-            yield calling, tools, ["Looks it up", "town", "b'c"]
+            said = ["Wait."] * bool(content["content"]) + ["Be brief."] * (system in start)
+            yield calling, tools, ["Looks it up", "town", "b'c", *said]
             for end in ([], [answer, again]):
-                yield [*calling, *results[:count], *end], tools, ["Looks it up", "b'c", f"result{count}"]
+                yield [*calling, *results[:count], *end], tools, ["Looks it up", "b'c", f"result{count}", *said]
     yield [turn("developer", "Be brief."), user], [], ["Be brief."]
     yield [turn("user", parts("First.", " Second."))], [], ["Second."]
     yield [turn("system", parts("Be brief.")), user, turn("assistant", parts("It", " rains.")), again], [], ["rains."]
@@ -107,12 +108,30 @@ def render(source: str, messages: list[Json], **options: Any) -> str | None:
         return None
 
 
+def is_faulty(source: str, text: str, messages: list[Json], **options: Any) -> bool:
+    """Whether `text` lacks a second call, or reasoning that it would have as a part, or has a preamble too late."""
+    first_calls, with_parts = copy.deepcopy(messages), copy.deepcopy(messages)
+    for message in first_calls:
+        del message.get("tool_calls", [])[1:]
+    for message in with_parts:
+        if thought := message.get("reasoning_content"):
+            message["content"] = [{"type": "thinking", "thinking": thought}, *parts(message["content"])]
+    as_part = render(source, with_parts, **options) or ""
+    return (
+        (first_calls != messages and render(source, first_calls, **options) == text)
+        or ("Let me see." in as_part and "Let me see." not in text and "'thinking':" not in as_part)
+        or 0 <= text.find("result1") < text.find("Wait.")
+    )
+
+
 def cases(source: str) -> Iterator[Json]:
     for (messages, tools, kept), kwargs in itertools.product(conversations(), SWITCHES):
         prompt = messages[-1]["role"] != "assistant"
-        text = render(source, messages, tools=tools or None, add_generation_prompt=prompt, **kwargs)
+        options = {"tools": tools or None, "add_generation_prompt": prompt, **kwargs}
+        text = render(source, messages, **options)
         garbled = text is not None and any(sign in text and sign not in source for sign in GARBLED)
         whole = text is not None and not garbled and all(part in text for part in kept)
+        whole = whole and not is_faulty(source, text or "", messages, **options)
         # Clients send arguments as a string.
         sent = copy.deepcopy(messages)
         for each in itertools.chain.from_iterable(message.get("tool_calls", []) for message in sent):

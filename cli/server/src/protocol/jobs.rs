@@ -66,6 +66,23 @@ pub(crate) struct Options {
     pub(crate) diffusion_block_length: Option<u32>,
 }
 
+impl Options {
+    /// The first field that filters tokens or changes their logits.
+    pub(crate) fn first_adjustment(&self) -> Option<&'static str> {
+        let is_not = |value: Option<f32>, off: f32| value.is_some_and(|value| value != off);
+        let fields = [
+            ("top_k", self.top_k.is_some_and(|count| count > 0)),
+            ("top_p", is_not(self.top_p, 1.0)),
+            ("min_p", is_not(self.min_p, 0.0)),
+            ("repeat_penalty", is_not(self.repeat_penalty, 1.0)),
+            ("presence_penalty", is_not(self.presence_penalty, 0.0)),
+            ("frequency_penalty", is_not(self.frequency_penalty, 0.0)),
+            ("logit_bias", !self.logit_bias.is_empty()),
+        ];
+        fields.into_iter().find(|(_, is_on)| *is_on).map(|(name, _)| name)
+    }
+}
+
 /// A part of an answer. The parts add up field by field.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

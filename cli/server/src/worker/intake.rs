@@ -26,6 +26,8 @@ pub(super) struct Vocabulary {
     grammars: Arc<Grammars>,
     /// For what a request does not state.
     sampling: Sampling,
+    /// DiffusionGemma draws its tokens by rules of its own.
+    has_canvas: bool,
     /// The bytes of the longest token, by which a text is known to be too long before it is tokenized.
     longest: usize,
     /// The ids that the model takes, which may be more or fewer than the tokenizer has.
@@ -82,6 +84,7 @@ impl Vocabulary {
             template,
             grammars: Arc::default(),
             sampling: usual.for_model(file.header())?,
+            has_canvas: matches!(file.header().get::<u32>("diffusion.canvas_length"), Ok(Some(_))),
             longest,
             ids,
             context,
@@ -234,6 +237,12 @@ impl Vocabulary {
 
     fn rules(&self, options: &Options, reply: Option<Reply>) -> Result<Rules> {
         self.check_ids("logit_bias", options.logit_bias.iter().map(|&(token, _)| token))?;
+        if let Some(field) = options.first_adjustment().filter(|_| self.has_canvas) {
+            return Err(Error::field(
+                field,
+                "this model draws tokens by its own rules, and does not support it",
+            ));
+        }
         let mut sampling = self.sampling.clone();
         macro_rules! take {
             ($($field:ident),*) => { $(sampling.$field = options.$field.unwrap_or(sampling.$field);)* };

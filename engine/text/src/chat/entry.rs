@@ -124,13 +124,12 @@ impl Entry {
             self.extend("", vec![own(" ")]);
         }
         let content = match self.original {
-            _ if !parts.is_empty() || habits.needs_parts => {
+            Some(original) if parts.is_empty() => original,
+            None if parts.is_empty() && !habits.needs_parts => Data::Text(self.text),
+            _ => {
                 parts.push(part("text", self.text));
                 Data::List(parts)
             }
-
-            Some(original) => original,
-            None => Data::Text(self.text),
         };
         let origin = if ROLES.contains(&&*self.role) { Template } else { User };
         let mut pairs =
