@@ -137,6 +137,9 @@ pub struct Model {
 impl Model {
     pub(crate) fn of(params: &Params<'_>, sides: Vec<(Side, Shape)>, stages: Vec<Stage>) -> Self {
         let windows = [None].into_iter().chain(params.window.as_ref().map(|window| Some(window.positions)));
+        // It may be that every layer has a rope of its own.
+        let long_rope =
+            params.long_rope.clone().filter(|_| sides.iter().any(|&(side, _)| side == Side::Positions));
         Self {
             architecture: params.keys.architecture.into(),
             trained_context: params.trained_context,
@@ -145,7 +148,7 @@ impl Model {
             sides,
             pooling: params.pooling,
             is_encoder: params.is_encoder,
-            long_rope: params.long_rope.clone(),
+            long_rope,
             pools: windows.map(|window| Pool { window, transient: params.diffusion.is_some() }).collect(),
             diffusion: params.diffusion.clone(),
             stages,
