@@ -138,14 +138,38 @@ fn an_explicit_setting_shadows_the_same_variable_and_only_that_one() {
 
 #[test]
 fn every_setting_can_come_from_a_weaker_source() {
-    let all = settings(
+    let mut all = settings(
         "--memory-mode auto -c 1 -ngl 2 -ncmoe 3 -ts 4 -sm none -mg 5 -dev 6 -ot a=CPU -ctk f32 -ctv f32 -nkvo \
          -b 7 -ub 8 -np 9 -t 10 -fit on -fitt 11 -fitc 12 --mlock --stream-experts on --budget CPU=1 --backend x \
          --ctx-checkpoints 13 --borrow-gpu 14 -md d -devd 0 -ngld 15 --draft-max 16 --mtp --prompt-lookup \
-         --mmproj p --no-mmproj-offload --image-min-tokens 17 --image-max-tokens 18",
+         --mmproj p --no-mmproj-offload --image-min-tokens 17 --image-max-tokens 18 --override-kv a=none \
+         --chat-template-file t --rope-scaling yarn --rope-scale 19 --rope-freq-base 20 --yarn-orig-ctx 21 \
+         --yarn-ext-factor 1 --yarn-attn-factor 22 --yarn-beta-fast 23 --yarn-beta-slow 24",
     );
+    all.read_chat_template(|path| Ok::<_, ()>(format!("the text of {path}"))).unwrap();
     assert!(json!(all).as_object().unwrap().values().all(|value| !value.is_null()));
     assert_eq!(Settings::default().or(all.clone()), all);
+}
+
+#[test]
+fn overrides_are_parted_at_commas_outside_strings_and_the_last_of_a_key_stands() {
+    let typed = settings("--override-kv b=int:1,c=str:x,y=z,a=none --override-kv b=float:0.5");
+    assert_eq!(json!(typed.override_kv), json!(["b=int:1", "c=str:x,y=z", "a=none", "b=float:0.5"]));
+    let normal = typed.metadata_overrides().unwrap();
+    assert_eq!(
+        Vec::from_iter(normal.keys.iter().map(ToString::to_string)),
+        ["a=none", "b=float:0.5", "c=str:x,y=z"]
+    );
+    assert_eq!(normal.llama_cpp_flags(), [["--override-kv", "b=float:0.5,\"c=str:x,y=z\""]]);
+    assert!(from_json(json!({"override_kv": vec!["a=none"; 1025]})).metadata_overrides().is_err());
+}
+
+#[test]
+fn a_template_as_text_or_as_a_file_shadows_both_forms() {
+    let [text, file] =
+        [json!({"chat_template": "{{ a }}"}), json!({"chat_template_file": "t"})].map(from_json);
+    assert_eq!(text.clone().or(file.clone()), text);
+    assert_eq!(file.clone().or(text), file);
 }
 
 #[test]
