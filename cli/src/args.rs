@@ -23,6 +23,11 @@ pub(crate) struct ModelArg {
 }
 
 impl ModelArg {
+    /// Takes the positional word if a flag names the model, so that it can stand for something else.
+    pub(crate) fn take_spare_word(&mut self) -> Option<OsString> {
+        self.positional.take_if(|_| self.model.is_some() || self.hf_repo.is_some())
+    }
+
     pub(crate) fn find(&self) -> Result<Model> {
         match self.positional.as_ref().or(self.model.as_ref()) {
             Some(name) => Model::find(name),

@@ -78,8 +78,7 @@ fn a_large_embedding_is_checked_by_the_rows_that_are_used() {
 fn an_unfinished_download_is_neither_run_nor_converted() {
     let spec = Spec { encoding: Encoding::Q8_0, ..Spec::mixtral() };
     let sandbox = Sandbox::new(&spec);
-    let shards = spec.contents().shards(&sandbox.path("s"), 3);
-    shards.iter().for_each(|(path, shard)| shard.write(path).unwrap());
+    sandbox.write_shards(&spec);
     for (damaged, model) in [("m.gguf", "m.gguf"), ("s-00002-of-00003.gguf", "s-00001-of-00003.gguf")] {
         let whole = fs::read(sandbox.path(damaged)).unwrap();
         for zeros in [300, whole.len() / 3] {
@@ -114,10 +113,7 @@ fn any_file_that_changes_under_a_chat_ends_it_with_an_error() {
         [("s-00003-of-00003.gguf", false), ("s-00002-of-00003.gguf", true), ("m.gguf", false)]
     {
         let sandbox = Sandbox::new(&spec);
-        spec.contents()
-            .shards(&sandbox.path("s"), 3)
-            .iter()
-            .for_each(|(path, shard)| shard.write(path).unwrap());
+        sandbox.write_shards(&spec);
         let mut chat = sandbox.command("run s-00001-of-00003.gguf -md m.gguf -n 1").spawn().unwrap();
         writeln!(chat.stdin.as_mut().unwrap(), "a").unwrap();
         BufReader::new(chat.stdout.as_mut().unwrap()).read_until(b'\n', &mut Vec::new()).unwrap();

@@ -12,16 +12,12 @@ use crate::sandbox::{Outcome, PROGRAM, Sandbox, bytes};
 #[test]
 fn no_output_takes_the_place_of_an_input_under_any_name() {
     let sandbox = Sandbox::new(&Spec::llama());
-    Spec::llama()
-        .contents()
-        .shards(&sandbox.path("s"), 3)
-        .iter()
-        .for_each(|(path, own)| own.write(path).unwrap());
+    sandbox.write_shards(&Spec::llama());
     fs::create_dir(sandbox.path("folder")).unwrap();
     checkpoint(1)
         .iter()
         .for_each(|(name, bytes)| fs::write(sandbox.path("folder").join(name), bytes).unwrap());
-    fs::write(sandbox.path("text"), "ab a").unwrap();
+    fs::write(sandbox.path("text"), "{{ messages }}").unwrap();
     for (command, input) in [
         ("convert m.gguf -o", "m.gguf"),
         ("convert s-00002-of-00003.gguf -o", "s-00001-of-00003.gguf"),
@@ -32,6 +28,7 @@ fn no_output_takes_the_place_of_an_input_under_any_name() {
         ("score folder --tokens 1,2 --logits", "folder/tokenizer.json"),
         ("score s-00001-of-00003.gguf -md m.gguf --tokens 1,2 --logits", "m.gguf"),
         ("score m.gguf -f text --logits", "text"),
+        ("score m.gguf --tokens 1,2 --chat-template-file text --logits", "text"),
         ("score m.gguf -f - --logits", "text"),
     ] {
         let before = fs::read(sandbox.path(input)).unwrap();
@@ -80,6 +77,16 @@ fn piped_text_goes_before_the_prompt_however_it_was_saved() {
     }
     let turns = |stdin: &[u8]| redirected(&sandbox, &[], stdin).succeeds().json()["answers"].clone();
     assert_eq!(turns(&utf16("\u{feff}a é\r\nb\r\n")), turns("a é\nb\n".as_bytes()));
+}
+
+#[test]
+fn a_prompt_may_follow_a_model_that_a_flag_names() {
+    let sandbox = Sandbox::new(&Spec::llama());
+    let tokens = |arguments: &str| sandbox.json(&format!("run {arguments} -n 1"))["prompt_tokens"].clone();
+    assert_eq!(tokens("-m m.gguf ab"), tokens("m.gguf -p ab"));
+    sandbox.run("run -m m.gguf a b").fails(2, "goes in quotes");
+    sandbox.run("run -m m.gguf m.gguf -p a").fails(2, "a second model");
+    sandbox.run("run -m m.gguf -hf a/b").fails(2, "cannot be used with");
 }
 
 #[test]

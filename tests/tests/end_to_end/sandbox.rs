@@ -56,6 +56,14 @@ impl Sandbox {
         self.folder.path().join(name)
     }
 
+    /// Writes `spec` as three shards, from `s-00001-of-00003.gguf` on.
+    pub fn write_shards(&self, spec: &Spec) {
+        spec.contents()
+            .shards(&self.path("s"), 3)
+            .iter()
+            .for_each(|(path, shard)| shard.write(path).unwrap());
+    }
+
     pub fn set(&mut self, name: &str, value: &str) -> &mut Self {
         self.variables.push((name.into(), value.into()));
         self

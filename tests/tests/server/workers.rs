@@ -82,11 +82,7 @@ fn a_worker_that_cannot_come_back_is_tried_until_it_can() {
 fn no_other_file_is_served_under_a_model_s_name_until_it_is_loaded_again() {
     for changed in ["s-00003-of-00003.gguf", "m.gguf"] {
         let sandbox = Sandbox::new(&Spec::llama());
-        Spec::llama()
-            .contents()
-            .shards(&sandbox.path("s"), 3)
-            .iter()
-            .for_each(|(path, own)| own.write(path).unwrap());
+        sandbox.write_shards(&Spec::llama());
         let server = Server::start(&sandbox, "s-00001-of-00003.gguf -md m.gguf");
         server.complete(json!({}));
         let mut bytes = std::fs::read(sandbox.path(changed)).unwrap();

@@ -21,6 +21,9 @@ use conversation::{Conversation, Turn};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
+// Beside -m or -hf, the first positional word is the prompt.
+#[command(mut_group("ModelArg", |group| group.multiple(true)))]
+#[command(mut_arg("model", |model| model.conflicts_with("hf_repo")))]
 pub(super) struct Run {
     #[command(flatten)]
     model: ModelArg,
@@ -60,14 +63,22 @@ pub(super) struct Run {
 }
 
 impl Run {
-    pub(super) fn run(self, json: bool) -> Result {
+    pub(super) fn run(mut self, json: bool) -> Result {
+        if let Some(word) = self.model.take_spare_word() {
+            if self.words.is_some() || self.prompt.is_some() || self.file.is_some() {
+                return Err(Status::Usage.because(format_args!(
+                    "{word:?} is a second model or a second prompt; a prompt of several words goes in quotes"
+                )));
+            }
+            self.words = Some(input::utf8("the prompt", word.into_encoded_bytes())?);
+        }
         let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
         let stated = self.file.as_deref().map(input::read_text).transpose()?;
         let model = self.model.find()?;
         let header = overridden(&model.header()?, &settings)?.into_owned();
         let host = crate::host();
         let stated = stated.or(self.prompt.clone()).or(self.words.clone());
-        let said = stated.map(|prompt| self.with_piped(prompt)).transpose()?;
+        let said = stated.map(|prompt| self.with_piped(prompt, &settings)).transpose()?;
         let (listing, prepared) =
             host.list_beside(&settings.clone(), || self.prepare(&header, said.as_deref(), &mut settings));
         let (schedule, mut conversation, prompt) = prepared.map_err(blame_model(&header))?;
@@ -88,8 +99,9 @@ impl Run {
     }
 
     /// Whatever is piped in, a blank line, and `prompt`.
-    fn with_piped(&self, prompt: String) -> Result<String> {
-        let is_taken = self.file.iter().chain(&self.image).any(|path| input::is_stdin(path));
+    fn with_piped(&self, prompt: String, settings: &Settings) -> Result<String> {
+        let template = settings.chat_template_file.as_ref().map(PathBuf::from);
+        let is_taken = self.file.iter().chain(&self.image).chain(&template).any(|path| input::is_stdin(path));
         Ok(match if is_taken { None } else { input::read_piped()? } {
             None => prompt,
             Some(piped) if prompt.is_empty() => piped,
