@@ -1,12 +1,15 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod delta;
 mod ops;
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId, WeightId};
-use plimsoll_backend_api::{Encoding, Error, Result, Step};
+use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId, Weight, WeightId};
+use plimsoll_backend_api::{Encoding, Error, PAGE_TOKENS, Result, Step};
+
+use delta::Delta;
 
 /// A graph with its weights, and the past of each sequence that it has seen.
 ///
@@ -15,8 +18,22 @@ use plimsoll_backend_api::{Encoding, Error, Result, Step};
 pub struct Interpreter {
     graph: Graph,
     weights: Vec<Vec<f32>>,
+    /// For each weight, the rows of a matrix that are held.
+    periods: Vec<usize>,
     /// For each cache and sequence, one row for each position.
     pasts: HashMap<(CacheId, u32), Vec<Vec<f32>>>,
+}
+
+/// The start of a weight that repeats, which keeps a product of any size cheap.
+///
+/// Row `r` of expert `e` is row `r mod rows` of matrix `e mod` the number of matrices in `bytes`. Only the matrix of a
+/// product or an embedding may repeat.
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern<'a> {
+    /// Whole matrices of `rows` rows, as a file has them.
+    pub bytes: &'a [u8],
+    /// The rows in each.
+    pub rows: u32,
 }
 
 impl Interpreter {
@@ -27,31 +44,73 @@ impl Interpreter {
         if !sizes.eq(weights.iter().map(|bytes| bytes.len())) {
             return Err(Error::invalid("the data does not match the graph's weights"));
         }
-        let decoded =
-            graph.weights().iter().zip(weights).map(|(weight, bytes)| decode(weight.encoding, bytes));
-        Ok(Self { weights: decoded.collect::<Result<_>>()?, graph, pasts: HashMap::new() })
+        let whole =
+            graph.weights().iter().zip(weights).map(|(weight, &bytes)| Pattern { bytes, rows: weight.rows });
+        let whole = Vec::from_iter(whole);
+        Self::repeating(graph, &whole)
+    }
+
+    /// Takes one pattern for each weight.
+    pub fn repeating(graph: Graph, patterns: &[Pattern<'_>]) -> Result<Self> {
+        let decoded = graph
+            .weights()
+            .iter()
+            .zip(patterns)
+            .map(|(weight, pattern)| decode(weight.encoding, pattern.bytes));
+        let weights = decoded.collect::<Result<_>>()?;
+        let periods = patterns.iter().map(|pattern| pattern.rows as usize).collect();
+        Ok(Self { graph, weights, periods, pasts: HashMap::new() })
     }
 
     /// Runs one step, and returns the graph's outputs. The step's page tables are not used.
     ///
     /// # Panics
-    /// If the inputs do not match the graph and the step, a token or an expert does not exist, or a span starts
-    /// past its sequence's end.
+    /// If the inputs do not match the graph and the step, or a span starts past its sequence's end.
     pub fn run(&mut self, step: &Step<'_>, inputs: &[Vec<f32>]) -> Result<Vec<Vec<f32>>> {
+        self.run_beside(step, inputs, &[])
+    }
+
+    /// The same, but later ops read the outputs that a backend `found`. An error then shows only where it was made.
+    pub fn run_beside(
+        &mut self,
+        step: &Step<'_>,
+        inputs: &[Vec<f32>],
+        found: &[Vec<f32>],
+    ) -> Result<Vec<Vec<f32>>> {
+        let graph = self.graph.clone();
         let mut inputs = inputs.iter();
         let mut values: Vec<Vec<f32>> = Vec::new();
-        for (id, op) in self.graph.clone().nodes() {
-            let value = if op.is_input() {
+        let mut outputs = vec![Vec::new(); graph.outputs().len()];
+        for (id, op) in graph.nodes() {
+            let mut value = if op.is_input() {
                 inputs.next().expect("one for each input").clone()
             } else {
                 self.remember(op, step, &values)?;
-                let rows = 0..step.rows(self.graph[id].rows);
-                rows.map(|row| self.row(op, step, &values, row)).collect::<Result<Vec<_>>>()?.concat()
+                self.value(id, step, &values)?
             };
-            assert_eq!(value.len(), step.rows(self.graph[id].rows) * self.width(id), "{op:?}");
+            assert_eq!(value.len(), step.rows(graph[id].rows) * self.width(id), "{op:?}");
+            if let Some(index) = graph.outputs().iter().position(|&output| output == id) {
+                outputs[index].clone_from(&value);
+                found.get(index).inspect(|found| value.copy_from_slice(found));
+            }
             values.push(value);
         }
-        Ok(self.graph.outputs().iter().map(|id| values[id.index()].clone()).collect())
+        Ok(outputs)
+    }
+
+    /// Adds copies of these pages of a sequence's keys and values to their end, as naming the pages again in its page
+    /// table does.
+    ///
+    /// # Panics
+    /// If the sequence does not have those pages whole.
+    pub fn repeat_pages(&mut self, sequence: u32, pages: &[u32]) {
+        for (&(cache, owner), past) in &mut self.pasts {
+            if owner == sequence && self.graph[cache].pool.is_some() {
+                for first in pages.iter().map(|page| (page * PAGE_TOKENS) as usize) {
+                    past.extend_from_within(first..first + PAGE_TOKENS as usize);
+                }
+            }
+        }
     }
 
     /// Adds a step to the caches and computes nothing, which makes a long past cheap.
@@ -97,6 +156,31 @@ impl Interpreter {
         Ok(())
     }
 
+    /// An op's result, once its caches have the step.
+    fn value(&self, id: ValueId, step: &Step<'_>, values: &[Vec<f32>]) -> Result<Vec<f32>> {
+        let op = self.graph.op(id);
+        if let Op::DeltaRule { rates, state, key_heads, epsilon, .. } = *op {
+            let rule = Delta { rates: &self.weights[rates.index()], key_heads: key_heads as usize, epsilon };
+            let spans = step.spans.iter();
+            return Ok(spans
+                .flat_map(|span| rule.replay(&self.pasts[&(state, span.sequence)], span.position as usize))
+                .collect());
+        }
+        let rows = (0..step.rows(self.graph[id].rows)).map(|row| self.row(op, step, values, row));
+        Ok(rows.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn matrices(&self, id: WeightId) -> ops::Matrices<'_> {
+        let Weight { columns, rows, .. } = self.graph[id];
+        let values = &self.weights[id.index()];
+        ops::Matrices {
+            values,
+            columns: columns as usize,
+            rows: rows as usize,
+            period: self.periods[id.index()],
+        }
+    }
+
     /// One row of an op's result.
     fn row(&self, op: &Op, step: &Step<'_>, values: &[Vec<f32>], row: usize) -> Result<Vec<f32>> {
         let row_of = |id: ValueId, row: usize| &values[id.index()][row * self.width(id)..][..self.width(id)];
@@ -109,17 +193,13 @@ impl Interpreter {
 
         Ok(match *op {
             Op::Embed { table, scale } => {
-                let width = self.graph[table].columns as usize;
-                weight(table)[step.tokens[row] as usize * width..][..width]
-                    .iter()
-                    .map(|x| x * scale)
-                    .collect()
+                self.matrices(table).row(0, step.tokens[row] as usize).iter().map(|x| x * scale).collect()
             }
             Op::RmsNorm { x, group, gains, epsilon } => {
                 ops::rms_norm(of(x), gains.map_or(&vec![1.0; group as usize], weight), epsilon)
             }
             Op::MatMul { x, weight: matrix, scale, bias } => {
-                let product = ops::multiply(weight(matrix), of(x));
+                let product = self.matrices(matrix).multiply(0, of(x));
                 ops::add(
                     &bias.map_or(vec![0.0; product.len()], |bias| weight(bias).to_vec()),
                     &product,
@@ -172,15 +252,7 @@ impl Interpreter {
                 cut(a).zip(cut(b)).flat_map(|(a, b)| [a, b].concat()).collect()
             }
             Op::ExpertMatMul { x, choices, weight: experts, bias } => {
-                let shape = self.graph[experts];
-                ops::multiply_experts(
-                    weight(experts),
-                    shape.columns as usize,
-                    shape.rows as usize,
-                    bias.map(weight),
-                    of(x),
-                    of(choices),
-                )
+                ops::multiply_experts(self.matrices(experts), bias.map(weight), of(x), of(choices))
             }
             Op::Mix { x, choices } => ops::mix(of(x), of(choices)),
             Op::Pick { x } => row_of(x, step.outputs[row] as usize).to_vec(),
@@ -188,9 +260,6 @@ impl Interpreter {
                 parts[1..].iter().fold(of(parts[0]).to_vec(), |sum, &part| ops::add(&sum, of(part), 1.0))
             }
             Op::ShortConv { taps, state, .. } => ops::convolve(weight(taps), past(state)),
-            Op::DeltaRule { rates, state, key_heads, epsilon, .. } => {
-                ops::delta_rule(past(state), weight(rates), key_heads as usize, epsilon)
-            }
             Op::Slice { x, group, start, len } => of(x)
                 .chunks(group as usize)
                 .flat_map(|group| &group[start as usize..][..len as usize])

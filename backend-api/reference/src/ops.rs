@@ -3,26 +3,52 @@
 use plimsoll_backend_api::graph::Activation;
 use plimsoll_backend_api::{Error, Result};
 
-fn sigmoid(x: f32) -> f32 {
+pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
-fn dot(a: &[f32], b: &[f32]) -> f64 {
-    a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
+/// Several sums take turns, so that none waits for the one before.
+pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
+    let product = |(&a, &b): (&f32, &f32)| f64::from(a) * f64::from(b);
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
+    let mut sums = [0.0; 8];
+    for (a, b) in a.iter().zip(b) {
+        sums.iter_mut().zip(a.iter().zip(b)).for_each(|(sum, pair)| *sum += product(pair));
+    }
+    sums.into_iter().chain(a_rest.iter().zip(b_rest).map(product)).sum()
 }
 
 fn softmax(scores: &[f64]) -> Vec<f64> {
     let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let sum: f64 = scores.iter().map(|score| (score - max).exp()).sum();
-    scores.iter().map(|score| (score - max).exp() / sum).collect()
+    let powers = Vec::from_iter(scores.iter().map(|score| (score - max).exp()));
+    let sum: f64 = powers.iter().sum();
+    powers.iter().map(|power| power / sum).collect()
 }
 
 pub(crate) fn add(a: &[f32], b: &[f32], scale: f32) -> Vec<f32> {
     a.iter().zip(b).map(|(a, b)| a + scale * b).collect()
 }
 
-pub(crate) fn multiply(matrix: &[f32], x: &[f32]) -> Vec<f32> {
-    matrix.chunks(x.len()).map(|row| dot(row, x) as f32).collect()
+/// A weight's matrices of `rows` rows, of which the first `period` are held.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrices<'a> {
+    pub(crate) values: &'a [f32],
+    pub(crate) columns: usize,
+    pub(crate) rows: usize,
+    pub(crate) period: usize,
+}
+
+impl Matrices<'_> {
+    pub(crate) fn row(&self, expert: usize, row: usize) -> &[f32] {
+        let first = (expert * self.period + row % self.period) * self.columns;
+        &self.values[first % self.values.len()..][..self.columns]
+    }
+
+    pub(crate) fn multiply(&self, expert: usize, x: &[f32]) -> Vec<f32> {
+        let held = Vec::from_iter((0..self.period).map(|row| dot(self.row(expert, row), x) as f32));
+        held.into_iter().cycle().take(self.rows).collect()
+    }
 }
 
 pub(crate) fn rms_norm(x: &[f32], gains: &[f32], epsilon: f32) -> Vec<f32> {
@@ -83,12 +109,15 @@ pub(crate) fn attend(
     for (head, q) in q.chunks(key_width).enumerate() {
         let shared = head / group;
         let mut scores: Vec<f64> =
-            keys.iter().map(|k| dot(q, &k[shared * key_width..]) * f64::from(scale)).collect();
+            keys.iter().map(|k| dot(q, &k[shared * key_width..][..key_width]) * f64::from(scale)).collect();
         scores.extend(sinks.map(|sinks| f64::from(sinks[head])));
-        let shares = softmax(&scores);
-        for index in (shared * value_width..).take(value_size) {
-            result.push(shares.iter().zip(values).map(|(p, v)| p * f64::from(v[index])).sum::<f64>() as f32);
+        let mut sums = vec![0.0; value_size];
+        for (share, v) in softmax(&scores).iter().zip(values) {
+            sums.iter_mut()
+                .zip(&v[shared * value_width..])
+                .for_each(|(sum, &v)| *sum += share * f64::from(v));
         }
+        result.extend(sums.iter().map(|&sum| sum as f32));
     }
     result
 }
@@ -143,19 +172,17 @@ pub(crate) fn choices(experts: &[usize], shares: &[f64], normalize: bool, gains:
 }
 
 pub(crate) fn multiply_experts(
-    all: &[f32],
-    columns: usize,
-    rows: usize,
+    all: Matrices<'_>,
     bias: Option<&[f32]>,
     x: &[f32],
     choices: &[f32],
 ) -> Vec<f32> {
     let one = |(choice, x): (&[f32], &[f32])| {
-        let first = choice[0].to_bits() as usize * rows;
-        let product = multiply(&all[first * columns..][..rows * columns], x);
-        bias.map_or_else(|| product.clone(), |bias| add(&product, &bias[first..], 1.0))
+        let expert = choice[0].to_bits() as usize;
+        let product = all.multiply(expert, x);
+        bias.map_or_else(|| product.clone(), |bias| add(&product, &bias[expert * all.rows..], 1.0))
     };
-    choices.chunks(2).zip(x.chunks(columns).cycle()).flat_map(one).collect()
+    choices.chunks(2).zip(x.chunks(all.columns).cycle()).flat_map(one).collect()
 }
 
 pub(crate) fn mix(x: &[f32], choices: &[f32]) -> Vec<f32> {
@@ -169,30 +196,6 @@ pub(crate) fn convolve(taps: &[f32], past: &[Vec<f32>]) -> Vec<f32> {
     channels
         .map(|(c, taps)| taps.iter().rev().zip(past.iter().rev()).map(|(tap, x)| tap * x[c]).sum())
         .collect()
-}
-
-/// Replays the whole of `past`, whose rows are the decays, the strengths, and then the heads.
-pub(crate) fn delta_rule(past: &[Vec<f32>], rates: &[f32], key_heads: usize, epsilon: f32) -> Vec<f32> {
-    let heads = rates.len();
-    let size = (past[0].len() - 2 * heads) / (2 * key_heads + heads);
-    let unit = |x: &[f32]| x.iter().map(|a| a / (dot(x, x).sqrt() as f32).max(epsilon)).collect::<Vec<f32>>();
-    let mut result = Vec::new();
-    for (head, rate) in rates.iter().enumerate() {
-        // One column of S for each value of the result.
-        let (mut columns, mut q) = (vec![vec![0.0; size]; size], Vec::new());
-        for row in past {
-            let part = |index: usize| &row[2 * heads + index * size..][..size];
-            let (k, decay) =
-                (unit(part(key_heads + head % key_heads)), (rate * row[head].exp().ln_1p()).exp());
-            for (column, v) in columns.iter_mut().zip(part(2 * key_heads + head)) {
-                column.iter_mut().for_each(|s| *s *= decay);
-                *column = add(column, &k, (v - dot(&k, column) as f32) * sigmoid(row[heads + head]));
-            }
-            q = unit(part(head % key_heads));
-        }
-        result.extend(columns.iter().map(|column| dot(&q, column) as f32 / (size as f32).sqrt()));
-    }
-    result
 }
 
 /// Without `choices`, all of `x` is expert 0's.
