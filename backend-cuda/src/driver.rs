@@ -8,7 +8,7 @@ use cudarc::driver::sys::{self, CUresult, CUstream};
 use plimsoll_backend_api::{Error, ErrorKind, Result};
 use plimsoll_gpu_common::kernels::Module;
 use plimsoll_gpu_common::kernels::records::THREADS;
-use plimsoll_gpu_common::{Driver, Handle, Kind, Launch, Pinned, Traits};
+use plimsoll_gpu_common::{Driver, Feature, Handle, Kind, Launch, Pinned, Traits};
 
 use crate::call::call;
 use crate::context::Context;
@@ -39,15 +39,15 @@ impl Stream {
     pub(crate) fn open(card: &Card) -> Result<Self> {
         let (images, context) = (Images::for_card(card)?, Context::retain(card)?);
         let mut traits = Traits::default();
-        traits.identity = format!("{} {}", card.identity(), images.identity());
+        traits.identity = format!("{}, {}", card.identity(), images.identity());
         traits.compiler = images.are_compiled().then(|| images.identity());
         traits.multiprocessors = card.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         traits.shared_bytes =
             card.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?.min(SHARED_BYTES);
-        traits.captures = true;
+        traits.features.extend(images.tensor_cores().iter().chain(&[Feature::Graphs]));
         // Kernels that were compiled for an older card do not wait for their inputs.
-        traits.overlaps = images.architecture() >= 90 && card.driver >= OVERLAPPING_DRIVER;
-        traits.matrices = images.matrices();
+        let overlaps = images.architecture() >= 90 && card.driver >= OVERLAPPING_DRIVER;
+        traits.features.extend(overlaps.then_some(Feature::Overlap));
         traits.context = context.handle;
         // A stream that ignores the default one, so that no other library's use of that breaks a capture.
         let mut stream = ptr::null_mut();
@@ -140,8 +140,8 @@ impl Driver for Stream {
         within!(self.cuStreamSynchronize(self.raw()))
     }
 
-    fn image(&self, module: Module) -> Result<Vec<u8>> {
-        self.images.image(module)
+    fn image(&self, module: Module, without: &[Feature]) -> Result<Vec<u8>> {
+        self.images.image(module, without)
     }
 
     unsafe fn load(&self, image: &[u64]) -> Result<Handle> {

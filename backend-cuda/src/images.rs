@@ -1,16 +1,16 @@
-//! Where a card's kernels come from: this library, or NVRTC.
+//! Where a card's kernels come from: the embedded PTX, or NVRTC if that is asked for.
+
+use std::env;
 
 use plimsoll_backend_api::{Error, ErrorKind, Result};
-use plimsoll_gpu_common::Matrices;
-use plimsoll_gpu_common::kernels::{Module, Nvrtc};
+use plimsoll_gpu_common::Feature::{self, Heads, Int8, TensorCores, Wgmma};
+use plimsoll_gpu_common::kernels::{Module, NO_TENSOR_CORES, Nvrtc, edited_sources};
 
+use crate::ptx;
 use crate::system::Card;
 
-/// A target, a module's name, and its deflated image.
-type Image = (&'static str, &'static str, &'static [u8]);
-
-/// The compiler's version, and what it made when this was built.
-static EMBEDDED: ((u32, u32), &[Image]) = include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+/// Names the embedded target to use in place of the newest that a card runs.
+const TARGET_VARIABLE: &str = "PLIMSOLL_CUDA_PTX";
 
 const OLDEST: u32 = 70;
 
@@ -45,24 +45,32 @@ impl Images {
                 "{name} is sm_{architecture}, and CUDA needs sm_{OLDEST}; {advice}"
             )));
         }
-        let embedded = EMBEDDED.1.iter().map(|image| image.0);
-        let fitting = embedded.filter(|target| loads(target, EMBEDDED.0, *architecture, *driver));
-        if let Some(target) = fitting.max_by_key(|target| (architecture_of(target), *target)) {
-            return Ok(Self { nvrtc: None, target: target.into() });
+        if edited_sources().is_some() || env::var_os("PLIMSOLL_NVRTC").is_some() {
+            let compiled = Nvrtc::find().find_map(|nvrtc| {
+                let target = nvrtc.target_for(*architecture)?;
+                loads(&target, nvrtc.version, *architecture, *driver)
+                    .then_some(Self { nvrtc: Some(nvrtc), target })
+            });
+            if compiled.is_some() || edited_sources().is_some() {
+                return compiled.ok_or_else(|| {
+                    Error::unsupported(format!(
+                        "PLIMSOLL_KERNEL_SOURCES needs an NVRTC for sm_{architecture} and CUDA {}.{}: run `pip install \
+                         nvidia-cuda-nvrtc-cu12`, and set PLIMSOLL_NVRTC to its folder if it is still not found",
+                        driver.0, driver.1
+                    ))
+                });
+            }
         }
-        let compiled = Nvrtc::find().find_map(|nvrtc| {
-            let target = nvrtc.target_for(*architecture)?;
-            loads(&target, nvrtc.version, *architecture, *driver)
-                .then_some(Self { nvrtc: Some(nvrtc), target })
-        });
-        compiled.ok_or_else(|| {
-            Error::unsupported(format!(
-                "this build has no kernels for {name} (sm_{architecture}) on a driver for CUDA {}.{}, and found no NVRTC \
-                 to compile them: run `pip install nvidia-cuda-nvrtc-cu12`, or install the CUDA toolkit, and set \
-                 PLIMSOLL_NVRTC to libnvrtc's folder if it is still not found",
-                driver.0, driver.1
-            ))
-        })
+        let runs = |target: &&str| loads(target, ptx::COMPILER, *architecture, *driver);
+        let targets = Vec::from_iter(ptx::TARGETS.into_iter().filter(runs));
+        let target = env::var(TARGET_VARIABLE).unwrap_or_else(|_| targets[targets.len() - 1].into());
+        if !targets.contains(&target.as_str()) {
+            return Err(Error::invalid(format!(
+                "{TARGET_VARIABLE} takes {} on {name}, not {target:?}",
+                targets.join(", ")
+            )));
+        }
+        Ok(Self { nvrtc: None, target })
     }
 
     /// The architecture that they are compiled for, which may be older than the card's.
@@ -70,16 +78,18 @@ impl Images {
         architecture_of(&self.target)
     }
 
-    pub(crate) fn matrices(&self) -> Matrices {
+    /// The kernels that they have for tensor cores.
+    pub(crate) fn tensor_cores(&self) -> &'static [Feature] {
         match self.architecture() {
-            90 if self.target.ends_with('a') => Matrices::Warpgroups,
-            75.. => Matrices::Warps,
-            _ => Matrices::Other,
+            90 if self.target.ends_with('a') => &[Wgmma, Int8, Heads, TensorCores],
+            75.. => &[Int8, Heads, TensorCores],
+            _ => &[],
         }
     }
 
     pub(crate) fn identity(&self) -> String {
-        format!("{} {:?}", self.target, self.nvrtc.as_ref().map_or(EMBEDDED.0, |nvrtc| nvrtc.version))
+        let (major, minor) = self.nvrtc.as_ref().map_or(ptx::COMPILER, |nvrtc| nvrtc.version);
+        format!("{} from NVRTC {major}.{minor}", self.target)
     }
 
     /// Whether each is compiled when it is asked for.
@@ -87,16 +97,17 @@ impl Images {
         self.nvrtc.is_some()
     }
 
-    pub(crate) fn image(&self, module: Module) -> Result<Vec<u8>> {
-        if let Some(nvrtc) = &self.nvrtc {
-            let image = nvrtc.compile(module, &self.target, &[]).map(|compiled| compiled.image);
-            return image.map_err(|error| Error::new(ErrorKind::DEVICE, error.to_string()));
-        }
-        let found = EMBEDDED.1.iter().find(|image| image.0 == self.target && image.1 == module.to_string());
-        let image = found.and_then(|image| miniz_oxide::inflate::decompress_to_vec(image.2).ok());
-        image.ok_or_else(|| {
-            Error::new(ErrorKind::DEVICE, format!("the embedded {module} kernels are damaged"))
-        })
+    pub(crate) fn image(&self, module: Module, without: &[Feature]) -> Result<Vec<u8>> {
+        let target = if without.contains(&Wgmma) { self.target.trim_end_matches('a') } else { &self.target };
+        let plain = without.contains(&TensorCores);
+        let failed = |message: String| Error::new(ErrorKind::DEVICE, message);
+        let Some(nvrtc) = &self.nvrtc else {
+            let text = ptx::text(module, if plain { ptx::TARGETS[0] } else { target });
+            return text
+                .map_err(|error| failed(format!("the embedded {module} kernels are damaged: {error}")));
+        };
+        let compiled = nvrtc.compile(module, target, plain.then_some(NO_TENSOR_CORES).as_slice());
+        compiled.map(|compiled| compiled.image).map_err(|error| failed(error.to_string()))
     }
 }
 

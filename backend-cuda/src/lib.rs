@@ -5,6 +5,8 @@ mod context;
 mod driver;
 mod images;
 mod nvml;
+#[doc(hidden)]
+pub mod ptx;
 mod system;
 
 use std::sync::Arc;
@@ -24,6 +26,10 @@ impl Platform for Cuda {
     const VERSION: &'static str = env!("CARGO_PKG_VERSION");
     const PREFIX: &'static str = "CUDA";
     const GRANULE: u64 = 2 << 20;
+
+    fn kernels() -> &'static str {
+        if plimsoll_gpu_common::kernels::edited_sources().is_some() { "nvrtc" } else { "embedded" }
+    }
 
     fn cards() -> Result<Vec<DeviceInfo>> {
         let cards = system::Card::all()?;

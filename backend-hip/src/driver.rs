@@ -7,8 +7,8 @@ use hip_sys::hiprt::hipDeviceAttribute_t::*;
 use hip_sys::hiprt::{self, hipError_t, hipStream_t};
 use plimsoll_backend_api::{Error, ErrorKind, Result};
 use plimsoll_gpu_common::kernels::records::THREADS;
-use plimsoll_gpu_common::kernels::{Clang, Module};
-use plimsoll_gpu_common::{Driver, Handle, Kind, Launch, Pinned, Traits};
+use plimsoll_gpu_common::kernels::{Clang, Module, NO_TENSOR_CORES};
+use plimsoll_gpu_common::{Driver, Feature, Handle, Kind, Launch, Pinned, Traits};
 
 use crate::system::{self, call};
 
@@ -51,7 +51,8 @@ impl Stream {
         traits.compiler = Some(format!("{architecture} {}", clang.version));
         traits.multiprocessors = system::attribute(device, hipDeviceAttributeMultiprocessorCount)?;
         traits.shared_bytes = 64 << 10;
-        traits.captures = version >= CAPTURING_RUNTIME;
+        traits.features.insert(Feature::TensorCores);
+        traits.features.extend((version >= CAPTURING_RUNTIME).then_some(Feature::Graphs));
         traits.context = Handle(device as usize);
         system::enter(device, || call!(hipStreamCreateWithFlags(&mut stream, hiprt::hipStreamNonBlocking)))?;
         Ok(Self { device, stream: Handle::of(stream), clang, architecture, traits })
@@ -146,8 +147,10 @@ impl Driver for Stream {
         within!(self.hipStreamSynchronize(self.raw()))
     }
 
-    fn image(&self, module: Module) -> Result<Vec<u8>> {
-        let image = self.clang.compile(module, &self.architecture, &[]).map(|compiled| compiled.image);
+    fn image(&self, module: Module, without: &[Feature]) -> Result<Vec<u8>> {
+        let option = without.contains(&Feature::TensorCores).then_some(NO_TENSOR_CORES);
+        let image =
+            self.clang.compile(module, &self.architecture, option.as_slice()).map(|compiled| compiled.image);
         image.map_err(|error| Error::new(ErrorKind::DEVICE, error.to_string()))
     }
 

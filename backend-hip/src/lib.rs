@@ -23,6 +23,10 @@ impl Platform for Hip {
     const PREFIX: &'static str = "HIP";
     const GRANULE: u64 = 2 << 20;
 
+    fn kernels() -> &'static str {
+        "clang"
+    }
+
     fn cards() -> Result<Vec<DeviceInfo>> {
         system::cards()
     }

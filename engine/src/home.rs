@@ -41,6 +41,10 @@ impl Home {
         self.state.join("settings.json")
     }
 
+    pub(crate) fn verdicts(&self) -> PathBuf {
+        self.cache.join("self-checks")
+    }
+
     pub(crate) fn bandwidths(&self) -> PathBuf {
         self.state.join("bandwidth.json")
     }

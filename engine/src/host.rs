@@ -17,6 +17,7 @@ use crate::estimate::estimate;
 use crate::files::Files;
 use crate::layout::Layout;
 use crate::probe::{self, Listing, Probed, Survey};
+use crate::self_check::SelfCheck;
 use crate::{Engine, Error, Home, Result, diffusion, embed, load, overrides, vision};
 
 /// This machine: its plugins, and the folder where it keeps holds and measurements.
@@ -96,6 +97,10 @@ impl Host {
         Ok(self.probe(&settings, Listing::default(), &[])?.resolve(&settings)?.devices.swap_remove(HOST))
     }
 
+    pub(crate) fn home(&self) -> Option<&Home> {
+        self.home.as_ref()
+    }
+
     /// The ledger of holds, if there is a home.
     pub fn ledger(&self) -> Option<Ledger> {
         self.home.as_ref().map(|home| Ledger::new(home.holds()))
@@ -127,8 +132,15 @@ impl Host {
         without_processes(&mut leases, processes)
             .iter()
             .for_each(|leaver| leaver.credit(&mut probed.devices));
-        let mut plan =
-            self.judge_or_estimate(files.into(), settings, &probed.devices, &Held::holds(leases))?;
+        let (files, holds) = (files.into(), Held::holds(leases));
+        let mut check = SelfCheck::recalling(self.home());
+        let verdict = loop {
+            match self.judge(files, settings, &probed.devices, &holds) {
+                Ok(Verdict::Admitted(admitted)) if !check.passes(&admitted, &mut probed, settings)? => {}
+                verdict => break verdict,
+            }
+        };
+        let mut plan = plan_or_estimate(verdict, files, settings, &probed.devices, &holds)?;
         plan.notes.extend(probed.notes);
         Ok(plan)
     }
@@ -140,12 +152,14 @@ impl Host {
         settings: &Settings,
         machine: &[Device],
     ) -> Result<Plan> {
-        self.judge_or_estimate(files.into(), settings, machine, &[])
+        let files = files.into();
+        plan_or_estimate(self.judge(files, settings, machine, &[]), files, settings, machine, &[])
     }
 
     /// Judges a load and, if it fits, holds its memory. Two loads that race are judged one after the other.
     ///
-    /// Only headers are read, so the files need not have their weights until [`Admission::load`].
+    /// A GPU that has not run such a model before is checked first, and may step down or be left out. Only headers are
+    /// read, so the files need not have their weights until [`Admission::load`].
     pub fn admit<'a>(&self, files: impl Into<Files<'a>>, settings: &Settings) -> Result<Admission<'a>> {
         self.admit_listed(files, settings, Listing::default())
     }
@@ -201,7 +215,16 @@ impl Host {
         if let Some(old) = old {
             without_own(&mut leases, old.holds()).credit(&mut probed.devices);
         }
-        let verdict = self.judge(files, settings, &probed.devices, &Held::holds(leases))?;
+        let holds = Held::holds(leases);
+        let mut check = SelfCheck::running(self.home());
+        let verdict = loop {
+            match self.judge(files, settings, &probed.devices, &holds)? {
+                Verdict::Admitted(admitted) if !check.passes(&admitted, &mut probed, settings)? => {
+                    probed.open_gpus(&self.plugins, settings, admitted.request().threads)?;
+                }
+                verdict => break verdict,
+            }
+        };
         let mut plan = verdict.plan().clone();
         plan.notes.extend(probed.notes.into_iter().chain(notes).chain(overrides::notes(files, settings)?));
         let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
@@ -251,29 +274,29 @@ impl Host {
     ) -> Result<Verdict<Layout>> {
         judge(files, settings, machine, holds, |files, request| Layout::new(files, &self.plugins, request))
     }
+}
 
-    fn judge_or_estimate(
-        &self,
-        files: Files<'_>,
-        settings: &Settings,
-        machine: &[Device],
-        holds: &[Hold],
-    ) -> Result<Plan> {
-        match self.judge(files, settings, machine, holds) {
-            Err(error) if error.leaves_an_estimate() => {
-                let mut plan = judge(files, settings, machine, holds, estimate)?.plan().clone();
-                let why = match error {
-                    Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),
-                    other => other.to_string(),
-                };
-                plan.notes.insert(0, format!("this is an estimate, because {why}"));
-                Ok(plan)
-            }
-            verdict => {
-                let mut plan = verdict?.plan().clone();
-                plan.notes.extend(overrides::notes(files, settings)?);
-                Ok(plan)
-            }
+fn plan_or_estimate(
+    verdict: Result<Verdict<Layout>>,
+    files: Files<'_>,
+    settings: &Settings,
+    machine: &[Device],
+    holds: &[Hold],
+) -> Result<Plan> {
+    match verdict {
+        Err(error) if error.leaves_an_estimate() => {
+            let mut plan = judge(files, settings, machine, holds, estimate)?.plan().clone();
+            let why = match error {
+                Error::NoBackend { name, .. } => format!("there is no {name} plugin here to size it"),
+                other => other.to_string(),
+            };
+            plan.notes.insert(0, format!("this is an estimate, because {why}"));
+            Ok(plan)
+        }
+        verdict => {
+            let mut plan = verdict?.plan().clone();
+            plan.notes.extend(overrides::notes(files, settings)?);
+            Ok(plan)
         }
     }
 }

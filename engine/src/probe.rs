@@ -60,6 +60,8 @@ pub(crate) struct Probed {
     pub(crate) devices: Vec<Device>,
     /// The GPUs that were opened, by id. Whichever of them the guard admits are the ones that load.
     pub(crate) opened: HashMap<String, host::Device>,
+    /// The GPUs that the caller has open already.
+    pub(crate) busy: Vec<String>,
     pub(crate) notes: Vec<String>,
 }
 
@@ -70,6 +72,51 @@ impl Probed {
             cause if cause.is_empty() => error.into(),
             cause => Error::LeftOut { error, cause },
         })
+    }
+
+    /// Opens the GPUs that the settings pick. One that drops out may uncover its twin on another backend, so the pick is
+    /// then made again.
+    pub(crate) fn open_gpus(&mut self, plugins: &Plugins, settings: &Settings, threads: u32) -> Result<()> {
+        let is_closed = |probed: &Self, gpu: &Device| {
+            !probed.opened.contains_key(&gpu.id) && !probed.busy.contains(&gpu.id)
+        };
+        while let Some(gpu) =
+            self.resolve(settings)?.devices.into_iter().skip(1).find(|gpu| is_closed(self, gpu))
+        {
+            let open = plugin(plugins, &gpu.backend)?.open(
+                &gpu.id,
+                gpu.profile.as_deref().unwrap_or_default(),
+                threads,
+            );
+            match open.and_then(|mut device| Ok((device.memory()?.free, device))) {
+                Ok((free, device)) => {
+                    // Opening has spent some of the reserve, which comes off again when the budget is made.
+                    let index = self.index_of(&gpu.id);
+                    self.devices[index].free = gpu.free.min(Bytes(free) + gpu.reserve());
+                    self.opened.insert(gpu.id, device);
+                }
+                Err(error) => self.leave_out(&gpu.id, &format!("does not open: {error}"), settings)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops a GPU with a note, unless it was named.
+    pub(crate) fn leave_out(&mut self, id: &str, why: &str, settings: &Settings) -> Result<()> {
+        let gpu = self.devices.remove(self.index_of(id));
+        self.opened.remove(id);
+        let named = settings.named_backend().is_some()
+            || settings.main_gpu.is_some()
+            || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
+        if named {
+            return Err(Error::NoBackend { name: gpu.backend, reason: format!("{id} {why}") });
+        }
+        self.notes.push(format!("{id} is left out, because it {why}"));
+        Ok(())
+    }
+
+    pub(crate) fn index_of(&self, id: &str) -> usize {
+        self.devices.iter().position(|device| device.id == id).expect("a picked device was probed")
     }
 }
 
@@ -85,6 +132,7 @@ fn devices_of(plugin: &Plugin) -> api::Result<Vec<Device>> {
 }
 
 fn device(plugin: &Plugin, info: DeviceInfo) -> Device {
+    let dedicated = Bytes(plugin.dedicated(&info.id).unwrap_or(0));
     let kind = match info.kind {
         api::DeviceKind::CPU => DeviceKind::Cpu,
         api::DeviceKind::INTEGRATED => DeviceKind::Integrated,
@@ -97,6 +145,7 @@ fn device(plugin: &Plugin, info: DeviceInfo) -> Device {
     (device.name, device.total, device.reserve) = (info.name, Bytes(info.total), Some(Bytes(info.reserve)));
     (device.profile, device.uuid, device.pci) = (Some(info.profile), known(info.uuid), known(info.pci));
     device.bandwidth = Some(Bytes(info.bandwidth)).filter(|&bandwidth| bandwidth != Bytes::ZERO);
+    device.dedicated = dedicated;
     device.lock_limit = lock_limit().filter(|_| device.is_host());
     device
 }
@@ -174,38 +223,6 @@ pub(crate) fn probe(
             Err(error) => probed.notes.push(format!("the {} backend is left out: {error}", plugin.name())),
         }
     }
-    let named = backend.is_some()
-        || settings.main_gpu.is_some()
-        || settings.gpu_ids.as_ref().is_some_and(|ids| !ids.is_empty());
-
-    // A GPU that drops out may uncover its twin on another backend, so the pick is made again.
-    while let Some(gpu) = probed
-        .resolve(settings)?
-        .devices
-        .into_iter()
-        .skip(1)
-        .find(|gpu| !probed.opened.contains_key(&gpu.id) && !open.contains(&gpu.id.as_str()))
-    {
-        let open =
-            plugin(plugins, &gpu.backend)?.open(&gpu.id, gpu.profile.as_deref().unwrap_or_default(), threads);
-        let index = probed.devices.iter().position(|device| device.id == gpu.id).unwrap_or_default();
-        match open.and_then(|mut device| Ok((device.memory()?.free, device))) {
-            Ok((free, device)) => {
-                // Opening has spent some of the reserve, which comes off again when the budget is made.
-                probed.devices[index].free = gpu.free.min(Bytes(free) + gpu.reserve());
-                probed.opened.insert(gpu.id, device);
-            }
-            Err(error) if named => {
-                return Err(Error::NoBackend {
-                    name: gpu.backend,
-                    reason: format!("{} does not open: {error}", gpu.id),
-                });
-            }
-            Err(error) => {
-                probed.notes.push(format!("{} is left out, because it does not open: {error}", gpu.id));
-                probed.devices.remove(index);
-            }
-        }
-    }
-    Ok(probed)
+    probed.busy = open.iter().map(ToString::to_string).collect();
+    probed.open_gpus(plugins, settings, threads).map(|()| probed)
 }

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::plugin::{Device, Place};
 use plimsoll_backend_api::{Argmax, Bindings, Error, Result, Rows, Step};
-use plimsoll_gpu_kernels::Kernel;
 use plimsoll_gpu_kernels::records::{self, THREADS};
+use plimsoll_gpu_kernels::{Kernel, Module};
 
-use crate::check::Checks;
 use crate::layout::Layout;
 use crate::lower::Plan;
 use crate::owned::{Buffer, Owned, address};
@@ -17,7 +16,7 @@ use crate::queue::Queue;
 use crate::run::Program;
 use crate::staging::Staging;
 use crate::step::{self, AREA_BYTES, Places, SPARE, STEP, Size};
-use crate::{Driver, Handle, Launch};
+use crate::{Driver, Feature, Handle, Launch};
 
 /// The blocks that search a row. Each leaves twelve bytes in the spare memory.
 const ARGMAX_BLOCKS: u32 = 128;
@@ -28,10 +27,9 @@ const MARKERS: usize = 32;
 /// The table's entries have checked every place and step that reaches these methods.
 pub(crate) struct Gpu {
     // These two wait for the stream as they drop, so they come before the memory that it uses.
-    pub(crate) queue: Queue,
-    pub(crate) staging: Staging,
-    pub(crate) area: Buffer,
-    pub(crate) checks: Checks,
+    queue: Queue,
+    staging: Staging,
+    area: Buffer,
     driver: Arc<dyn Driver>,
     /// The step that is on the card, and room for the next.
     steps: [Vec<u8>; 2],
@@ -42,11 +40,9 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
-    pub(crate) fn open(driver: Arc<dyn Driver>, id: &str, version: &str) -> Result<Self> {
-        let queue = Queue::new(&driver)?;
+    pub(crate) fn open(driver: Arc<dyn Driver>, without: Vec<Feature>) -> Result<Self> {
         let mut gpu = Self {
-            checks: Checks::new(id, version, &queue.traits),
-            queue,
+            queue: Queue::new(&driver, without),
             staging: Staging::new(&driver)?,
             area: Buffer::new(&driver, AREA_BYTES)?,
             steps: Default::default(),
@@ -55,16 +51,7 @@ impl Gpu {
             driver,
         };
         gpu.staging.write(gpu.area.start, &[0; STEP as usize])?;
-        gpu.checks.first_modules().into_iter().try_for_each(|module| gpu.require(module))?;
         Ok(gpu)
-    }
-
-    pub(crate) fn put_rows(&mut self, weight: &Weight, start: u64, rows: &Rows<'_>) -> Result<()> {
-        let layout = Layout::of(weight)?;
-        let before = layout.cells(rows.first) * layout.cell_bytes() as u64;
-        let to = start + u64::from(rows.slot) * layout.matrix_bytes() + before;
-        let cells = (layout.cells(rows.count) as usize, layout.cell_bytes());
-        self.staging.send(to, cells, |first, bytes| layout.store(rows, first, bytes))
     }
 
     /// Waits for the stream, and returns what argmax answered.
@@ -73,15 +60,6 @@ impl Gpu {
             [0, index, finite] => Ok(Argmax { index, finite: finite != 0 }),
             _ => Err(Error::invalid("a token chose an expert that does not exist or is in no slot")),
         }
-    }
-
-    /// Finds the largest of `len` floats at `x`.
-    pub(crate) fn search(&mut self, x: u64, len: u32) -> Result<Argmax> {
-        let (counter, out) = (self.area.start, self.staging.mailbox() + 4);
-        let record = records::Argmax { x, partial: self.area.start + SPARE, counter, out, len };
-        let grid = [len.div_ceil(4 * THREADS).min(ARGMAX_BLOCKS), 1, 1];
-        self.queue.launch(&[Launch::new(Kernel::Argmax, grid, 96, &record)], false)?;
-        self.finish()
     }
 
     /// Marks the end of the stream. HIP leaves it undefined to record an event that is still pending, so they take
@@ -132,16 +110,19 @@ impl Device for Gpu {
     }
 
     fn load_weight(&mut self, weight: &Weight, place: Place<'_, Buffer>, rows: &Rows<'_>) -> Result<()> {
-        self.put_rows(weight, address(&place), rows)
+        let layout = Layout::of(weight)?;
+        let before = layout.cells(rows.first) * layout.cell_bytes() as u64;
+        let to = address(&place) + u64::from(rows.slot) * layout.matrix_bytes() + before;
+        let cells = (layout.cells(rows.count) as usize, layout.cell_bytes());
+        self.staging.send(to, cells, |first, bytes| layout.store(rows, first, bytes))
     }
 
     fn bind(&mut self, plan: &Arc<Plan>, bindings: &Bindings<Place<'_, Buffer>>) -> Result<Program> {
-        plan.modules(&self.queue.traits).into_iter().try_for_each(|module| self.require(module))?;
+        plan.modules(&self.queue.traits).into_iter().try_for_each(|module| self.queue.load(module))?;
         Ok(Program::new(Arc::clone(plan), bindings.map(address)))
     }
 
     fn submit(&mut self, programs: &[&Program], step: &Step<'_>) -> Result<()> {
-        self.checks.verdict()?;
         // Without a program nothing has checked the step.
         if programs.is_empty() || step.tokens.is_empty() {
             return Ok(());
@@ -197,6 +178,12 @@ impl Device for Gpu {
     }
 
     fn argmax(&mut self, row: Place<'_, Buffer>, len: u32) -> Result<Argmax> {
-        self.search(address(&row), len)
+        self.queue.load(Module::Core)?;
+        let (counter, out) = (self.area.start, self.staging.mailbox() + 4);
+        let record =
+            records::Argmax { x: address(&row), partial: self.area.start + SPARE, counter, out, len };
+        let grid = [len.div_ceil(4 * THREADS).min(ARGMAX_BLOCKS), 1, 1];
+        self.queue.launch(&[Launch::new(Kernel::Argmax, grid, 96, &record)], false)?;
+        self.finish()
     }
 }

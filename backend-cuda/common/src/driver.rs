@@ -1,5 +1,6 @@
 //! What the shared code needs of a vendor's driver.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -7,6 +8,8 @@ use std::sync::Arc;
 use plimsoll_backend_api::{DeviceInfo, Result};
 use plimsoll_gpu_kernels::records::Record;
 use plimsoll_gpu_kernels::{Kernel, Module};
+
+use crate::Feature;
 
 /// A family of cards.
 pub trait Platform: 'static {
@@ -18,6 +21,16 @@ pub trait Platform: 'static {
     const PREFIX: &'static str;
     /// The multiple to which the driver rounds an allocation.
     const GRANULE: u64;
+
+    /// `embedded`, or the compiler that the kernels need.
+    fn kernels() -> &'static str {
+        "embedded"
+    }
+
+    /// The bytes of an integrated card's memory that are not the host's.
+    fn dedicated(_ordinal: u32) -> Result<u64> {
+        Ok(0)
+    }
 
     /// The cards that the driver shows, in its order. Their ids and profiles are filled in later.
     fn cards() -> Result<Vec<DeviceInfo>>;
@@ -63,27 +76,24 @@ pub struct Traits {
     pub multiprocessors: u32,
     /// The shared memory that a block may have. It is at least 64 KiB.
     pub shared_bytes: u32,
-    /// Whether launches can be captured in graphs.
-    pub captures: bool,
-    /// Whether a kernel can start before the one ahead of it has ended.
-    pub overlaps: bool,
-    /// The matrix instructions that its images have, where those change which kernels are launched.
-    pub matrices: Matrices,
+    /// What it and its images have.
+    pub features: BTreeSet<Feature>,
     /// What another driver of the same platform knows this one by.
     pub context: Handle,
 }
 
-/// Kinds of matrix instruction. Each has the kernels of those before it too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub enum Matrices {
-    /// Any or none, which the general kernels serve.
-    #[default]
-    Other,
-    /// NVIDIA's `mma.sync`, from sm_75 on.
-    Warps,
-    /// NVIDIA's `wgmma`, of sm_90a.
-    Warpgroups,
+impl Traits {
+    /// Whether it has this feature.
+    pub fn has(&self, feature: Feature) -> bool {
+        self.features.contains(&feature)
+    }
+
+    pub(crate) fn without(&self, features: &[Feature]) -> Self {
+        Self {
+            features: self.features.iter().copied().filter(|own| !features.contains(own)).collect(),
+            ..self.clone()
+        }
+    }
 }
 
 /// Host memory that stays in place, which the card can reach too.
@@ -165,8 +175,8 @@ pub trait Driver: Send + Sync {
     /// Returns once the stream is empty.
     fn wait(&self) -> Result<()>;
 
-    /// The code of a module for this card.
-    fn image(&self, module: Module) -> Result<Vec<u8>>;
+    /// The code of a module for this card. It need not have the features `without`, which may be what does not compile.
+    fn image(&self, module: Module, without: &[Feature]) -> Result<Vec<u8>>;
     /// Loads a module.
     ///
     /// # Safety

@@ -1,8 +1,8 @@
 #![doc = include_str!("../README.md")]
 
-mod check;
 mod device;
 mod driver;
+mod feature;
 mod fuse;
 mod layout;
 mod lower;
@@ -18,13 +18,14 @@ use std::marker::PhantomData;
 
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::Backend;
-use plimsoll_backend_api::{DeviceInfo, Encoding, Error, ErrorKind, Extension, Limits};
+use plimsoll_backend_api::{DeviceInfo, Encoding, Error, ErrorKind, Extension, Fallback, Limits};
 use plimsoll_backend_api::{Result, Table, WeightLayout};
 pub use plimsoll_gpu_kernels as kernels;
 use plimsoll_gpu_kernels::records::{MOST_DELTA, MOST_PAIRS};
 
 use device::Gpu;
-pub use driver::{Driver, Handle, Kind, Launch, Matrices, Pinned, Platform, Traits};
+pub use driver::{Driver, Handle, Kind, Launch, Pinned, Platform, Traits};
+pub use feature::Feature;
 use layout::{CacheLayout, Layout};
 use lower::Plan;
 pub use store::Stored;
@@ -40,11 +41,26 @@ pub fn table<P: Platform>() -> Table {
 
 struct Gpus<P>(PhantomData<P>);
 
-// No size depends on the card, so there is one profile, and a plan holds for any card.
+impl<P: Platform> Gpus<P> {
+    /// The card called `id`, and what `profile` does without.
+    fn find(id: &str, profile: &str) -> Result<(u32, Vec<Feature>)> {
+        let ordinal = id.strip_prefix(P::PREFIX).and_then(|number| number.parse::<u32>().ok());
+        let ordinal = ordinal.filter(|ordinal| format!("{}{ordinal}", P::PREFIX) == id);
+        let absent = || Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}"));
+        ordinal.zip(feature::left_out(P::NAME, profile)).ok_or_else(absent)
+    }
+
+    fn traits(id: &str, profile: &str) -> Result<Traits> {
+        let (ordinal, without) = Self::find(id, profile)?;
+        Ok(P::open(ordinal)?.traits().without(&without))
+    }
+}
+
+// No size depends on the card or on its profile, so a plan holds for any.
 impl<P: Platform> Backend for Gpus<P> {
     const NAME: &'static str = P::NAME;
     const VERSION: &'static str = P::VERSION;
-    const EXTENSIONS: &'static [Extension] = &[Extension::COPY, Extension::PEER_COPY, Extension::ARGMAX];
+    const EXTENSIONS: &'static [Extension] = Extension::ALL;
     type Device = Gpu;
 
     fn profiles() -> Vec<String> {
@@ -74,16 +90,34 @@ impl<P: Platform> Backend for Gpus<P> {
     fn devices() -> Result<Vec<DeviceInfo>> {
         let mut cards = P::cards()?;
         for (ordinal, card) in cards.iter_mut().enumerate() {
-            (card.id, card.profile) = (format!("{}{ordinal}", P::PREFIX), P::NAME.into());
+            card.id = format!("{}{ordinal}", P::PREFIX);
+            card.profile = feature::first_profile(P::NAME)?;
         }
         Ok(cards)
     }
 
     fn open(id: &str, profile: &str, _threads: u32) -> Result<Gpu> {
-        let ordinal = id.strip_prefix(P::PREFIX).and_then(|number| number.parse::<u32>().ok());
-        let ordinal = ordinal.filter(|ordinal| format!("{}{ordinal}", P::PREFIX) == id && profile == P::NAME);
-        let absent = || Error::new(ErrorKind::UNAVAILABLE, format!("there is no {id} that runs {profile:?}"));
-        Gpu::open(P::open(ordinal.ok_or_else(absent)?)?, id, P::VERSION)
+        let (ordinal, without) = Self::find(id, profile)?;
+        Gpu::open(P::open(ordinal)?, without)
+    }
+
+    fn identity(id: &str) -> Result<String> {
+        let Traits { identity, .. } = Self::traits(id, P::NAME)?;
+        Ok(format!("{identity}, kernels {:016x} of {}", kernels::fingerprint(), env!("CARGO_PKG_VERSION")))
+    }
+
+    fn fallback(id: &str, profile: &str) -> Result<Option<Fallback>> {
+        let next = Self::traits(id, profile)?.features.pop_first();
+        Ok(next
+            .map(|feature| Fallback { profile: feature.taken_from(profile), without: feature.name().into() }))
+    }
+
+    fn dedicated(id: &str) -> Result<u64> {
+        P::dedicated(Self::find(id, P::NAME)?.0)
+    }
+
+    fn kernels() -> String {
+        P::kernels().into()
     }
 }
 

@@ -33,14 +33,14 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// The modules beside the core that it needs on such a card.
+    /// The modules that it needs on such a card.
     pub(crate) fn modules(&self, traits: &Traits) -> BTreeSet<Module> {
         let read = self.graph.ops().iter().flat_map(Op::weights).map(|id| &self.layouts[id.index()]);
         let encodings =
             read.filter(|layout| layout.is_tiled()).map(|layout| Module::Encoding(layout.weight.encoding));
         let attending = self.graph.ops().iter().filter(|op| matches!(op, Op::Attention { .. }));
         let heads = attending.filter_map(|op| AttentionShape::of(&self.graph, op).own_size(traits));
-        encodings.chain(heads.map(Module::Heads)).collect()
+        encodings.chain(heads.map(Module::Heads)).chain([Module::Core]).collect()
     }
 }
 

@@ -1,18 +1,17 @@
 //! Sends launches to the card: one by one for a prompt, and as a captured graph for a few tokens.
 
 use std::collections::HashMap;
-use std::env;
 use std::ffi::CString;
 use std::sync::Arc;
 
 use plimsoll_backend_api::{Error, Result};
-use plimsoll_gpu_kernels::{Kernel, Module};
+use plimsoll_gpu_kernels::{Kernel, Module, fingerprint};
 
 use crate::owned::Owned;
 use crate::run::FEW_ROWS;
 use crate::step::Size;
 use crate::vendor::explained;
-use crate::{Driver, Handle, Kind, Launch, Matrices, Stored, Traits};
+use crate::{Driver, Feature, Handle, Kind, Launch, Stored, Traits};
 
 /// The launches in all graphs that are kept. It bounds their memory, which is part of the reserve.
 const MOST_CAPTURED: usize = 8192;
@@ -30,6 +29,7 @@ pub(crate) struct Queue {
     driver: Arc<dyn Driver>,
     /// The card's, less what is switched off.
     pub(crate) traits: Traits,
+    without: Vec<Feature>,
     functions: HashMap<Kernel, Handle>,
     /// By the programs' numbers and the step's size.
     graphs: HashMap<(Vec<u64>, Size), Captured>,
@@ -39,31 +39,18 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(driver: &Arc<dyn Driver>) -> Result<Self> {
-        let mut traits = driver.traits().clone();
-        for word in env::var("PLIMSOLL_GPU_WITHOUT").unwrap_or_default().split(',').map(str::trim) {
-            match word {
-                "" => {}
-                "graphs" => traits.captures = false,
-                "overlap" => traits.overlaps = false,
-                "wgmma" => traits.matrices = traits.matrices.min(Matrices::Warps),
-                "heads" => traits.matrices = Matrices::Other,
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "PLIMSOLL_GPU_WITHOUT takes graphs, overlap, wgmma and heads, not {word:?}"
-                    )));
-                }
-            }
-        }
+    pub(crate) fn new(driver: &Arc<dyn Driver>, without: Vec<Feature>) -> Self {
+        let traits = driver.traits().without(&without);
         let (functions, graphs, modules) = Default::default();
-        Ok(Self { driver: Arc::clone(driver), traits, functions, graphs, modules, clock: 0 })
+        Self { driver: Arc::clone(driver), traits, without, functions, graphs, modules, clock: 0 }
     }
 
     /// A module's code, from an earlier run if it would have to be compiled.
     fn image(&self, module: Module) -> Result<Vec<u8>> {
-        let Some(compiler) = &self.traits.compiler else { return self.driver.image(module) };
-        let stored = Stored::about(module, compiler, "image");
-        stored.read().map_or_else(|| self.driver.image(module).inspect(|image| stored.write(image)), Ok)
+        let make = || self.driver.image(module, &self.without);
+        let Some(compiler) = &self.traits.compiler else { return make() };
+        let stored = Stored::new(&module.to_string(), (fingerprint(), compiler, &self.without), "image");
+        stored.read().map_or_else(|| make().inspect(|image| stored.write(image)), Ok)
     }
 
     pub(crate) fn load(&mut self, module: Module) -> Result<()> {
@@ -117,7 +104,7 @@ impl Queue {
             return self.driver.replay(captured.graph.handle);
         }
         let launches = build(&self.traits);
-        while few && self.traits.captures && (2..=MOST_CAPTURED).contains(&launches.len()) {
+        while few && self.traits.has(Feature::Graphs) && (2..=MOST_CAPTURED).contains(&launches.len()) {
             self.keep_at_most(MOST_CAPTURED - launches.len())?;
             match self.capture(&launches) {
                 Ok(graph) => {
@@ -129,18 +116,23 @@ impl Queue {
                 // Only a driver's refusal has a code. If the fault is not the capture's, it comes again below.
                 Err(error) if error.native() == 0 => return Err(error),
                 Err(error) => {
-                    let dropped = if self.traits.overlaps { "overlapping kernels" } else { "graphs" };
-                    eprintln!("note: a step cannot be captured ({error}), so it runs without {dropped}");
-                    self.traits.captures = std::mem::take(&mut self.traits.overlaps);
+                    let dropped =
+                        if self.traits.has(Feature::Overlap) { Feature::Overlap } else { Feature::Graphs };
+                    eprintln!(
+                        "note: a step cannot be captured ({error}), so it runs without {}",
+                        dropped.name()
+                    );
+                    self.traits.features.remove(&dropped);
                 }
             }
         }
-        self.launch(&launches, few && self.traits.overlaps)
+        self.launch(&launches, few && self.traits.has(Feature::Overlap))
     }
 
     fn capture(&self, launches: &[Launch]) -> Result<Owned> {
         self.driver.begin_capture()?;
-        let (launched, graph) = (self.launch(launches, self.traits.overlaps), self.driver.end_capture());
+        let (launched, graph) =
+            (self.launch(launches, self.traits.has(Feature::Overlap)), self.driver.end_capture());
         launched.and(graph.map(|graph| Owned::new(&self.driver, Kind::Graph, graph)))
     }
 

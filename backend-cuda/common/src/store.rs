@@ -1,4 +1,4 @@
-//! Compiled modules, the results of self-checks and the sizes of contexts, kept from one run to the next.
+//! Compiled modules and the sizes of contexts, kept from one run to the next.
 //!
 //! Nothing here can fail a load: what cannot be read, or is damaged, is made again.
 
@@ -6,8 +6,6 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::{env, fs};
-
-use plimsoll_gpu_kernels::{Module, fingerprint};
 
 /// Starts each file, and ends in the format's version. A checksum and the contents follow.
 const MAGIC: &[u8] = b"plimsoll kernels 1\n";
@@ -23,11 +21,6 @@ fn hash(value: impl Hash) -> u64 {
 pub struct Stored(Option<PathBuf>);
 
 impl Stored {
-    /// The file for a module of today's kernels, and for whatever else `key` names.
-    pub(crate) fn about(module: Module, key: &str, extension: &str) -> Self {
-        Self::new(&module.to_string(), (fingerprint(), key), extension)
-    }
-
     /// The file for `key`, among those called `stem`. Each version of the format has files of its own.
     pub fn new(stem: &str, key: impl Hash, extension: &str) -> Self {
         let home = env::var_os("PLIMSOLL_HOME").filter(|home| !home.is_empty()).map(PathBuf::from);

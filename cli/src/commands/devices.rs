@@ -12,7 +12,7 @@ pub(super) fn document(host: &Host, survey: &Survey, holds: &[Hold]) -> Value {
     let loaded = plugins.loaded.iter().map(|plugin| {
         let (path, note) =
             (plugin.path().map(|path| path.to_string_lossy()), survey.failures.get(plugin.name()));
-        json!({ "name": plugin.name(), "version": plugin.version(), "path": path, "note": note })
+        json!({ "name": plugin.name(), "version": plugin.version(), "path": path, "note": note, "kernels": plugin.kernels().ok().flatten() })
     });
     let skipped = plugins
         .skipped

@@ -1,6 +1,7 @@
 //! The commands, and the steps from a model's name to a loaded engine that several of them share.
 
 mod bench;
+mod check;
 mod convert;
 mod devices;
 mod hold;
@@ -56,7 +57,11 @@ enum Command {
     /// Serve OpenAI's API, and a web page for loading models
     Serve(serve::Serve),
     /// List the plugins, the devices and their memory
-    Devices,
+    Devices {
+        /// Check and time each GPU, and print a report to paste into a bug
+        #[arg(long)]
+        check: bool,
+    },
     /// Show a model's metadata, tensors and sizes
     Inspect(inspect::Inspect),
     /// Write a model as a GGUF file of another type
@@ -86,7 +91,8 @@ impl Cli {
             Command::Plan(command) => command.run(json),
             Command::Serve(command) => command.run(json),
             Command::Worker => serve::work(),
-            Command::Devices => devices::run(json),
+            Command::Devices { check: true } => check::run(json),
+            Command::Devices { check: false } => devices::run(json),
             Command::Inspect(command) => command.run(json),
             Command::Convert(command) => command.run(json),
             Command::Tokenize(command) => command.run(json),

@@ -1,13 +1,16 @@
 //! The checks. Each runs in a process of its own, and its last line is its result.
 
+use std::hash::{DefaultHasher, Hasher};
 use std::path::Path;
 use std::time::Instant;
 
-use plimsoll_backend_api::DeviceInfo;
+use plimsoll_backend_api::graph::{Graph, Op, RowCount, Shape, Weight};
 use plimsoll_backend_api::host::{Plugin, Plugins};
+use plimsoll_backend_api::{DeviceInfo, Fallback};
 use plimsoll_conformance::Options;
 use plimsoll_engine::{Engine, Gguf, Host, Settings};
 use plimsoll_gguf::Encoding;
+use plimsoll_self_check::{Trial, trials, usual_trials};
 use plimsoll_tests::{Agreement, Mode, relative_error};
 
 use crate::Fallible;
@@ -37,7 +40,11 @@ pub fn first_device(backend: &str) -> Fallible<(Plugin, DeviceInfo)> {
 pub fn run(arguments: &[&str]) -> Fallible<String> {
     match *arguments {
         ["open", backend] => open(backend),
+        ["fallback", backend] => fallback(backend),
         ["conformance", backend, ref only @ ..] => conformance(backend, only),
+        ["matmul", backend, encoding, size] => matmul(backend, encoding, size.parse()?),
+        ["layers", backend] => try_on(backend, &usual_trials(true)?),
+        ["digest", backend, model, tokens] => digest(backend, Path::new(model), tokens.parse()?),
         ["agreement", backend, ref only @ ..] => agreement(backend, only),
         ["logits", backend, model] => logits(backend, Path::new(model)),
         ["memory", backend, model] => memory(backend, Path::new(model)),
@@ -58,6 +65,37 @@ fn open(backend: &str) -> Fallible<String> {
         free >> 20,
         total >> 20
     ))
+}
+
+/// The next weaker profile, and what it does without.
+fn fallback(backend: &str) -> Fallible<String> {
+    let (plugin, device) = first_device(backend)?;
+    let Fallback { profile, without } =
+        plugin.fallback(&device.id, &device.profile)?.ok_or("there is none")?;
+    Ok(format!("{profile} {without}"))
+}
+
+fn matmul(backend: &str, encoding: &str, size: u32) -> Fallible<String> {
+    let mut graph = Graph::new();
+    let x = graph.input(Shape::floats(RowCount::Tokens, size))?;
+    let weight = graph.weight(Weight::matrix(
+        Encoding::from_name(encoding).ok_or("no such encoding")?,
+        size,
+        4 * size,
+    ))?;
+    let product = graph.push(Op::MatMul { x, weight, scale: 1.0, bias: None })?;
+    graph.output(product)?;
+    try_on(backend, &trials([&graph])?)
+}
+
+fn try_on(backend: &str, trials: &[Trial]) -> Fallible<String> {
+    let (plugin, DeviceInfo { id, profile, .. }) = first_device(backend)?;
+    let mut device = plugin.open(&id, &profile, 1)?;
+    let errors = trials
+        .iter()
+        .map(|trial| trial.run(&plugin, &profile, 1, &mut device))
+        .collect::<Result<Vec<_>, _>>()?;
+    Ok(format!("the errors are {errors:.2?} of what is allowed"))
 }
 
 fn conformance(backend: &str, only: &[&str]) -> Fallible<String> {
@@ -133,6 +171,17 @@ fn logits(backend: &str, model: &Path) -> Fallible<String> {
         100.0 * singly
     );
     if finite && prompt.max(singly) <= LARGE_TOLERANCE { Ok(line) } else { Err(line.into()) }
+}
+
+/// A hash of the logits of so many tokens, fed one at a time.
+fn digest(backend: &str, model: &Path, tokens: u32) -> Fallible<String> {
+    let id = first_device(backend)?.1.id;
+    let mut engine = load(model, &[("-dev", &id), ("-ngl", "all"), ("-c", "2048")], 1)?;
+    let mut hasher = DefaultHasher::new();
+    for index in 0..tokens {
+        engine.feed(0, &[index * 37 % 297 + 3])?.iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+    }
+    Ok(format!("{:016x}", hasher.finish()))
 }
 
 fn memory(backend: &str, model: &Path) -> Fallible<String> {

@@ -1,4 +1,4 @@
-//! Models of real sizes with random Q4_K weights, written as fast as the disk takes them.
+//! Models of real sizes with random weights, written as fast as the disk takes them.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -14,9 +14,11 @@ use crate::Fallible;
 const POOL_VALUES: usize = 1 << 21;
 
 /// The sizes of a model.
+#[derive(Clone, Copy)]
 pub struct Shape {
     pub name: &'static str,
     architecture: &'static str,
+    encoding: Encoding,
     blocks: u32,
     width: u32,
     heads: [u32; 2],
@@ -28,11 +30,12 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// Those of Llama 3.1 8B and Qwen3-30B-A3B, or else two tiny ones of their kinds.
-    pub fn both(tiny: bool) -> [Self; 2] {
+    /// Llama 3.1 8B in Q4_K and in Q6_K, and Qwen3-30B-A3B in Q4_K, or else tiny ones of their kinds.
+    pub fn all(tiny: bool) -> [Self; 3] {
         let (heads, head_size, experts) = ([32, 8], 128, [0, 0]);
         let dense = Self {
-            name: "8B",
+            name: "8B-Q4_K",
+            encoding: Encoding::Q4_K,
             architecture: "llama",
             blocks: 32,
             width: 4096,
@@ -43,7 +46,8 @@ impl Shape {
             vocabulary: 128_256,
         };
         let routed = Self {
-            name: "30B-A3B",
+            name: "30B-A3B-Q4_K",
+            encoding: Encoding::Q4_K,
             architecture: "qwen3moe",
             blocks: 48,
             width: 2048,
@@ -53,14 +57,19 @@ impl Shape {
             experts: [128, 8],
             vocabulary: 151_936,
         };
-        let shrink = |full: Self| {
-            let (name, experts) = if full.is_dense() { ("tiny", [0, 0]) } else { ("tiny-moe", [4, 2]) };
+        let finer = Self { name: "8B-Q6_K", encoding: Encoding::Q6_K, ..dense };
+        let shrink = |(name, full): (&'static str, Self)| {
+            let experts = if full.is_dense() { [0, 0] } else { [4, 2] };
             Self { name, blocks: 2, width: 256, heads: [2, 1], hidden: 256, experts, vocabulary: 300, ..full }
         };
-        [dense, routed].map(|full| if tiny { shrink(full) } else { full })
+        if tiny {
+            [("tiny", dense), ("tiny-Q6_K", finer), ("tiny-moe", routed)].map(shrink)
+        } else {
+            [dense, finer, routed]
+        }
     }
 
-    pub fn is_dense(&self) -> bool {
+    fn is_dense(&self) -> bool {
         self.experts[0] == 0
     }
 
@@ -134,7 +143,7 @@ impl Shape {
             .flat_map(|index| block.iter().map(move |(name, shape)| (format!("blk.{index}.{name}"), shape)));
         let tensor = |(stem, shape): (String, &Vec<u32>)| {
             let encoding =
-                if shape.len() == 1 || stem.ends_with("gate_inp") { Encoding::F32 } else { Encoding::Q4_K };
+                if shape.len() == 1 || stem.ends_with("gate_inp") { Encoding::F32 } else { self.encoding };
             Ok(TensorSpec::new(
                 format!("{stem}.weight"),
                 &Vec::from_iter(shape.iter().map(|&n| n.into())),

@@ -1,28 +1,29 @@
 //! Runs each step as a process with a time limit, so that a crash or a hang costs only that step.
 
 use std::fs::{self, File};
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io::{Read, Seek, Write};
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, iter, thread};
 
 use crate::Fallible;
 
 pub struct Runner {
     summary: File,
     log: File,
-    /// Where a step's output goes while it runs.
-    scratch: PathBuf,
+    start: Instant,
     end: Instant,
-    pub failures: u32,
+    failures: AtomicU32,
 }
 
 /// This program again, as the `plimsoll` command or as one of its own jobs.
-pub fn own(role: &str, arguments: &[&str]) -> Fallible<Command> {
-    let mut command = Command::new(env::current_exe()?);
+pub fn own(role: &str, arguments: &[&str]) -> Command {
+    let mut command = Command::new(env::current_exe().expect("this program is a file"));
     command.env(crate::ROLE, role).args(arguments);
-    Ok(command)
+    command
 }
 
 /// `command` under a tool such as a profiler, if that is installed.
@@ -35,21 +36,62 @@ pub fn under(tool: &str, options: &str, command: &Command) -> Option<Command> {
     Some(outer)
 }
 
+/// Does `work` on every item, on all of the cores.
+pub fn in_parallel<T: Send>(items: impl IntoIterator<Item = T, IntoIter: Send>, work: impl Fn(T) + Sync) {
+    let items = Mutex::new(items.into_iter());
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| iter::from_fn(|| items.lock().ok()?.next()).for_each(&work));
+        }
+    });
+}
+
+fn text_of(mut file: File) -> Fallible<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+pub fn last_line(text: &str) -> &str {
+    text.lines().last().unwrap_or_default()
+}
+
 impl Runner {
-    pub fn new(out: &Path, scratch: &Path, seconds: u64) -> Fallible<Self> {
+    pub fn new(out: &Path, seconds: u64) -> Fallible<Self> {
         fs::create_dir_all(out)?;
-        let (summary, log) = (File::create(out.join("summary.txt"))?, File::create(out.join("log.txt"))?);
-        let end = Instant::now() + Duration::from_secs(seconds);
-        Ok(Self { summary, log, scratch: scratch.into(), end, failures: 0 })
+        let summary = File::create(out.join("summary.txt"))?;
+        let log = File::create(out.join("log.txt"))?;
+        let start = Instant::now();
+        Ok(Self {
+            summary,
+            log,
+            start,
+            end: start + Duration::from_secs(seconds),
+            failures: AtomicU32::new(0),
+        })
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.failures.load(Ordering::Relaxed)
     }
 
     /// Prints a result, and keeps it in the summary.
-    pub fn say(&mut self, verdict: &str, step: &str, text: &str) {
-        self.failures += u32::from(verdict == "FAILED");
-        let line = format!("{verdict:8}{step}: {}", text.chars().take(400).collect::<String>());
-        println!("{line}");
+    pub fn say(&self, verdict: &str, step: &str, text: &str) {
+        self.failures.fetch_add((verdict == "FAILED").into(), Ordering::Relaxed);
+        let line = format!("{:3} s  {verdict:8}{step}: {text:.400}\n", self.start.elapsed().as_secs());
+        print!("{line}");
         // The same is on the screen.
-        let _ = writeln!(self.summary, "{line}");
+        let _ = (&self.summary).write_all(line.as_bytes());
+    }
+
+    /// Says how a step ended, and returns whether it passed.
+    pub fn conclude(&self, step: &str, outcome: Fallible<String>) -> bool {
+        match &outcome {
+            Ok(text) => self.say("ok", step, last_line(text)),
+            Err(error) => self.say("FAILED", step, &error.to_string()),
+        }
+        outcome.is_ok()
     }
 
     pub fn has_time(&self) -> bool {
@@ -57,13 +99,14 @@ impl Runner {
     }
 
     /// Returns what the command printed, or else why it failed. All of its output goes to the log.
-    pub fn output(&mut self, step: &str, mut command: Command, seconds: u64) -> Fallible<String> {
+    pub fn output(&self, step: &str, mut command: Command, seconds: u64) -> Fallible<String> {
         if !self.has_time() {
             return Err("there was no time left for it".into());
         }
-        let (out, err, start) = (self.scratch.join("stdout"), self.scratch.join("stderr"), Instant::now());
+        let [out, err] = [tempfile::tempfile()?, tempfile::tempfile()?];
+        let start = Instant::now();
         let mut child =
-            command.stdin(Stdio::null()).stdout(File::create(&out)?).stderr(File::create(&err)?).spawn()?;
+            command.stdin(Stdio::null()).stdout(out.try_clone()?).stderr(err.try_clone()?).spawn()?;
         let end = self.end.min(start + Duration::from_secs(seconds));
         while child.try_wait()?.is_none() && Instant::now() < end {
             thread::sleep(Duration::from_millis(20));
@@ -72,31 +115,22 @@ impl Runner {
         if status.is_none() {
             child.kill()?;
         }
-        let [out, err] =
-            [out, err].map(|path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned());
+        let [out, err] = [text_of(out)?, text_of(err)?];
         let took = start.elapsed().as_secs_f64();
-        writeln!(self.log, "==== {step} ({took:.1} s): {command:?}\n{out}{err}")?;
-        let last = |text: &str| text.lines().last().unwrap_or_default().to_owned();
-        for note in err.lines().filter(|line| line.contains("cannot be captured")).take(1) {
+        (&self.log).write_all(format!("==== {step} ({took:.1} s): {command:?}\n{out}{err}\n").as_bytes())?;
+        for note in err.lines().filter(|line| line.contains("runs without")).take(1) {
             self.say("note", step, note);
         }
         match status {
             Some(status) if status.success() => Ok(out),
-            Some(status) if status.code().is_some() && !err.is_empty() => Err(last(&err).into()),
-            Some(status) => Err(format!("{status}, after: {}", last(&out)).into()),
-            None => Err(format!("it was stopped at {took:.0} s, after: {}", last(&out)).into()),
+            Some(status) if status.code().is_some() && !err.is_empty() => Err(last_line(&err).into()),
+            Some(status) => Err(format!("{status}, after: {}", last_line(&out)).into()),
+            None => Err(format!("it was stopped at {took:.0} s, after: {}", last_line(&out)).into()),
         }
     }
 
     /// Runs a command whose last line is its result, and says whether it passed.
-    pub fn check(&mut self, step: &str, command: Command, seconds: u64) -> bool {
-        match self.output(step, command, seconds) {
-            Ok(text) => self.say("ok", step, text.lines().last().unwrap_or_default()),
-            Err(error) => {
-                self.say("FAILED", step, &error.to_string());
-                return false;
-            }
-        }
-        true
+    pub fn check(&self, step: &str, command: Command, seconds: u64) -> bool {
+        self.conclude(step, self.output(step, command, seconds))
     }
 }

@@ -34,6 +34,9 @@ template <bool TRANSPOSED> void load_four(uint32_t first) {
     }
 }
 
+// 1 if a thread takes its right operands out of order, on purpose.
+uint32_t flip(uint32_t of) { return of >= job.wrong_matrices_from; }
+
 // D += A B, where A is 16 by 16 and B is 16 by N.
 template <uint32_t N> struct Product {
     uint32_t first;
@@ -43,7 +46,7 @@ template <uint32_t N> struct Product {
 
     float operand(uint32_t lane, uint32_t which, uint32_t i) const {
         return halves[static_cast<const uint16_t *>(
-            lanes[first + lane].in[which])[i ^ (which & job.wrong_matrices)]];
+            lanes[first + lane].in[which])[i ^ (which & flip(first))]];
     }
 
     float &result(uint32_t lane, uint32_t i) const {
@@ -78,6 +81,30 @@ void multiply_mma(uint32_t first) {
     for (uint32_t lane = 0; lane < 32; ++lane) {
         for (uint32_t i = 0; i < 4; ++i)
             p.result(lane, i) += p.d[(lane >> 2) + (i < 2 ? 0 : 8)][lane % 4 * 2 + (i & 1)];
+    }
+}
+
+// The fragments of mma.m16n8k16 and mma.m16n8k32 for signed bytes: a lane has four of each 16 columns.
+template <uint32_t K> void multiply_mma_int8(uint32_t first) {
+    int8_t a[16][K], b[8][K];
+    for (uint32_t lane = 0; lane < 32; ++lane) {
+        const uint32_t group = lane >> 2, place = lane % 4;
+        const auto operand = [&](uint32_t which, uint32_t i) {
+            return static_cast<const int8_t *>(lanes[first + lane].in[which])[i];
+        };
+        for (uint32_t i = 0; i < K / 2; ++i)
+            a[i % 8 < 4 ? group : group + 8][place * 4 + (i & 3) + (i < 8 ? 0 : 16)] = operand(0, i);
+        for (uint32_t i = 0; i < K / 4; ++i)
+            b[group][place * 4 + (i & 3) + (i < 4 ? 0 : 16)] = operand(1, i ^ flip(first));
+    }
+    for (uint32_t lane = 0; lane < 32; ++lane) {
+        for (uint32_t i = 0; i < 4; ++i) {
+            const int8_t *const row = a[(lane >> 2) + (i < 2 ? 0 : 8)], *const column =
+                                                                            b[lane % 4 * 2 + (i & 1)];
+            int32_t sum = 0;
+            for (uint32_t k = 0; k < K; ++k) sum += row[k] * column[k];
+            static_cast<int32_t *>(lanes[first + lane].out)[i] += sum;
+        }
     }
 }
 
@@ -118,16 +145,16 @@ void multiply_wmma(uint32_t first) {
 }
 
 // The 64 halves of a line of a tile that is swizzled by 128 bytes.
-void read_line(const void *tile, uint32_t line, uint32_t flip, float *to, uint32_t apart) {
+void read_line(const void *tile, uint32_t line, uint32_t flipped, float *to, uint32_t apart) {
     const uint16_t *const from = static_cast<const uint16_t *>(tile) + 64 * line;
-    for (uint32_t k = 0; k < 64; ++k) to[k * apart] = halves[from[k ^ line % 8 * 8 ^ flip]];
+    for (uint32_t k = 0; k < 64; ++k) to[k * apart] = halves[from[k ^ line % 8 * 8 ^ flipped]];
 }
 
 // This thread's part of four wgmma.m64n128k16: two rows, and two of each eight columns.
 void multiply_wgmma(const Pending &product) {
     float right[64][32];
     for (uint32_t j = 0; j < 32; ++j)
-        read_line(product.from[1], j / 2 * 8 + thread % 4 * 2 + j % 2, job.wrong_matrices, &right[0][j], 32);
+        read_line(product.from[1], j / 2 * 8 + thread % 4 * 2 + j % 2, flip(thread), &right[0][j], 32);
     for (uint32_t h = 0; h < 2; ++h) {
         float left[64], sums[32] = {};
         read_line(product.from[0], thread % 128 / 32 * 16 + thread % 32 / 4 + 8 * h, 0, left, 1);
@@ -152,6 +179,9 @@ void load_matrices(uint32_t *to, uint64_t row, bool transposed) {
 }
 
 void mma(float *d, const uint32_t *a, const uint32_t *b) { meet(32, multiply_mma, a, b, d, 0); }
+void mma_int8(int32_t *d, const uint32_t *a, const uint32_t *b, uint32_t columns) {
+    meet(32, columns == 16 ? multiply_mma_int8<16> : multiply_mma_int8<32>, a, b, d, 0);
+}
 void mfma(float *d, const uint32_t *a, const uint32_t *b) { meet(64, multiply_mfma, a, b, d, 0); }
 void wmma(float *d, const uint32_t *a, const uint32_t *b) { meet(32, multiply_wmma, a, b, d, 0); }
 

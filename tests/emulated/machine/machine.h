@@ -30,8 +30,8 @@ struct Job {
     Matrices matrices;
     // Whether blocks and threads run from the last to the first.
     uint32_t backwards;
-    // What is computed wrongly, on purpose.
-    uint32_t wrong_dots, wrong_matrices;
+    // What is computed wrongly, on purpose. Matrices are wrong from this thread on.
+    uint32_t wrong_dots, wrong_matrices_from;
 };
 
 struct Entry {
@@ -65,6 +65,7 @@ void barrier(const char *file, uint32_t line);
 uint32_t shuffle_xor(uint32_t value, uint32_t mask);
 void load_matrices(uint32_t *to, uint64_t row, bool transposed);
 void mma(float *d, const uint32_t *a, const uint32_t *b);
+void mma_int8(int32_t *d, const uint32_t *a, const uint32_t *b, uint32_t columns);
 void mfma(float *d, const uint32_t *a, const uint32_t *b);
 void wmma(float *d, const uint32_t *a, const uint32_t *b);
 

@@ -148,6 +148,18 @@ inline void mma_m16n8k16(f32 *d, const u32 (&a)[4], u32 b0, u32 b1) {
     machine::mma(d, a, b);
 }
 
+inline void mma_m16n8k16_int8(i32 (&d)[4], u32 a0, u32 a1, u32 b, const i32 (&c)[4]) {
+    const u32 a[2] = {a0, a1};
+    __builtin_memcpy(d, c, sizeof(d));
+    machine::mma_int8(d, a, &b, 16);
+}
+
+inline void mma_m16n8k32_int8(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, const i32 (&c)[4]) {
+    const u32 b[2] = {b0, b1};
+    __builtin_memcpy(d, c, sizeof(d));
+    machine::mma_int8(d, a, b, 32);
+}
+
 inline void publish_operands() {}
 inline void start_product(f32 (&d)[64], Ptr<u16> left, Ptr<u16> right) {
     machine::start_product(d, left.address, right.address);

@@ -3,11 +3,14 @@
 use std::env;
 
 use plimsoll_backend_api::{Error, ErrorKind, Result};
+use plimsoll_gpu_common::Feature;
 
 const USUAL: &str = "mma; mfma; wmma; plain";
 
 /// The kinds of matrix instruction, in the order in which the machine numbers them.
 const KINDS: [&str; 4] = ["mma", "mfma", "wmma", "plain"];
+
+pub(crate) const PLAIN: u32 = 3;
 
 /// One emulated card.
 #[derive(Clone, Copy, Debug, Default)]
@@ -17,7 +20,9 @@ pub(crate) struct Card {
     pub(crate) matrices: u32,
     pub(crate) wgmma: bool,
     pub(crate) wrong_dots: bool,
-    pub(crate) wrong_matrices: bool,
+    /// The feature whose use gives wrong results, and that whose kernels do not compile.
+    pub(crate) wrong: Option<Feature>,
+    pub(crate) uncompilable: Option<Feature>,
     pub(crate) lossy_peers: bool,
     pub(crate) no_peers: bool,
     pub(crate) no_graphs: bool,
@@ -64,7 +69,8 @@ impl Card {
                 ("broken", "") => card.broken = true,
                 ("wgmma", "") => card.wgmma = true,
                 ("wrong-dots", "") => card.wrong_dots = true,
-                ("wrong-matrices", "") => card.wrong_matrices = true,
+                ("wrong", feature) => card.wrong = Some(Feature::spelled(feature)?),
+                ("uncompilable", feature) => card.uncompilable = Some(Feature::spelled(feature)?),
                 ("lossy-peers", "") => card.lossy_peers = true,
                 ("no-peers", "") => card.no_peers = true,
                 ("no-graphs", "") => card.no_graphs = true,

@@ -9,10 +9,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{env, fmt};
 
 use plimsoll_backend_api::{Error, ErrorKind, Result};
+use plimsoll_gpu_common::kernels::records::THREADS;
 use plimsoll_gpu_common::kernels::{Kernel, Module};
-use plimsoll_gpu_common::{Driver, Handle, Kind, Launch, Matrices, Pinned, Traits};
+use plimsoll_gpu_common::{Driver, Feature, Handle, Kind, Launch, Pinned, Traits};
 
-use crate::Card;
+use crate::card::{Card, PLAIN};
 use crate::machine::{self, Call, Owner};
 
 /// The code that the driver's own refusals carry.
@@ -103,7 +104,7 @@ fn copy(to: End, from: End, bytes: u64) -> Result<(), String> {
     Ok(())
 }
 
-/// Every kernel. A function's handle is an index into this list.
+/// Every kernel.
 pub(crate) fn kernels() -> impl Iterator<Item = Kernel> {
     Module::all().into_iter().flat_map(Module::kernels)
 }
@@ -125,13 +126,12 @@ impl Emulated {
         traits.identity = format!("{} {ordinal} {}", card.name(), card.driver);
         traits.multiprocessors = card.multiprocessors;
         traits.shared_bytes = if card.is_hopper() { 227 << 10 } else { 64 << 10 };
-        traits.captures = true;
-        traits.overlaps = card.is_hopper();
-        traits.matrices = match (card.is_hopper(), card.wgmma) {
-            (false, _) => Matrices::Other,
-            (true, false) => Matrices::Warps,
-            (true, true) => Matrices::Warpgroups,
-        };
+        traits.features.insert(Feature::Graphs);
+        traits.features.extend((card.matrices != PLAIN).then_some(Feature::TensorCores));
+        if card.is_hopper() {
+            traits.features.extend([Feature::Overlap, Feature::Int8, Feature::Heads]);
+            traits.features.extend(card.wgmma.then_some(Feature::Wgmma));
+        }
         traits.context = Handle(ordinal as usize);
         Self { stream: streams.len() - 1, ordinal, card, traits }
     }
@@ -157,12 +157,16 @@ impl Emulated {
         Ok(())
     }
 
-    pub(crate) fn start(&self, launch: &Launch, overlap: bool) -> Result<()> {
+    /// Starts a kernel, which may have been compiled without matrix instructions.
+    pub(crate) fn start(&self, launch: &Launch, overlap: bool, plain: bool) -> Result<()> {
         let Launch { kernel, grid, shared_bytes, .. } = *launch;
         // The tighter of the two vendors' limits.
         let sides =
             grid.iter().zip([u32::MAX / 256, 65_535, 65_535]).all(|(side, most)| (1..=most).contains(side));
-        if !sides || shared_bytes > self.traits.shared_bytes || (overlap && !self.traits.overlaps) {
+        if !sides
+            || shared_bytes > self.traits.shared_bytes
+            || (overlap && !self.traits.has(Feature::Overlap))
+        {
             return Err(Error::invalid(format!(
                 "{:?} is past the card's limits: {grid:?}, {shared_bytes} bytes",
                 launch.kernel
@@ -171,9 +175,26 @@ impl Emulated {
         let stream = &mut world().streams[self.stream];
         self.log(format_args!("launch {kernel:?}"));
         let name = CString::new(kernel.name()).expect("a name has no zero");
-        let call = Call { name, grid, shared_bytes, arguments: launch.arguments.clone() };
+        // A fault in one kernel is in its last warp alone, where only a whole tile meets it.
+        let wrong_matrices_from = match (self.card.wrong, kernel) {
+            (Some(Feature::TensorCores), _) | (Some(Feature::Heads), Kernel::AttendFew(_)) => Some(0),
+            (Some(Feature::Wgmma), Kernel::GroupMatMul(_))
+            | (Some(Feature::Int8), Kernel::Int8MatMul(_))
+            | (Some(Feature::Heads), Kernel::AttendMany(_)) => Some(THREADS - 32),
+            _ => None,
+        };
+        let matrices = if plain { PLAIN } else { self.card.matrices };
+        let call = Call {
+            name,
+            grid,
+            shared_bytes,
+            arguments: launch.arguments.clone(),
+            matrices,
+            wrong_matrices_from,
+        };
+        let too_early = overlap && self.card.wrong == Some(Feature::Overlap);
         match &mut stream.capture {
-            Some(calls) => calls.push(call),
+            Some(calls) => calls.insert(calls.len() - usize::from(too_early), call),
             None => stream.waiting.push_back(Command::Run([call].into())),
         }
         Ok(())
@@ -276,24 +297,30 @@ impl Driver for Emulated {
         world.run_to(end)
     }
 
-    // The kernels are part of this library, so an image is only a module's name.
-    fn image(&self, module: Module) -> Result<Vec<u8>> {
+    // The kernels are part of this library, so an image only says whether they leave the matrix instructions out. So does
+    // a module's handle, and the low bit of a function's.
+    fn image(&self, module: Module, without: &[Feature]) -> Result<Vec<u8>> {
         self.log(format_args!("load {module}"));
-        Ok(module.to_string().into())
+        if self.card.uncompilable.is_some_and(|feature| !without.contains(&feature)) {
+            return Err(refused(format!("the {module} kernels do not compile")));
+        }
+        Ok(vec![without.contains(&Feature::TensorCores).into()])
     }
 
-    unsafe fn load(&self, _: &[u64]) -> Result<Handle> {
-        self.enter().map(|_| Handle::default())
+    unsafe fn load(&self, image: &[u64]) -> Result<Handle> {
+        self.enter().map(|_| Handle((image[0] != 0).into()))
     }
 
-    fn function(&self, _: Handle, name: &CStr) -> Result<Handle> {
+    fn function(&self, module: Handle, name: &CStr) -> Result<Handle> {
         let index = kernels().position(|kernel| kernel.name().as_bytes() == name.to_bytes());
-        index.map(Handle).ok_or_else(|| refused(format!("there is no kernel {name:?}")))
+        index
+            .map(|index| Handle(2 * index + module.0))
+            .ok_or_else(|| refused(format!("there is no kernel {name:?}")))
     }
 
     fn launch(&self, function: Handle, launch: &Launch, overlap: bool) -> Result<()> {
-        let kernel = kernels().nth(function.0).ok_or_else(|| refused("there is no such function"))?;
-        self.start(&Launch { kernel, ..launch.clone() }, overlap)
+        let kernel = kernels().nth(function.0 / 2).ok_or_else(|| refused("there is no such function"))?;
+        self.start(&Launch { kernel, ..launch.clone() }, overlap, function.0 % 2 == 1)
     }
 
     fn begin_capture(&self) -> Result<()> {
@@ -304,11 +331,12 @@ impl Driver for Emulated {
 
     fn end_capture(&self) -> Result<Handle> {
         let stream = &mut world().streams[self.stream];
-        let calls = stream
+        let mut calls = stream
             .capture
             .take()
             .filter(|_| !self.card.no_graphs)
             .ok_or_else(|| refused("there is no graph"))?;
+        calls.truncate(calls.len() - usize::from(self.card.wrong == Some(Feature::Graphs)));
         stream.graphs.push(Some(calls.into()));
         Ok(Handle(stream.graphs.len() - 1))
     }

@@ -33,7 +33,7 @@ struct Job {
     matrices: u32,
     backwards: u32,
     wrong_dots: u32,
-    wrong_matrices: u32,
+    wrong_matrices_from: u32,
 }
 
 #[cfg(emulator)]
@@ -141,11 +141,11 @@ impl Machine {
             region_count: regions.len() as u64,
             grid: call.grid,
             shared_bytes: call.shared_bytes,
-            matrices: card.matrices,
+            matrices: call.matrices,
             // Each kernel of a step that repeats gets both orders, whatever the length of the step.
             backwards: self.launches.count_ones() % 2,
             wrong_dots: card.wrong_dots.into(),
-            wrong_matrices: card.wrong_matrices.into(),
+            wrong_matrices_from: call.wrong_matrices_from.unwrap_or(u32::MAX),
         };
         // SAFETY: the lock keeps launches apart, and the machine checks every access against the regions. It
         // returns null or a string that lasts until the next launch.
@@ -164,6 +164,10 @@ pub(crate) struct Call {
     pub(crate) grid: [u32; 3],
     pub(crate) shared_bytes: u32,
     pub(crate) arguments: Vec<u8>,
+    /// The kind of matrix instruction that it was compiled for.
+    pub(crate) matrices: u32,
+    /// The first thread whose matrix instructions give wrong results.
+    pub(crate) wrong_matrices_from: Option<u32>,
 }
 
 #[cfg(test)]
@@ -182,7 +186,14 @@ mod tests {
             machine.run(
                 ordinal,
                 &Card::default(),
-                &Call { name: c"fault".into(), grid: [1; 3], shared_bytes: 255, arguments },
+                &Call {
+                    name: c"fault".into(),
+                    grid: [1; 3],
+                    shared_bytes: 255,
+                    arguments,
+                    matrices: 0,
+                    wrong_matrices_from: None,
+                },
             )
         };
         let faults = [

@@ -44,7 +44,7 @@ fn a_card_may_be_used_from_one_thread_after_another() {
 
 #[test]
 fn a_model_runs_on_cards_of_each_age_and_leaves_nothing_behind() {
-    // The last is newer than the compiler, and the one before has a driver too old for kernels to overlap.
+    // The last is newer than the PTX, and the one before has a driver too old for kernels to overlap.
     for cards in ["plain,sm=70", "mma,sm=86", "mma", "mma,driver=12020", "mma,sm=120"] {
         let Some(sandbox) = Sandbox::cuda(&unrounded(), cards) else { return };
         let expected = sandbox.logits(21, "--backend cpu").0;
@@ -155,9 +155,34 @@ fn what_cannot_run_says_what_to_install_and_the_cpu_takes_over() {
     };
     says(sandbox.cards("mma,driver=11080"), "install version 525 or later");
     says(sandbox.cards("plain,sm=61"), "CUDA needs sm_70");
-    // No build has kernels embedded for the first driver of version 12 unless its compiler was that old.
     says(
-        sandbox.cards("mma,driver=12000").set("PLIMSOLL_NVRTC", "absent"),
+        sandbox.cards("mma,sm=86").set("PLIMSOLL_CUDA_PTX", "compute_90"),
+        "takes compute_70, compute_75, compute_80 on",
+    );
+    says(
+        sandbox.set("PLIMSOLL_KERNEL_SOURCES", ".").set("PLIMSOLL_NVRTC", "absent"),
         "pip install nvidia-cuda-nvrtc-cu12",
     );
+}
+
+#[test]
+fn the_first_driver_of_cuda_12_needs_no_compiler_and_nvrtc_is_used_when_it_is_named() {
+    let Some(mut sandbox) = Sandbox::cuda(&small(), "mma,sm=75,driver=12000") else { return };
+    let plugins = sandbox.json("devices")["plugins"].clone();
+    assert!(
+        plugins
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|plugin| plugin["name"] == "cuda" && plugin["kernels"] == "embedded")
+    );
+    let compiled = |sandbox: &Sandbox| {
+        sandbox.logits(20, "-dev CUDA0");
+        assert!(sandbox.count("Int8MatMul(Q8_0)") > 0);
+        let files = std::fs::read_dir(sandbox.path("home/kernels")).into_iter().flatten();
+        files.flatten().any(|file| file.path().extension().unwrap() == "image")
+    };
+    assert!(!compiled(&sandbox));
+    let library = sandbox.path("libcuda.so");
+    assert!(compiled(sandbox.cards("mma,sm=86").set("PLIMSOLL_NVRTC", library.to_str().unwrap())));
 }

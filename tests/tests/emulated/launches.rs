@@ -29,8 +29,6 @@ fn a_dense_layer_takes_five_launches_and_one_more_for_experts_or_unusual_heads()
 #[test]
 fn one_graph_serves_every_position_and_nothing_is_read_back_between_layers() {
     let Some(mut sandbox) = Sandbox::emulated(&Spec { experts: 4, ..small() }, "mma") else { return };
-    // The first run has the self-check's launches in it.
-    sandbox.logits(2, "-dev Emulated0");
     sandbox.cards("mma").logits(70, "-dev Emulated0 -ub 1");
     assert_eq!(["capture", "replay", "download"].map(|event| sandbox.count(event)), [1, 70, 70]);
 
@@ -55,7 +53,7 @@ fn steps_run_the_same_without_graphs() {
     assert_eq!((sandbox.logits(5, flags).0, sandbox.count("capture")), (expected, 0));
     let wrong =
         sandbox.set("PLIMSOLL_GPU_WITHOUT", "graph").run(&format!("score m.gguf --tokens 1,2 {flags}"));
-    wrong.fails(2, "takes graphs, overlap");
+    wrong.fails(2, "takes overlap, graphs");
 }
 
 /// An H100's size changes how rows and pages are divided, and a wide row does not fit shared memory at once.

@@ -52,7 +52,6 @@ impl Sandbox {
         let (folder, library) = (sandbox.path("."), sandbox.path("libcuda.so"));
         symlink(plugin_file("emulated"), &library).unwrap();
         sandbox.install("cuda").set("LD_LIBRARY_PATH", folder.to_str().unwrap());
-        sandbox.set("PLIMSOLL_NVRTC", library.to_str().unwrap());
         Some(sandbox)
     }
 
@@ -65,11 +64,12 @@ impl Sandbox {
     fn ready(spec: &Spec, cards: &str) -> Option<Self> {
         if let Err(error) = load("emulated").devices() {
             assert!(error.to_string().contains("without a C++ compiler"), "{error}");
-            eprintln!("skipped: {error}");
+            plimsoll_tests::skip_without_device(error);
             return None;
         }
         let mut sandbox = Self::new(spec);
-        sandbox.cards(cards).set("PLIMSOLL_EMULATED_LOG", "events");
+        // The self-check takes longer than most of these tests, and has its own.
+        sandbox.cards(cards).set("PLIMSOLL_EMULATED_LOG", "events").set("PLIMSOLL_SELF_CHECK", "off");
         Some(sandbox)
     }
 

@@ -8,6 +8,8 @@ constexpr u32 TEAMS = THREADS / TEAM;
 constexpr f32 LOG2_E = 1.442695041f;
 constexpr f32 LN_2 = 0.693147181f;
 constexpr f32 LOWEST = -3.0e38f;
+// Floats within 2^22 of this one are whole numbers, and their bits count up with them.
+constexpr f32 WHOLE_NUMBERS = 12582912.0f;
 
 DEVICE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 DEVICE u32 most(u32 a, u32 b) { return a > b ? a : b; }

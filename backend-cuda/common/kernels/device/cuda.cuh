@@ -202,7 +202,7 @@ template <u32 LEFT> DEVICE void wait_for_products(f32 (&d)[64]) {
 }
 #endif
 
-#if __CUDA_ARCH__ >= 750
+#if __CUDA_ARCH__ >= 750 && !defined(NO_TENSOR_CORES)
 #define HAS_MMA
 
 #define LOAD_MATRICES(name, form)                                                                            \
@@ -229,6 +229,37 @@ DEVICE void mma_m16n8k16(f32 *d, const u32 (&a)[4], u32 b0, u32 b1) {
                  "{%0, %1, %2, %3};"
                  : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+}
+
+// D = A B + C for signed bytes, whose fragments lie as those of halves do.
+DEVICE void mma_m16n8k16_int8(i32 (&d)[4], u32 a0, u32 a1, u32 b, const i32 (&c)[4]) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %8, %9, %10};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a0), "r"(a1), "r"(b), "r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]));
+#else
+    UNROLL for (u32 i = 0; i < 4; i += 2) {
+        asm volatile("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%4, %5};"
+                     : "=r"(d[i]), "=r"(d[i + 1])
+                     : "r"(i == 0 ? a0 : a1), "r"(b), "r"(c[i]), "r"(c[i + 1]));
+    }
+#endif
+}
+
+DEVICE void mma_m16n8k32_int8(i32 (&d)[4], const u32 (&a)[4], u32 b0, u32 b1, const i32 (&c)[4]) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%10, %11, %12, %13};"
+        : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(c[0]), "r"(c[1]), "r"(c[2]),
+          "r"(c[3]));
+#else
+    i32 low[4];
+    mma_m16n8k16_int8(low, a[0], a[1], b0, c);
+    mma_m16n8k16_int8(d, a[2], a[3], b1, low);
 #endif
 }
 

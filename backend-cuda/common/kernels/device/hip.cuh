@@ -124,7 +124,9 @@ template <bool SIGNED> DEVICE u32 bytes_as_halves(u32 word, u32 index) {
             d[i] = result[i];                                                                                \
     }
 
-#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) ||              \
+#if defined(NO_TENSOR_CORES)
+using Matrix = struct Plain;
+#elif defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx940__) || defined(__gfx941__) ||            \
     defined(__gfx942__) || defined(__gfx950__)
 #define HAS_MFMA
 MATRIX_INSTRUCTION(mfma_16x16x16, 4, 2, __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, 0, 0, 0))

@@ -1,41 +1,8 @@
 // Products for prompts, on the matrix instructions.
 //
 // A block multiplies 128 rows by a batch of up to 128 tokens, 64 columns at a time. It unpacks the weights to
-// halves in shared memory, and has the next ones on their way to registers while it multiplies. Where such
-// blocks are too few to fill a card, the columns are divided too, and the last block to end adds the parts.
-
-// Turns each input into halves, times the norm's gains and a power of two that keeps them in range. What
-// undoes that, with the norm's own factor, is kept beside them.
-DEVICE void narrow(const Narrow &n) {
-    wait_for_inputs();
-    const Floats spare = Shared().take<f32>(2 * TEAMS), x = n.x + u64(block_x()) * n.columns;
-    const auto value = [&](u32 i) { return i >= n.columns ? 0.0f : n.gains ? x[i] * n.gains[i] : x[i]; };
-    f32 squares = 0.0f, peak = 0.0f;
-    UNROLL_8 for (u32 i = thread(); i < n.columns; i += THREADS) {
-        squares += x[i] * x[i], peak = larger(peak, magnitude(value(i)));
-    }
-    squares = block_sum(squares, spare), peak = block_max(peak, spare + TEAMS);
-    // The largest value comes to lie between 2^10 and 2^11.
-    const u32 exponent = most(bits_of(peak) >> 23, 11) - 10;
-    const f32 shrink = float_of((254 - exponent) << 23);
-    const Words out = cast<u32>(n.out + u64(block_x()) * n.padded);
-    UNROLL_8 for (u32 i = thread(); i < n.padded / 2; i += THREADS) {
-        out[i] = to_halves(value(2 * i) * shrink, value(2 * i + 1) * shrink);
-    }
-    const f32 norm = n.normed ? inverse_root(squares / f32(n.columns) + n.epsilon) : 1.0f;
-    if (thread() == 0) n.scales[block_x()] = float_of(exponent << 23) * norm;
-}
-
-template <class Format> DEVICE void expand(const Unit<Format> &unit, u32 g, Chunk (&to)[4]) {
-    const auto group = unpack(unit, g);
-    UNROLL for (u32 i = 0; i < 16; ++i)
-        to[i / 4].at[i % 4] = group.halves(i);
-}
-
-DEVICE void expand(const Unit<F16> &unit, u32 g, Chunk (&to)[4]) {
-    UNROLL for (u32 i = 0; i < 16; ++i)
-        to[i / 4].at[i % 4] = unit.words[16 * g + i];
-}
+// F16 or int8 in shared memory. Where such blocks are too few to fill a card, the columns are divided too,
+// and the last block to end adds the parts.
 
 // The tokens whose sums are in shared memory at once, and the floats from one's to the next.
 constexpr u32 PASS = 64, WIDE = BLOCK_ROWS + 4;
@@ -95,6 +62,38 @@ template <class Stages> DEVICE bool add_parts(const Product &p, u32 tokens, Stag
     return true;
 }
 
+DEVICE Batch batch_of(const Product &p) {
+    const u32 start = block_x() * BATCH_TOKENS;
+    return p.choices ? p.batches[block_x()] : Batch{0, start, least(BATCH_TOKENS, p.vectors - start)};
+}
+
+DEVICE u32 result_of(const Product &p, const Batch &batch, u32 token) {
+    return p.choices ? p.order[batch.first + token] : batch.first + token;
+}
+
+// The sums go through shared memory, 64 tokens at a time, so that each token's results are stored in a run.
+// The batch is read again, so that it takes no registers until here.
+template <class Stages> DEVICE void store_sums(const Product &p, Stages &stages) {
+    const Batch batch = batch_of(p);
+    const Target &target = p.targets[target_of(p, block_y())];
+    Shared shared;
+    const Floats all = shared.take<f32>(PASS * WIDE), scales = shared.take<f32>(BATCH_TOKENS);
+    const Words results = shared.take<u32>(BATCH_TOKENS);
+    UNROLL for (u32 pass = 0; pass < BATCH_TOKENS; pass += PASS) {
+        if (pass >= batch.count) break;
+        barrier();
+        if (pass == 0 && thread() < batch.count) {
+            results[thread()] = result_of(p, batch, thread()),
+            scales[thread()] = p.scales[results[thread()] / p.sharers];
+        }
+        UNROLL for (u32 i = pass / 2; i < (pass + PASS) / 2; ++i)
+            all[(Stages::token(i) - pass) * WIDE + Stages::row(i)] = stages.sum(i);
+        barrier();
+        store_results(target, batch.expert, least(PASS, batch.count - pass), all, results + pass,
+                      scales + pass);
+    }
+}
+
 // Rows come in pairs of tiles. With a gate, those are the same rows of the weight and of the gate.
 template <class Format> struct MatMul {
     static constexpr u32 STEPS = Format::VALUES / DEPTH, CELL = TILE_ROWS * Format::BYTES;
@@ -110,9 +109,7 @@ template <class Format> struct MatMul {
 
     template <class Stages> static DEVICE void multiply(const Product &p) {
         wait_for_inputs();
-        const u32 start = block_x() * BATCH_TOKENS;
-        const Batch batch =
-            p.choices ? p.batches[block_x()] : Batch{0, start, least(BATCH_TOKENS, p.vectors - start)};
+        const Batch batch = batch_of(p);
         if (batch.count == 0) return;
         const Target &target = p.targets[target_of(p, block_y())];
         const Bytes weight = matrix_of(p, target.factors[0], batch.expert);
@@ -121,9 +118,6 @@ template <class Format> struct MatMul {
             p.fault[0] = 1;
             return;
         }
-        const auto result_of = [&](u32 token) {
-            return p.choices ? p.order[batch.first + token] : batch.first + token;
-        };
 
         // This thread unpacks one group of one row. A tile past the end repeats the last.
         const u32 row = thread() % BLOCK_ROWS, side = thread() / BLOCK_ROWS;
@@ -135,14 +129,13 @@ template <class Format> struct MatMul {
                 prefetch<TILE_ROWS>(tiles + first * CELL, least(count, end - first) * CELL);
         };
         Unit<Format> unit;
-        unit.load(tiles, begin, row % TILE_ROWS);
+        if (Stages::LOADS_AHEAD) unit.load(tiles, begin, row % TILE_ROWS);
         ask_for(begin + 1, FAR - 1);
-        Inputs inputs = {{}, batch.count};
-        UNROLL for (u32 j = 0; j < 4; ++j) {
-            const u32 input = result_of(least(thread() / 8 + 32 * j, batch.count - 1)) / p.sharers;
-            inputs.starts[j] =
-                cast<Chunk>(p.halves + (u64(input) * p.units + begin) * Format::VALUES) + thread() % 8;
-        }
+        // A line is the 64 columns of a step.
+        typename Stages::Inputs inputs(batch.count, [&](u32 token) {
+            const u32 input = result_of(p, batch, least(token, batch.count - 1)) / p.sharers;
+            return cast<Chunk>(p.narrowed) + (u64(input) * p.units + begin) * (STEPS * Stages::Inputs::LINE);
+        });
         Stages stages;
         UNROLL for (u32 step = 0; step < Stages::LEAD; ++step)
             stages.fetch(inputs, step, step, begin + step / STEPS < end);
@@ -150,44 +143,22 @@ template <class Format> struct MatMul {
         ROLLED for (u32 index = begin; index < end; ++index) {
             if ((index - begin) * STEPS % 4 == 0) ask_for(index + FAR, 4 / STEPS);
             UNROLL for (u32 step = 0; step < STEPS; ++step) {
-                const auto store = [&](u32 which) {
-                    Chunk halves[4];
-                    expand(unit, 2 * step + which, halves);
-                    UNROLL for (u32 c = 0; c < 4; ++c)
-                        stages.chunk(row, 4 * which + c)[0] = halves[c];
-                };
-                if (side == 0) store(0);
-                else store(1);
+                if (!Stages::LOADS_AHEAD) unit.load(tiles, index, row % TILE_ROWS);
+                if (side == 0) store_group(stages, unit, 2 * step, row);
+                else store_group(stages, unit, 2 * step + 1, row);
                 stages.meet(inputs);
                 // Of the unit, the compiler keeps only the loads that the next step uses.
-                unit.load(tiles, least(index + (step + 1) / STEPS, end - 1), row % TILE_ROWS);
+                if (Stages::LOADS_AHEAD)
+                    unit.load(tiles, least(index + (step + 1) / STEPS, end - 1), row % TILE_ROWS);
                 const u32 later = step + Stages::LEAD;
                 stages.fetch(inputs, Stages::LEAD, later, later < STEPS || index + later / STEPS < end);
                 stages.multiply(batch.count, p.stages);
             }
-            UNROLL for (u32 j = 0; j < 4; ++j)
-                inputs.starts[j] = inputs.at(j, STEPS);
+            inputs.advance(STEPS);
         }
         stages.end();
         if (p.panel < p.units && !add_parts(p, batch.count, stages)) return;
 
-        // The sums go through shared memory, 64 tokens at a time, so that each token's results are stored in
-        // a run.
-        Shared shared;
-        const Floats all = shared.take<f32>(PASS * WIDE), scales = shared.take<f32>(BATCH_TOKENS);
-        const Words results = shared.take<u32>(BATCH_TOKENS);
-        UNROLL for (u32 pass = 0; pass < BATCH_TOKENS; pass += PASS) {
-            if (pass >= batch.count) break;
-            barrier();
-            if (pass == 0 && thread() < batch.count) {
-                results[thread()] = result_of(thread()),
-                scales[thread()] = p.scales[results[thread()] / p.sharers];
-            }
-            UNROLL for (u32 i = pass / 2; i < (pass + PASS) / 2; ++i)
-                all[(Stages::token(i) - pass) * WIDE + Stages::row(i)] = stages.sum(i);
-            barrier();
-            store_results(target, batch.expert, least(PASS, batch.count - pass), all, results + pass,
-                          scales + pass);
-        }
+        store_sums(p, stages);
     }
 };

@@ -4,6 +4,9 @@
 // warp's loads are whole lines and its reads of the input are broadcasts. Weights are always on their way to
 // registers: the first while the kernel before ends and the input is staged, and the next tile's while this
 // one's sums are added up.
+//
+// Where rows are too short for sixteen slices, a block takes 2 or 4 tiles at once, each with some of its
+// warps. `Place` and the launch then count those as one tile.
 
 constexpr u32 SLICES = THREADS / TILE_ROWS;
 constexpr u32 PREFETCH_BYTES = 40 << 10;
@@ -33,6 +36,16 @@ template <class Format, u32 TOKENS> struct MatVec {
     f32 weights[AHEAD];
     bool missing;
 
+    // The slices of a row, and the rows that the block has at once.
+    DEVICE u32 slices() const { return SLICES >> p.doublings; }
+    DEVICE u32 height() const { return TILE_ROWS << p.doublings; }
+    DEVICE u32 slice() const { return thread() / TILE_ROWS & (slices() - 1); }
+    DEVICE u32 member_of(u32 team) const { return (team << p.doublings) / TEAMS; }
+    // Which tile of its target a member is.
+    DEVICE u32 number_of(const Place &at, u32 member) const {
+        return ((at.tile - target_at(at).first_tile) << p.doublings) + member;
+    }
+
     DEVICE u32 segment_of(u32 unit) const { return p.mixed ? unit / p.units : 0; }
     DEVICE u32 panel_units(const Place &at) const { return least(p.panel, units - at.first); }
     DEVICE const Target &target_at(const Place &at) const { return p.targets[target_of(p, at.tile)]; }
@@ -43,14 +56,16 @@ template <class Format, u32 TOKENS> struct MatVec {
         return {early_result(found), p.mixed ? float_of(early_result(found + 1)) : 1.0f};
     }
 
-    DEVICE Bytes tile_of(const Place &at, u32 factor, u32 expert) const {
+    // A tile past the end repeats the last.
+    DEVICE Bytes tile_of(const Place &at, u32 member, u32 factor, u32 expert) const {
         const Target &target = target_at(at);
         const Bytes matrix = matrix_of(p, target.factors[factor], expert);
-        return matrix ? matrix + u64(at.tile - target.first_tile) * p.units * CELL : matrix;
+        const u32 number = least(number_of(at, member), (target.rows - 1) / TILE_ROWS);
+        return matrix ? matrix + u64(number) * p.units * CELL : matrix;
     }
 
     DEVICE Place after(Place at) const {
-        if ((at.base += SLICES * AHEAD) < panel_units(at)) return at;
+        if ((at.base += slices() * AHEAD) < panel_units(at)) return at;
         if (at.base = 0; ++at.factor < target_at(at).factor_count) return at;
         if (at.factor = 0; (at.first += p.panel) < units) return at;
         if (at.first = 0; (at.tile += blocks_x()) < p.tiles) return at;
@@ -59,12 +74,12 @@ template <class Format, u32 TOKENS> struct MatVec {
 
     DEVICE void fetch(const Place &at) {
         UNROLL for (u32 i = 0; i < AHEAD; ++i) {
-            const u32 index = at.base + i * SLICES + thread() / TILE_ROWS, unit = at.first + index;
+            const u32 index = at.base + i * slices() + slice(), unit = at.first + index;
             weights[i] = 0.0f;
             if (index >= panel_units(at)) continue;
             const u32 segment = segment_of(unit);
             const Choice chosen = choice(at.job, segment);
-            const Bytes start = tile_of(at, at.factor, chosen.expert);
+            const Bytes start = tile_of(at, member_of(thread() / TEAM), at.factor, chosen.expert);
             missing |= !start;
             if (!start) continue;
             weights[i] = chosen.weight;
@@ -72,15 +87,17 @@ template <class Format, u32 TOKENS> struct MatVec {
         }
     }
 
-    // Asks for the weights that follow the first. A team takes each factor of each expert.
+    // Asks for the weights that follow the first. A team takes each factor of each expert of its own tile.
     DEVICE void prefetch_tile(const Place &at) const {
-        const u32 factors = target_at(at).factor_count;
-        ROLLED for (u32 i = thread() / TEAM; i < factors * segments; i += TEAMS) {
+        const u32 factors = target_at(at).factor_count, teams = TEAMS >> p.doublings,
+                  fetched = slices() * AHEAD;
+        ROLLED for (u32 i = thread() / TEAM & (teams - 1); i < factors * segments; i += teams) {
             const u32 factor = i & (factors - 1), segment = i >> (factors - 1);
-            const u32 begin =
-                factor > 0 ? 0 : least(p.units, SLICES * AHEAD - least(SLICES * AHEAD, segment * p.units));
-            const u32 end = least(p.units, begin + PREFETCH_BYTES / CELL);
-            const Bytes start = begin < end ? tile_of(at, factor, choice(at.job, segment).expert) : Bytes{};
+            const u32 begin = factor > 0 ? 0 : least(p.units, fetched - least(fetched, segment * p.units));
+            const u32 end = least(p.units, begin + (PREFETCH_BYTES / CELL >> p.doublings));
+            if (begin >= end) continue;
+            const Bytes start =
+                tile_of(at, member_of(thread() / TEAM), factor, choice(at.job, segment).expert);
             if (start) prefetch<TEAM>(start + begin * CELL, (end - begin) * CELL);
         }
     }
@@ -108,7 +125,7 @@ template <class Format, u32 TOKENS> struct MatVec {
     DEVICE void accumulate(const Place &at, f32 (&sums)[2][TOKENS]) const {
         UNROLL for (u32 i = 0; i < AHEAD; ++i) {
             if (weights[i] == 0.0f) continue;
-            const u32 index = at.base + i * SLICES + thread() / TILE_ROWS;
+            const u32 index = at.base + i * slices() + slice();
             f32 own[TOKENS] = {};
             UNROLL for (u32 g = 0; g < GROUPS; ++g) {
                 const auto group = unpack(held[i], g);
@@ -134,15 +151,15 @@ template <class Format, u32 TOKENS> struct MatVec {
     }
 
     // The first threads each finish one result of a tile.
+    DEVICE u32 token() const { return thread() / TILE_ROWS >> p.doublings; }
     DEVICE u32 row_of(const Place &at) const {
-        return (at.tile - target_at(at).first_tile) * TILE_ROWS + thread() % TILE_ROWS;
+        return number_of(at, 0) * TILE_ROWS + (thread() & (height() - 1));
     }
     DEVICE bool finishes(const Place &at) const {
-        const u32 token = thread() / TILE_ROWS;
-        return token < TOKENS && row_of(at) < target_at(at).rows && at.job * TOKENS + token < p.vectors;
+        return token() < TOKENS && row_of(at) < target_at(at).rows && at.job * TOKENS + token() < p.vectors;
     }
     DEVICE u64 result_of(const Place &at) const {
-        return u64(at.job * TOKENS + thread() / TILE_ROWS) * target_at(at).rows + row_of(at);
+        return u64(at.job * TOKENS + token()) * target_at(at).rows + row_of(at);
     }
 
     DEVICE void finish_tile(const Place &at, f32 (&sums)[2][TOKENS], Floats parts, f32 residual) const {
@@ -156,12 +173,13 @@ template <class Format, u32 TOKENS> struct MatVec {
         }
         barrier();
         if (!finishes(at)) return;
-        const u32 token = thread() / TILE_ROWS;
-        const Floats own = parts + (token * PART + thread() % TILE_ROWS);
+        const u32 member = (thread() & (height() - 1)) / TILE_ROWS;
+        const Floats own = parts + (token() * PART + thread() % TILE_ROWS);
         f32 value = 0.0f, gate = 0.0f, total = 0.0f;
         UNROLL for (u32 team = 0; team < TEAMS; ++team) {
-            value += own[team * TILE_ROWS], gate += own[TOKENS * PART + team * TILE_ROWS];
-            if (p.normed) total += squares[token * TEAMS + team];
+            if (member_of(team) == member)
+                value += own[team * TILE_ROWS], gate += own[TOKENS * PART + team * TILE_ROWS];
+            if (p.normed) total += squares[token() * TEAMS + team];
         }
         // The norm is a factor on the whole input, so it can wait until here.
         const f32 norm =
@@ -198,7 +216,7 @@ template <class Format, u32 TOKENS> struct MatVec {
                     self.stage_panel(at);
                     barrier();
                 }
-                if (at.first == 0 && thread() < TOKENS * TILE_ROWS) {
+                if (at.first == 0 && self.token() < TOKENS) {
                     const Floats before = self.target_at(at).residual;
                     residual = before && self.finishes(at) ? before[self.result_of(at)] : 0.0f;
                 }

@@ -6,7 +6,8 @@ struct Quantized {
     Float4 scales_and_sums;
 };
 
-template <bool SPLIT, bool OFFSET> DEVICE f32 dot(const Levels<SPLIT, OFFSET> &w, Bytes staged, f32 sum) {
+template <bool SPLIT, bool OFFSET, u32 ZERO>
+DEVICE f32 dot(const Levels<SPLIT, OFFSET, ZERO> &w, Bytes staged, f32 sum) {
     const Quantized x = cast<Quantized>(staged)[0];
     const f32 *const facts = x.scales_and_sums.at;
     i32 low = 0;
@@ -35,28 +36,40 @@ struct Eight {
     static DEVICE Eight read(Floats from) { return {{cast<Float4>(from)[0], cast<Float4>(from)[1]}}; }
 };
 
-// Stores `x` times `gains` in `group` if that `exists`, and returns its sum of squares. Four neighbours have
-// a group. The whole team must call this.
-template <bool GAINS>
-DEVICE f32 stage_quantized(const Eight &x, const Eight &gains, Bytes group, bool exists) {
-    f32 values[8], squares = 0.0f, peak = 0.0f;
-    UNROLL for (u32 i = 0; i < 8; ++i) {
-        const f32 own = x.at[i / 4].at[i % 4];
-        squares += own * own, values[i] = GAINS ? own * gains.at[i / 4].at[i % 4] : own;
+// A quarter of a group in eight bits, with the group's scale and the sum of its half's values.
+struct Rounded {
+    Vector<u32, 2> levels;
+    f32 scale, sum;
+};
+
+// Four neighbours have a group. The whole team must call this.
+DEVICE Rounded quantize(const f32 (&values)[8], f32 squares) {
+    f32 peak = 0.0f;
+    UNROLL for (u32 i = 0; i < 8; ++i)
         peak = larger(peak, magnitude(values[i]));
-    }
-    // The maximum drops a NaN, so that becomes an infinity, which spoils the results as well.
+    // The maximum drops a NaN, so one among the squares becomes an infinity, which spoils the results as
+    // well.
     const f32 scale = team_max<4>(squares != squares ? float_of(0x7f800000u) : peak) * (1.0f / 127.0f);
     const f32 inverse = scale > 1e-36f ? reciprocal(scale) : 0.0f;
-    // Floats near this one are whole numbers, so the sum's low byte is the rounded level.
-    const auto level = [&](u32 i) { return bits_of(multiply_add(values[i], inverse, 12582912.0f)); };
+    const auto level = [&](u32 i) { return bits_of(multiply_add(values[i], inverse, WHOLE_NUMBERS)); };
     const Vector<u32, 2> levels = {{low_bytes(level(0), level(1), level(2), level(3)),
                                     low_bytes(level(4), level(5), level(6), level(7))}};
     const u32 own = u32(dot_bytes(levels.at[0], ONES, dot_bytes(levels.at[1], ONES, 0)));
-    const f32 sum = f32(i32(own + shuffle_xor(own, 1)));
+    return {levels, scale, scale * f32(i32(own + shuffle_xor(own, 1)))};
+}
+
+// Stores `x` times `gains` in `group` if that `exists`, and returns its sum of squares.
+template <bool GAINS>
+DEVICE f32 stage_quantized(const Eight &x, const Eight &gains, Bytes group, bool exists) {
+    f32 values[8], squares = 0.0f;
+    UNROLL for (u32 i = 0; i < 8; ++i) {
+        const f32 own = x.at[i / 4].at[i % 4];
+        squares += own * own, values[i] = GAINS ? own * gains.at[i / 4].at[i % 4] : own;
+    }
+    const Rounded rounded = quantize(values, squares);
     if (exists) {
-        cast<Vector<u32, 2>>(group)[thread() % 4] = levels;
-        cast<f32>(group + 32)[thread() % 4] = thread() % 2 ? scale * sum : scale;
+        cast<Vector<u32, 2>>(group)[thread() % 4] = rounded.levels;
+        cast<f32>(group + 32)[thread() % 4] = thread() % 2 ? rounded.sum : rounded.scale;
     }
     return squares;
 }

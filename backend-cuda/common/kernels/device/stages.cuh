@@ -1,37 +1,74 @@
-// The two ways in which a block multiplies 128 rows by 128 tokens, 64 columns at a time.
+// The two ways in which a block multiplies 128 rows by 128 tokens in F16, 64 columns at a time.
 //
 // Both keep such operands in stages of shared memory, with a line for each row and then for each token, and
 // give each thread 64 of the sums. The first half of those are of the first 64 tokens. For each step the
-// block fills the weights' `chunk`s, calls `meet`, asks for the inputs that are `LEAD` steps on, and calls
+// block stores the weights' groups, calls `meet`, asks for the inputs that are `LEAD` steps on, and calls
 // `multiply`.
 
 constexpr u32 OWN_SUMS = BLOCK_ROWS * BATCH_TOKENS / THREADS;
 
 // A thread brings 16 bytes of each of four tokens, which are 32 lines apart.
-struct Inputs {
+struct F16Inputs {
+    static constexpr u32 LINE = DEPTH / 8;
     Ptr<Chunk> starts[4];
     u32 count;
 
+    template <class Start> DEVICE F16Inputs(u32 tokens, Start start_of) : count(tokens) {
+        UNROLL for (u32 j = 0; j < 4; ++j)
+            starts[j] = start_of(thread() / 8 + 32 * j) + thread() % 8;
+    }
+
     DEVICE bool has(u32 j) const { return 32 * j < count; }
-    DEVICE Ptr<Chunk> at(u32 j, u32 step) const { return starts[j] + step * (DEPTH / 8); }
+    DEVICE Ptr<Chunk> at(u32 j, u32 step) const { return starts[j] + step * LINE; }
     static DEVICE u32 line() { return BLOCK_ROWS + thread() / 8; }
+
+    DEVICE void advance(u32 steps) {
+        UNROLL for (u32 j = 0; j < 4; ++j)
+            starts[j] = at(j, steps);
+    }
 };
 
-// Each warp loads its own operands: two tiles of rows, and some of the tokens.
-template <class M> struct WarpStages {
-    static constexpr u32 ACROSS = THREADS / M::WARP / 4, OWN = BATCH_TOKENS / 16 / ACROSS, LEAD = 1;
-    // The halves from one line to the next. The padding spreads eight lines over all banks.
-    static constexpr u32 STRIDE = DEPTH + 8, STAGE = (BLOCK_ROWS + BATCH_TOKENS) * STRIDE;
+template <class Format> DEVICE void expand(const Unit<Format> &unit, u32 g, Chunk (&to)[4]) {
+    const auto group = unpack(unit, g);
+    UNROLL for (u32 i = 0; i < 16; ++i)
+        to[i / 4].at[i % 4] = group.halves(i);
+}
 
+DEVICE void expand(const Unit<F16> &unit, u32 g, Chunk (&to)[4]) {
+    UNROLL for (u32 i = 0; i < 16; ++i)
+        to[i / 4].at[i % 4] = unit.words[16 * g + i];
+}
+
+// Puts group `g` of a unit in its half of a row's line.
+template <class Stages, class Format>
+DEVICE void store_group(const Stages &stages, const Unit<Format> &unit, u32 g, u32 row) {
+    Chunk halves[4];
+    expand(unit, g, halves);
+    UNROLL for (u32 c = 0; c < 4; ++c)
+        stages.chunk(row, g % 2 * 4 + c)[0] = halves[c];
+}
+
+// The sums of a warp that loads its own operands: two tiles of rows, by some of the tokens.
+template <class M> struct WarpSums {
+    static constexpr u32 ACROSS = THREADS / M::WARP / 4, OWN = BATCH_TOKENS / 16 / ACROSS;
     f32 sums[OWN][2][M::SUMS] = {};
-    Chunk x[4] = {};
-    u32 stage = 0;
 
     static DEVICE u32 pair() { return thread() / M::WARP % 4; }
     static DEVICE u32 first_token(u32 j) { return 16 * (j * ACROSS + thread() / M::WARP / 4); }
     static DEVICE u32 row(u32 i) { return 32 * pair() + i / M::SUMS % 2 * 16 + M::row(i % M::SUMS); }
     static DEVICE u32 token(u32 i) { return first_token(i / (2 * M::SUMS)) + M::column(i % M::SUMS); }
     DEVICE f32 &sum(u32 i) { return sums[i / (2 * M::SUMS)][i / M::SUMS % 2][i % M::SUMS]; }
+};
+
+template <class M> struct WarpStages : WarpSums<M> {
+    using Inputs = F16Inputs;
+    static constexpr bool LOADS_AHEAD = true;
+    using WarpSums<M>::OWN, WarpSums<M>::sums, WarpSums<M>::pair, WarpSums<M>::first_token;
+    // The halves from one line to the next. The padding spreads eight lines over all banks.
+    static constexpr u32 STRIDE = DEPTH + 8, STAGE = (BLOCK_ROWS + BATCH_TOKENS) * STRIDE, LEAD = 1;
+
+    Chunk x[4] = {};
+    u32 stage = 0;
 
     DEVICE Ptr<Chunk> chunk(u32 line, u32 index) const {
         return cast<Chunk>(cast<u16>(shared_memory()) + (stage + line * STRIDE)) + index;
@@ -77,6 +114,8 @@ template <class M> struct WarpStages {
 // Hopper's tensor cores read shared memory themselves, for four warps at once, while those unpack the next
 // weights. So one stage is being multiplied, one is about to be, and the rest are being filled.
 struct GroupStages {
+    using Inputs = F16Inputs;
+    static constexpr bool LOADS_AHEAD = true;
     static constexpr u32 STAGES = GROUP_STAGES, LEAD = STAGES - 2, LINE = 2 * DEPTH,
                          STAGE = (BLOCK_ROWS + BATCH_TOKENS) * LINE;
 

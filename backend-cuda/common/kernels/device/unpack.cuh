@@ -45,14 +45,15 @@ template <class Format> struct Unit {
 
 // 32 signed bytes. A value is `scale * level - offset`, with a scale and an offset for each 16.
 // Unless `SPLIT`, both halves have the same ones. With `OFFSET` no level is negative, and without it the
-// offsets are zero.
-template <bool IS_SPLIT, bool HAS_OFFSET> struct Levels {
+// offsets are zero. With a `ZERO` point, each offset is that many times its scale.
+template <bool IS_SPLIT, bool HAS_OFFSET, u32 ZERO_POINT = 0> struct Levels {
     static constexpr bool SPLIT = IS_SPLIT, OFFSET = HAS_OFFSET;
+    static constexpr u32 ZERO = ZERO_POINT;
     u32 words[8];
     f32 scale[2], offset[2];
 
     DEVICE void set(u32 part, f32 its_scale, f32 its_offset = 0.0f) {
-        scale[part] = its_scale, offset[part] = its_offset;
+        scale[part] = its_scale, offset[part] = ZERO ? f32(ZERO) * its_scale : its_offset;
     }
 
     DEVICE void set_both(f32 their_scale, f32 their_offset = 0.0f) {
@@ -77,6 +78,8 @@ using Scaled = Levels<false, false>;
 using Shifted = Levels<false, true>;
 using SplitScaled = Levels<true, false>;
 using SplitShifted = Levels<true, true>;
+template <u32 ZERO> using Centred = Levels<false, true, ZERO>;
+template <u32 ZERO> using SplitCentred = Levels<true, true, ZERO>;
 
 struct Values {
     f32 at[32];
@@ -133,9 +136,9 @@ DEVICE Scaled unpack(const Unit<Q8_0> &u, u32 g) {
 }
 
 // 16 bytes whose low halves come first, with a fifth bit for each value.
-template <class Format>
-DEVICE Shifted small_block(const Unit<Format> &u, u32 g, u32 fifth, f32 scale, f32 offset) {
-    Shifted r;
+template <class Group, class Format>
+DEVICE Group small_block(const Unit<Format> &u, u32 g, u32 fifth, f32 scale, f32 offset = 0.0f) {
+    Group r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
         r.words[i] = planes(u.word(16 * g + i % 4 * 4), i / 4 * 4, 4) | spread(fifth >> 4 * i) << 4;
     }
@@ -143,20 +146,20 @@ DEVICE Shifted small_block(const Unit<Format> &u, u32 g, u32 fifth, f32 scale, f
     return r;
 }
 
-DEVICE Shifted unpack(const Unit<Q4_0> &u, u32 g) {
-    return small_block(u, g, 0, u.half(32 + 2 * g), 8.0f * u.half(32 + 2 * g));
+DEVICE Centred<8> unpack(const Unit<Q4_0> &u, u32 g) {
+    return small_block<Centred<8>>(u, g, 0, u.half(32 + 2 * g));
 }
 
 DEVICE Shifted unpack(const Unit<Q4_1> &u, u32 g) {
-    return small_block(u, g, 0, u.half(32 + 4 * g), -u.half(34 + 4 * g));
+    return small_block<Shifted>(u, g, 0, u.half(32 + 4 * g), -u.half(34 + 4 * g));
 }
 
-DEVICE Shifted unpack(const Unit<Q5_0> &u, u32 g) {
-    return small_block(u, g, u.word(34 + 6 * g), u.half(32 + 6 * g), 16.0f * u.half(32 + 6 * g));
+DEVICE Centred<16> unpack(const Unit<Q5_0> &u, u32 g) {
+    return small_block<Centred<16>>(u, g, u.word(34 + 6 * g), u.half(32 + 6 * g));
 }
 
 DEVICE Shifted unpack(const Unit<Q5_1> &u, u32 g) {
-    return small_block(u, g, u.word(36 + 8 * g), u.half(32 + 8 * g), -u.half(34 + 8 * g));
+    return small_block<Shifted>(u, g, u.word(36 + 8 * g), u.half(32 + 8 * g), -u.half(34 + 8 * g));
 }
 
 // Word `i` of a group's two-bit levels, where each 32 bytes from `at` hold four groups.
@@ -174,15 +177,14 @@ DEVICE SplitShifted unpack(const Unit<Q2_K> &u, u32 g) {
     return r;
 }
 
-DEVICE SplitShifted unpack(const Unit<Q3_K> &u, u32 g) {
-    SplitShifted r;
+DEVICE SplitCentred<4> unpack(const Unit<Q3_K> &u, u32 g) {
+    SplitCentred<4> r;
     UNROLL for (u32 i = 0; i < 8; ++i)
         r.words[i] = two_bits(u, 32, g, i) | planes(u.word(4 * i), g, 1) << 2;
     UNROLL for (u32 h = 0; h < 2; ++h) {
         const u32 s = 2 * g + h;
         const u32 bits = u.field(96 + s % 8, s / 8 * 4, 4) | u.field(104 + s % 4, s / 4 * 2, 2) << 4;
-        const f32 scale = u.half(108) * (f32(bits) - 32.0f);
-        r.set(h, scale, 4.0f * scale);
+        r.set(h, u.half(108) * (f32(bits) - 32.0f));
     }
     return r;
 }
@@ -209,24 +211,22 @@ DEVICE Shifted unpack(const Unit<Q5_K> &u, u32 g) {
     return r;
 }
 
-DEVICE SplitShifted unpack(const Unit<Q6_K> &u, u32 g) {
-    SplitShifted r;
+DEVICE SplitCentred<32> unpack(const Unit<Q6_K> &u, u32 g) {
+    SplitCentred<32> r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
         r.words[i] =
             planes(u.word(g / 4 * 64 + g % 2 * 32 + 4 * i), g % 4 / 2 * 4, 4) | two_bits(u, 128, g, i) << 4;
     }
-    UNROLL for (u32 h = 0; h < 2; ++h) {
-        const f32 scale = u.half(208) * byte_as_float(u.word(192 + g / 2 * 4), g % 2 * 2 + h);
-        r.set(h, scale, 32.0f * scale);
-    }
+    UNROLL for (u32 h = 0; h < 2; ++h)
+        r.set(h, u.half(208) * byte_as_float(u.word(192 + g / 2 * 4), g % 2 * 2 + h));
     return r;
 }
 
-DEVICE Shifted unpack(const Unit<TQ2_0> &u, u32 g) {
-    Shifted r;
+DEVICE Centred<1> unpack(const Unit<TQ2_0> &u, u32 g) {
+    Centred<1> r;
     UNROLL for (u32 i = 0; i < 8; ++i)
         r.words[i] = two_bits(u, 0, g, i);
-    r.set_both(u.half(64), u.half(64));
+    r.set_both(u.half(64));
     return r;
 }
 
@@ -242,15 +242,15 @@ DEVICE u32 ternary_digits(u32 word, u32 place) {
            (((word >> 8 & even) * power & even) * 3 & ~even);
 }
 
-DEVICE Shifted unpack(const Unit<TQ1_0> &u, u32 g) {
-    Shifted r;
+DEVICE Centred<1> unpack(const Unit<TQ1_0> &u, u32 g) {
+    Centred<1> r;
     UNROLL for (u32 i = 0; i < 8; ++i) {
         const u32 n = 8 * g + i;
         r.words[i] = n < 40   ? ternary_digits(u.word(4 * i), g)
                      : n < 60 ? ternary_digits(u.word(32 + n % 4 * 4), (n - 40) / 4)
                               : ternary_digits(u.word(48), n - 60);
     }
-    r.set_both(u.half(52), u.half(52));
+    r.set_both(u.half(52));
     return r;
 }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use crate::module::HIP;
+use crate::source::hip;
 use crate::{CompileError, Compiled, Module, source};
 
 /// One clang that runs.
@@ -55,7 +55,7 @@ impl Clang {
             .stderr(Stdio::piped())
             .spawn()?;
         // clang reads all of its input before it writes much. If it stops early, its own words say why.
-        let _ = child.stdin.take().map(|mut input| input.write_all(source(HIP, &[module]).as_bytes()));
+        let _ = child.stdin.take().map(|mut input| input.write_all(source(&hip(), &[module]).as_bytes()));
         child.wait_with_output()
     }
 }

@@ -4,6 +4,8 @@ use std::fmt::Write;
 
 use plimsoll_quant::Encoding::{self, *};
 
+use crate::records::{INT8_HALF_SUMS, INT8_INPUT};
+
 /// An encoding that the kernels can read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Format {
@@ -51,6 +53,11 @@ impl Format {
     /// Whether prompts are multiplied in halves. F32 is what routers are kept in, and it keeps its precision.
     pub fn narrows(self) -> bool {
         self.encoding != F32
+    }
+
+    /// The form of the input that its products in int8 read, if it is quantized.
+    pub fn int8_input(self) -> Option<u32> {
+        self.is_quantized().then_some(if self.encoding == Q2_K { INT8_HALF_SUMS } else { INT8_INPUT })
     }
 
     /// The type that stands for it in the kernels, with its codebook.

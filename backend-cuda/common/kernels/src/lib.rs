@@ -6,12 +6,14 @@ mod module;
 mod nvrtc;
 #[doc(hidden)]
 pub mod records;
+mod source;
 
 pub use clang::Clang;
 pub use format::Format;
-pub use module::{Kernel, Module, fingerprint, source};
+pub use module::{Kernel, Module};
 pub use nvrtc::Nvrtc;
 pub use plimsoll_quant::Encoding;
+pub use source::{NO_TENSOR_CORES, edited_sources, fingerprint, source};
 
 /// A module that did not compile.
 #[derive(Debug, thiserror::Error)]

@@ -1,9 +1,8 @@
-//! The kernels, the modules that they are compiled in, and the text of those.
+//! The kernels, and the modules that they are compiled in.
 
 use std::fmt::{self, Write};
-use std::sync::LazyLock;
 
-use crate::{Encoding, Format, records};
+use crate::{Encoding, Format};
 
 /// An entry point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,7 +24,7 @@ pub enum Kernel {
     Route,
     /// Sorts choices by expert.
     Sort,
-    /// Turns a prompt's inputs into halves.
+    /// Turns a prompt's inputs into F16 or int8.
     Narrow,
     /// A causal convolution.
     Convolve,
@@ -41,6 +40,8 @@ pub enum Kernel {
     MatMul(Encoding),
     /// The same on the instructions of sm_90a. It is empty on other cards.
     GroupMatMul(Encoding),
+    /// The same in int8, on the tensor cores of sm_75 and later. It is empty on other cards.
+    Int8MatMul(Encoding),
     /// Looks tokens up in a tiled table.
     Embed(Encoding),
 }
@@ -53,6 +54,7 @@ impl Kernel {
             | Self::MatVecFew(of)
             | Self::MatMul(of)
             | Self::GroupMatMul(of)
+            | Self::Int8MatMul(of)
             | Self::Embed(of) => Module::Encoding(of),
             Self::AttendFew(size) | Self::AttendMany(size) => Module::Heads(size),
             _ => Module::Core,
@@ -65,7 +67,7 @@ impl Kernel {
     }
 
     /// Its definition. The number is how many blocks must fit a multiprocessor, which bounds their registers.
-    fn define(self, text: &mut String) -> fmt::Result {
+    pub(crate) fn define(self, text: &mut String) -> fmt::Result {
         let name = self.name();
         let (entry, arguments, resident, code) = match self {
             Self::Rows => ("ENTRY", "Rows", 4, "rows".into()),
@@ -86,11 +88,14 @@ impl Kernel {
             Self::MatVecFew(of) => ("ENTRY", "Product", 2, format!("(MatVec<{of}, FEW_TOKENS>::run)")),
             Self::MatMul(of) => ("MATRIX_ENTRY", "Product", 1, format!("MatMul<{of}>")),
             Self::GroupMatMul(of) => ("ENTRY", "Product", 2, format!("MatMul<{of}>::multiply<GroupStages>")),
+            Self::Int8MatMul(of) => {
+                ("ENTRY", "Product", 2, format!("MatMul<{of}>::multiply<Int8Stages<{of}>>"))
+            }
             Self::Embed(of) => ("ENTRY", "Embed", 1, format!("embed<{of}>")),
         };
         let define = |code: &str| format!("{entry}({name}, {arguments}, {resident}, {code})");
         let needs = match self {
-            Self::AttendFew(_) | Self::AttendMany(_) => "HAS_MMA",
+            Self::AttendFew(_) | Self::AttendMany(_) | Self::Int8MatMul(_) => "HAS_MMA",
             Self::GroupMatMul(_) => "HAS_WARPGROUPS",
             _ => return writeln!(text, "{}", define(&code)),
         };
@@ -131,9 +136,11 @@ impl Module {
             Self::Core => vec![Rows, Norm, Prepare, Attend, Route, Sort, Narrow, Convolve, Delta, Argmax],
             Self::Encoding(of) => {
                 let narrows = Format::of(of).is_some_and(Format::narrows);
+                let quantized = Format::of(of).is_some_and(Format::is_quantized);
                 [MatVec(of), MatVecFew(of), Embed(of)]
                     .into_iter()
                     .chain([MatMul(of), GroupMatMul(of)].into_iter().filter(|_| narrows))
+                    .chain(quantized.then_some(Int8MatMul(of)))
                     .collect()
             }
             Self::Heads(size) => vec![AttendFew(size), AttendMany(size)],
@@ -149,56 +156,4 @@ impl fmt::Display for Module {
             Self::Heads(size) => f.pad(&format!("head{size}")),
         }
     }
-}
-
-macro_rules! files {
-    ($($name:literal),*) => {
-        concat!($("#line 1 \"", $name, ".cuh\"\n", include_str!(concat!("../device/", $name, ".cuh")),)*)
-    };
-}
-
-pub(crate) const CUDA: &str = files!("cuda");
-pub(crate) const HIP: &str = files!("hip");
-
-/// The whole text of some modules, over a platform layer such as `device/cuda.cuh`. It includes no header.
-pub fn source(platform: &str, modules: &[Module]) -> String {
-    let mut text = [files!("types"), &records::declare_constants(), platform, files!("pointers")].concat();
-    text += "#line 1 \"records\"\n";
-    text += &records::declare_records();
-    Format::all().try_for_each(|format| format.declare(&mut text)).expect("a string takes any text");
-    text += files!(
-        "block",
-        "matrix",
-        "unpack",
-        "route",
-        "embed",
-        "target",
-        "staged",
-        "matvec",
-        "stages",
-        "matmul",
-        "kv",
-        "prepare",
-        "queries",
-        "attention",
-        "attention_few",
-        "attention_many",
-        "recurrent",
-        "rows"
-    );
-    text += "#line 1 \"entries\"\n";
-    let mut kernels = modules.iter().flat_map(|module| module.kernels());
-    kernels.try_for_each(|kernel| kernel.define(&mut text)).expect("a string takes any text");
-    text
-}
-
-/// Changes whenever the text of any kernel does. It names what is cached.
-pub fn fingerprint() -> u64 {
-    static HASH: LazyLock<u64> = LazyLock::new(|| {
-        // FNV-1a, which is the same in every build.
-        let text = source(&[CUDA, HIP].concat(), &Module::all());
-        text.bytes()
-            .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
-    });
-    *HASH
 }

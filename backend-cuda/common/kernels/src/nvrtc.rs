@@ -9,7 +9,7 @@ use std::{env, fs, ptr};
 
 use libloading::Library;
 
-use crate::module::CUDA;
+use crate::source::cuda;
 use crate::{CompileError, Compiled, Module, source};
 
 type Program = *mut c_void;
@@ -118,7 +118,7 @@ impl Nvrtc {
 
     /// Compiles to machine code for a target such as `sm_90`, or to PTX for one such as `compute_90`.
     pub fn compile(&self, module: Module, target: &str, options: &[&str]) -> Result<Compiled, CompileError> {
-        self.run(&source(CUDA, &[module]), target, options).map_err(|log| CompileError {
+        self.run(&source(&cuda(), &[module]), target, options).map_err(|log| CompileError {
             compiler: format!("NVRTC {}.{}", self.version.0, self.version.1),
             module,
             target: target.into(),

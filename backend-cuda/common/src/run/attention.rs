@@ -9,7 +9,7 @@ use super::{Frame, shared_bytes};
 use crate::fuse::Input;
 use crate::lower::Workspace;
 use crate::step::{COUNTERS, Size};
-use crate::{Matrices, Traits};
+use crate::{Feature, Traits};
 
 /// The shared memory that every card gives a block.
 const SHARED_BYTES: u32 = 64 << 10;
@@ -45,7 +45,7 @@ impl AttentionShape {
     /// The size of its heads, if such a card has kernels for that.
     pub(crate) fn own_size(&self, traits: &Traits) -> Option<u32> {
         let plain = self.caches.is_some() && self.key_size == self.value_size;
-        (plain && traits.matrices >= Matrices::Warps && Module::HEAD_SIZES.contains(&self.key_size))
+        (plain && traits.has(Feature::Heads) && Module::HEAD_SIZES.contains(&self.key_size))
             .then_some(self.key_size)
     }
 

@@ -3,12 +3,14 @@
 use plimsoll_backend_api::Limits;
 use plimsoll_backend_api::graph::{Graph, RowCount};
 use plimsoll_gpu_kernels::records::{self, BATCH_TOKENS, BLOCK_ROWS, DEPTH, FEW_TOKENS, MOST_TARGETS};
-use plimsoll_gpu_kernels::records::{GROUP_STAGES, STAGED_FLOATS, STAGED_LEVELS, THREADS, TILE_ROWS};
+use plimsoll_gpu_kernels::records::{
+    F16_INPUT, GROUP_STAGES, INT8_LINE, STAGED_FLOATS, STAGED_LEVELS, THREADS, TILE_ROWS,
+};
 use plimsoll_gpu_kernels::{Format, Kernel};
 
 use super::rows::{TEAM_SUMS, route_shared_bytes};
 use super::{Frame, activation_code, shared_bytes};
-use crate::Matrices;
+use crate::Feature;
 use crate::fuse::{Factor, Instruction, Product};
 use crate::layout::Layout;
 use crate::lower::Workspace;
@@ -20,6 +22,9 @@ pub(crate) const FEW_ROWS: u32 = 16;
 /// The most shared memory that a matrix-vector kernel stages its input in. Two such blocks fit a multiprocessor
 /// of the larger cards.
 const STAGING_BYTES: u32 = 96 << 10;
+
+/// The threads that share a row in a matrix-vector block that has one tile.
+const SLICES: u32 = THREADS / TILE_ROWS;
 
 /// One copy of the operands of a prompt's product in shared memory.
 const STAGE_BYTES: u32 = 2 * (BLOCK_ROWS + BATCH_TOKENS) * (DEPTH + 8);
@@ -99,7 +104,7 @@ impl ProductShape {
         }
     }
 
-    /// The sizes of the inputs in halves, their scales, the sorted choices, their batches, the unmixed results, and
+    /// The sizes of the narrowed inputs, their scales, the sorted choices, their batches, the unmixed results, and
     /// the sums of the parts.
     pub(crate) fn workspace(&self, limits: &Limits) -> Workspace {
         let rows = limits.rows(self.rows);
@@ -170,14 +175,14 @@ impl Frame<'_> {
         let first = &products[0];
         let (shape, rows) =
             (ProductShape::of(self.graph, &self.plan.layouts, products), self.rows(first.result));
-        let (prompt, norm, [halves, scales, order, batches, unmixed, partial]) =
+        let (prompt, norm, [narrowed, scales, order, batches, unmixed, partial]) =
             (shape.is_prompt(rows), first.input.norm, workspace);
         let mixed = first.mixed && !prompt;
         let shared = records::Product {
             route: route.unwrap_or_default(),
             x: self.value(first.input.x),
             gains: self.weight(norm.and_then(|norm| norm.gains)),
-            halves,
+            narrowed,
             scales,
             choices: self.value(first.choices),
             order,
@@ -196,9 +201,10 @@ impl Frame<'_> {
             epsilon: norm.map_or(0.0, |norm| norm.epsilon),
             ..Default::default()
         };
-        if prompt {
-            self.prepare_prompt(&shared, &shape, rows);
+        if prompt && shape.experts > 0 {
+            self.sort(&shared, &shape, rows);
         }
+        let mut form = None;
 
         let mut sorted = Vec::from_iter(products);
         sorted.sort_by_key(|product| self.layout(product).weight.encoding);
@@ -206,16 +212,26 @@ impl Frame<'_> {
         for products in alike.into_iter().flat_map(|alike| alike.chunks(MOST_TARGETS as usize)) {
             let layout = self.layout(products[0]);
             let mut record = records::Product { units: layout.units(), ..shared };
+            if !prompt {
+                record.doublings = self.doublings(&record, products);
+            }
             record.targets.0.iter_mut().for_each(|target| target.first_tile = u32::MAX);
             for (to, product) in record.targets.0.iter_mut().zip(products) {
                 *to = records::Target { first_tile: record.tiles, ..self.target(product) };
-                record.tiles +=
-                    to.rows.div_ceil(if prompt { BLOCK_ROWS / to.factor_count } else { TILE_ROWS });
+                record.tiles += to.rows.div_ceil(if prompt {
+                    BLOCK_ROWS / to.factor_count
+                } else {
+                    TILE_ROWS << record.doublings
+                });
                 if prompt && product.mixed {
                     (to.out, to.residual, to.after) = (unmixed, 0, 1.0);
                 }
             }
             if prompt {
+                let needed = self.input_form(layout.format);
+                if form.replace(needed) != Some(needed) {
+                    self.narrow(&shared, needed, rows * shape.inputs);
+                }
                 self.matmul(record, layout.format, &shape, rows);
             } else {
                 self.matvec(record, layout.format);
@@ -237,63 +253,95 @@ impl Frame<'_> {
         }
     }
 
-    fn prepare_prompt(&mut self, product: &records::Product, shape: &ProductShape, rows: u32) {
-        let records::Product { x, gains, halves, scales, columns, normed, epsilon, .. } = *product;
+    /// Hopper's `wgmma` multiplies F16 faster than its other units could scale the results of int8.
+    fn input_form(&self, format: Format) -> u32 {
+        let int8 = self.traits.has(Feature::Int8) && !self.traits.has(Feature::Wgmma);
+        format.int8_input().filter(|_| int8).unwrap_or(F16_INPUT)
+    }
+
+    fn narrow(&mut self, product: &records::Product, form: u32, inputs: u32) {
+        let records::Product { x, gains, narrowed: out, scales, columns, normed, epsilon, .. } = *product;
         let padded = columns.next_multiple_of(DEPTH);
-        let narrow = records::Narrow { x, gains, out: halves, scales, columns, padded, normed, epsilon };
-        self.launch(Kernel::Narrow, [rows * shape.inputs, 1, 1], TEAM_SUMS, &narrow);
-        if shape.experts > 0 {
-            let records::Product { choices, order, batches, fault, vectors: pairs, experts, .. } = *product;
-            let sort = records::Sort {
-                choices,
-                order,
-                batches,
-                fault,
-                pairs,
-                experts,
-                batch_count: shape.batches(rows),
-            };
-            self.launch(Kernel::Sort, [1, 1, 1], shared_bytes([4, 4 * experts]), &sort);
-        }
+        let narrow = records::Narrow { x, gains, out, scales, form, columns, padded, normed, epsilon };
+        self.launch(Kernel::Narrow, [inputs, 1, 1], TEAM_SUMS, &narrow);
+    }
+
+    fn sort(&mut self, product: &records::Product, shape: &ProductShape, rows: u32) {
+        let records::Product { choices, order, batches, fault, vectors: pairs, experts, .. } = *product;
+        let sort = records::Sort {
+            choices,
+            order,
+            batches,
+            fault,
+            pairs,
+            experts,
+            batch_count: shape.batches(rows),
+        };
+        self.launch(Kernel::Sort, [1, 1, 1], shared_bytes([4, 4 * experts]), &sort);
     }
 
     fn matmul(&mut self, mut record: records::Product, format: Format, shape: &ProductShape, rows: u32) {
+        const LINES: u32 = BLOCK_ROWS + BATCH_TOKENS;
         let batches = shape.batches(rows);
         let parts = shape.parts(batches.saturating_mul(record.tiles), self.traits.multiprocessors);
-        (record.panel, record.stages) =
-            (record.units.div_ceil(parts), (self.traits.shared_bytes / STAGE_BYTES).min(2));
+        record.panel = record.units.div_ceil(parts);
+        record.stages = (self.traits.shared_bytes / STAGE_BYTES).min(2);
         let grid = [batches, record.tiles, record.units.div_ceil(record.panel)];
-        let (kernel, bytes) = match self.traits.matrices {
-            Matrices::Warpgroups => {
-                (Kernel::GroupMatMul(format.encoding), GROUP_STAGES * 2 * (BLOCK_ROWS + BATCH_TOKENS) * DEPTH)
-            }
-            _ => (Kernel::MatMul(format.encoding), record.stages * STAGE_BYTES),
+        let (kernel, bytes) = if self.input_form(format) != F16_INPUT {
+            (Kernel::Int8MatMul(format.encoding), 2 * LINES * INT8_LINE)
+        } else if self.traits.has(Feature::Wgmma) {
+            (Kernel::GroupMatMul(format.encoding), GROUP_STAGES * 2 * LINES * DEPTH)
+        } else {
+            (Kernel::MatMul(format.encoding), record.stages * STAGE_BYTES)
         };
         self.launch(kernel, grid, bytes, &record);
     }
 
+    /// The matrix-vector blocks that the card holds at once. Two fill a multiprocessor's registers.
+    fn resident(&self) -> u32 {
+        2 * self.traits.multiprocessors
+    }
+
+    fn doublings(&self, record: &records::Product, products: &[&Product]) -> u32 {
+        let tiles = products.iter().map(|product| self.layout(product).weight.rows.div_ceil(TILE_ROWS)).sum();
+        let jobs = record.vectors.div_ceil(job_tokens(record));
+        doublings(row_units(record), tiles, (self.resident() / jobs).max(1))
+    }
+
     fn matvec(&mut self, mut record: records::Product, format: Format) {
-        let (kernel, tokens) = if record.choices == 0 && record.vectors > 1 {
-            (Kernel::MatVecFew(format.encoding), FEW_TOKENS)
-        } else {
-            (Kernel::MatVec(format.encoding), 1)
-        };
+        let tokens = job_tokens(&record);
+        let kernel =
+            if tokens > 1 { Kernel::MatVecFew(format.encoding) } else { Kernel::MatVec(format.encoding) };
         let sums = shared_bytes([4 * 2 * tokens * THREADS, 4 * tokens * THREADS / 32]);
         let unit =
             tokens * format.values() / 32 * if format.is_quantized() { STAGED_LEVELS } else { STAGED_FLOATS };
         // A panel that is not the whole row gives each thread the same number of units.
-        let (room, slices) =
-            ((self.traits.shared_bytes.min(STAGING_BYTES) - sums) / unit, THREADS / TILE_ROWS);
-        let units = record.units * if record.mixed == 1 { record.count } else { 1 };
-        record.panel = if units <= room { units } else { room / slices * slices };
+        let room = (self.traits.shared_bytes.min(STAGING_BYTES) - sums) / unit;
+        let units = row_units(&record);
+        record.panel = if units <= room { units } else { room / SLICES * SLICES };
 
-        // Blocks stay for several tiles, so that each stages the input once. Two fill a multiprocessor's registers.
-        let resident = 2 * self.traits.multiprocessors;
+        // Blocks stay for several tiles, so that each stages the input once.
         let jobs = record.vectors.div_ceil(tokens).min(65_535);
-        let rounds = record.tiles.div_ceil((resident / jobs).max(1));
+        let rounds = record.tiles.div_ceil((self.resident() / jobs).max(1));
         let bytes = (sums + record.panel * unit).max(route_shared_bytes(&record.route));
         self.launch(kernel, [record.tiles.div_ceil(rounds), jobs, 1], bytes, &record);
     }
+}
+
+/// The tokens that a matrix-vector block takes.
+fn job_tokens(record: &records::Product) -> u32 {
+    if record.choices == 0 && record.vectors > 1 { FEW_TOKENS } else { 1 }
+}
+
+/// The units in one of its rows, which is those of all chosen experts if they are mixed.
+fn row_units(record: &records::Product) -> u32 {
+    record.units * if record.mixed == 1 { record.count } else { 1 }
+}
+
+/// How often to double the tiles that each of `blocks` takes at once, for the fewest rounds of loads.
+fn doublings(units: u32, tiles: u32, blocks: u32) -> u32 {
+    let rounds = |doublings: &u32| tiles.div_ceil(blocks << doublings) * units.div_ceil(SLICES >> doublings);
+    (0..=2).min_by_key(rounds).unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -312,6 +360,13 @@ mod tests {
         let blocks = [17, 128, 256, 512].map(|tokens| shape.batches(tokens) * 32);
         assert_eq!(blocks.map(|blocks| blocks * shape.parts(blocks, 132)), [128; 4]);
         assert_eq!(plain(4096, (224, 224)).most_divided(512), 0);
+    }
+
+    #[test]
+    fn short_rows_share_a_block_where_that_saves_rounds() {
+        // K-quant rows of 2,048, 2,560 and 4,096 columns on 128 blocks, and then too few tiles for them.
+        assert_eq!([8, 10, 16].map(|units| doublings(units, 512, 128)), [1, 2, 0]);
+        assert_eq!(doublings(8, 128, 128), 0);
     }
 
     #[test]

@@ -190,8 +190,8 @@ exports! {
         let Object::Module(image) = state.get(module)? else { return Err(INVALID_HANDLE) };
         let kernel = kernels().find(|kernel| kernel.name() == name);
         let kernel = kernel.filter(|_| contains(image, &name)).ok_or(NOT_FOUND)?;
-        let waits = architecture_of(image).is_some_and(|made| made >= 90);
-        give(function, state.add(Object::Function { kernel, module, shared_bytes: USUAL_SHARED_BYTES, waits })?)
+        let made = architecture_of(image);
+        give(function, state.add(Object::Function { kernel, module, shared_bytes: USUAL_SHARED_BYTES, made })?)
     }
     fn cuFuncSetAttribute(function: usize, attribute: u32, value: u32) {
         let mut state = state();
@@ -202,15 +202,15 @@ exports! {
     }
     fn cuLaunchKernelEx(config: &Config, function: usize, arguments: &[*const u8; 1], extra: usize) {
         let mut state = state();
-        let &mut Object::Function { kernel, shared_bytes, waits, .. } = state.get(function)? else { return Err(INVALID_HANDLE) };
+        let &mut Object::Function { kernel, shared_bytes, made, .. } = state.get(function)? else { return Err(INVALID_HANDLE) };
         ensure(config.block == [256, 1, 1] && config.shared_bytes <= shared_bytes && extra == 0, INVALID_VALUE)?;
         // Starting early is safe only if it was compiled to wait.
         let overlap = config.attribute_count > 0;
         let asked = config.attributes.as_ref().map(|attribute| (config.attribute_count, attribute.id, attribute.value[0]));
-        ensure(asked == (overlap && waits).then_some((1, OVERLAP, 1)), INVALID_VALUE)?;
+        ensure(asked == (overlap && made >= Some(90)).then_some((1, OVERLAP, 1)), INVALID_VALUE)?;
         let arguments = std::slice::from_raw_parts(arguments[0], argument_bytes(kernel)).into();
         let launch = Launch { kernel, grid: config.grid, shared_bytes: config.shared_bytes, arguments };
-        state.stream(config.stream)?.start(&launch, overlap).map_err(failed)
+        state.stream(config.stream)?.start(&launch, overlap, made == Some(70)).map_err(failed)
     }
 
     fn cuStreamBeginCapture_v2(stream: usize, mode: u32) {

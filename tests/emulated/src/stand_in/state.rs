@@ -48,7 +48,7 @@ pub(super) enum Object {
         kernel: Kernel,
         module: usize,
         shared_bytes: u32,
-        waits: bool,
+        made: Option<u32>,
     },
     /// The stream that it came from, and its handle there until it is made ready.
     Graph(usize, Option<Handle>),

@@ -89,7 +89,7 @@ records! {
         x: Floats,
         gains: Floats,
         /// The input as `Narrow` left it, for a prompt.
-        halves: Halves,
+        narrowed: Bytes,
         scales: Floats,
         choices: Choices,
         /// The choices as `Sort` left them, for a prompt.
@@ -117,16 +117,20 @@ records! {
         normed: u32,
         /// The copies of its operands that a prompt's product keeps in shared memory: 1 or 2.
         stages: u32,
+        /// For a few tokens, a block has 2 to this power of tiles at once: at most 4.
+        doublings: u32,
         /// Whether the choices, if there are any, were made before the last kernel began.
         settled: u32,
         epsilon: f32,
     }
-    /// Turning a prompt's inputs into halves.
+    /// Turning a prompt's inputs into F16 or int8.
     Narrow {
         x: Floats,
         gains: Floats,
-        out: Halves,
+        out: Bytes,
         scales: Floats,
+        /// `F16_INPUT`, `INT8_INPUT` or `INT8_HALF_SUMS`.
+        form: u32,
         columns: u32,
         padded: u32,
         normed: u32,

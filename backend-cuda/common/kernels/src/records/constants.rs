@@ -21,6 +21,14 @@ constants! {
     DEPTH = 64;
     /// The copies of those that it keeps in shared memory, where warpgroups multiply them.
     GROUP_STAGES = 3;
+    /// The bytes of those columns in int8, with their scales.
+    INT8_LINE = 80;
+    /// A prompt's input in F16.
+    F16_INPUT = 0;
+    /// The same in int8, with the sum of each 32 values.
+    INT8_INPUT = 1;
+    /// The same with the sum of each 16, for weights that have an offset for each.
+    INT8_HALF_SUMS = 2;
     /// The products of one input in a launch.
     MOST_TARGETS = 4;
     /// The tiles of 16 by 16 in the result of a block of attention.
