@@ -117,7 +117,8 @@ impl Header<'_> {
             self.key("rope.scaling.yarn_beta_fast", 2f32).key("rope.scaling.yarn_beta_slow", 0.1f32);
         }
         if self.has_extras("phi3") {
-            self.key("rope.scaling.original_context_length", 16u32).key("rope.scaling.attn_factor", 1.2f32);
+            // Every rotated position then has the long factors, so a batch and single tokens give the same logits.
+            self.key("rope.scaling.original_context_length", 1u32).key("rope.scaling.attn_factor", 1.2f32);
         }
         if self.is("gemma3 gpt-oss") {
             self.key("attention.sliding_window", 12u32);

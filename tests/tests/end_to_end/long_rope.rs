@@ -7,16 +7,26 @@ use crate::library::load;
 use crate::sandbox::{Sandbox, token_ids};
 use crate::unread::{logits, seeded, with_keys};
 
-/// That of the seeded model.
 const ORIGINAL: usize = 16;
+const OVERRIDE: &str = "phi3.rope.scaling.original_context_length=int:16";
 
 fn phi() -> Spec {
     seeded("phi3-extras")
 }
 
+fn engine_of(flags: &[(&str, &str)]) -> Engine {
+    load(&phi(), &[flags, &[("--override-kv", OVERRIDE)]].concat()).0
+}
+
+fn sandbox() -> Sandbox {
+    let mut sandbox = Sandbox::new(&phi());
+    sandbox.set("PLIMSOLL_OVERRIDE_KV", OVERRIDE);
+    sandbox
+}
+
 /// The last token's logits, from one step of an empty sequence.
 fn at_once(tokens: &[u32]) -> Vec<f32> {
-    load(&phi(), &[("-c", &tokens.len().to_string())]).0.feed(0, tokens).unwrap().to_vec()
+    engine_of(&[("-c", &tokens.len().to_string())]).feed(0, tokens).unwrap().to_vec()
 }
 
 #[track_caller]
@@ -27,7 +37,7 @@ fn assert_is_of(engine: &mut Engine, row: usize, tokens: &[u32]) {
 
 #[test]
 fn the_planned_context_changes_nothing() {
-    let mut sandbox = Sandbox::new(&phi());
+    let mut sandbox = sandbox();
     sandbox.gpus("64M; 64M");
     for count in [ORIGINAL as u32, ORIGINAL as u32 + 1] {
         let expected = sandbox.logits(count, "-dev none").0;
@@ -43,7 +53,7 @@ fn the_planned_context_changes_nothing() {
 
 #[test]
 fn a_sequence_that_crosses_the_original_context_either_way_is_computed_again() {
-    let (mut engine, tokens) = (load(&phi(), &[("-ub", "5")]).0, token_ids(40));
+    let (mut engine, tokens) = (engine_of(&[("-ub", "5")]), token_ids(40));
     for len in (1..=ORIGINAL + 2).chain([9, 40, ORIGINAL, ORIGINAL + 1]) {
         let held = engine.truncate(0, len as u32 - 1).unwrap() as usize;
         engine.advance(0, &tokens[held..len]).unwrap();
@@ -53,7 +63,7 @@ fn a_sequence_that_crosses_the_original_context_either_way_is_computed_again() {
 
 #[test]
 fn long_and_short_sequences_share_a_step_and_a_prefix() {
-    let (mut engine, tokens) = (load(&phi(), &[("-np", "2")]).0, token_ids(41));
+    let (mut engine, tokens) = (engine_of(&[("-np", "2")]), token_ids(41));
     engine.advance(0, &tokens[..40]).unwrap();
     assert_eq!(engine.fork(0, 1, 10).unwrap(), 10);
     engine
@@ -65,7 +75,7 @@ fn long_and_short_sequences_share_a_step_and_a_prefix() {
 
 #[test]
 fn a_sequence_that_has_no_room_to_cross_stays_as_it_was() {
-    let (mut engine, tokens) = (load(&phi(), &[("-np", "2"), ("-c", "64")]).0, token_ids(40));
+    let (mut engine, tokens) = (engine_of(&[("-np", "2"), ("-c", "64")]), token_ids(40));
     engine.advance(0, &tokens[..10]).unwrap();
     engine.advance(1, &tokens[..10]).unwrap();
     assert!(matches!(
@@ -78,7 +88,7 @@ fn a_sequence_that_has_no_room_to_cross_stays_as_it_was() {
 
 #[test]
 fn proposals_do_not_move_the_crossing() {
-    let sandbox = Sandbox::new(&phi());
+    let sandbox = sandbox();
     let answer = |flags: &str| sandbox.json(&format!("run m.gguf --raw -p abababab -n 24 --temp 0 {flags}"));
     let (plain, drafted) = (answer(""), answer("-md m.gguf -c 512"));
     assert!(plain["tokens"].as_array().unwrap().len() > ORIGINAL, "{plain}");

@@ -106,7 +106,10 @@ fn an_encoder_refuses_what_it_cannot_do_and_goes_on() {
 #[test]
 fn a_cached_prefix_of_the_other_length_does_not_change_long_ropes_answer() {
     let sandbox = Sandbox::new(&Spec { architecture: "phi3", extras: true, ..Spec::llama() });
-    let server = Server::start(&sandbox, "m.gguf -ub 8");
+    let server = Server::start(
+        &sandbox,
+        "m.gguf -ub 8 --override-kv phi3.rope.scaling.original_context_length=int:16",
+    );
     let answer = |count: u32, is_cached: bool| {
         let fields = json!({ "prompt": token_ids(count), "max_tokens": 6, "cache_prompt": is_cached });
         server.complete(fields)["choices"][0].clone()
