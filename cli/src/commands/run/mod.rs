@@ -23,7 +23,7 @@ use conversation::{Conversation, Turn};
 #[command(allow_negative_numbers = true)]
 // Beside -m or -hf, the first positional word is the prompt.
 #[command(mut_group("ModelArg", |group| group.multiple(true)))]
-#[command(mut_arg("model", |model| model.conflicts_with("hf_repo")))]
+#[command(mut_args(|own| if own.get_id() == "model" { own.conflicts_with("hf_repo") } else { own }))]
 pub(super) struct Run {
     #[command(flatten)]
     model: ModelArg,
