@@ -3,10 +3,10 @@
 use std::str::FromStr;
 
 use clap::Args;
-use plimsoll_engine::Sampling;
+use plimsoll_engine::{Gguf, Sampling};
 use serde_json::{Map, Value, json};
 
-use crate::Result;
+use crate::{Result, output};
 
 /// What -1 is in 64 bits.
 const NEW_SEED: u64 = u64::MAX;
@@ -46,28 +46,28 @@ impl TemplateArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Sampling")]
 pub(crate) struct SamplingArgs {
-    /// The temperature; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", alias = "temperature", default_value_t = Sampling::default().temperature)]
-    temp: f32,
-    /// Keep this many of the likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N", default_value_t = Sampling::default().top_k, value_parser = count_or::<usize>(0))]
-    top_k: usize,
-    /// Keep the fewest tokens whose probabilities reach this sum
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().top_p)]
-    top_p: f32,
-    /// Keep the tokens that are at least this many times as likely as the likeliest
-    #[arg(long, value_name = "P", default_value_t = Sampling::default().min_p)]
-    min_p: f32,
-    /// Make recent tokens less likely by this factor
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().repeat_penalty)]
-    repeat_penalty: f32,
-    /// Take this from the logit of a recent token
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().presence_penalty)]
-    presence_penalty: f32,
-    /// Take this from the logit of a recent token for each time that it came
-    #[arg(long, value_name = "X", default_value_t = Sampling::default().frequency_penalty)]
-    frequency_penalty: f32,
-    /// How many tokens count as recent; -1 for all [default: 64 in run, all in serve]
+    /// The temperature; 0 always takes the likeliest token [default: the model's, or 0.8]
+    #[arg(long, value_name = "T", alias = "temperature")]
+    temp: Option<f32>,
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: the model's, or 40]
+    #[arg(long, value_name = "N", value_parser = count_or::<usize>(0))]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens whose probabilities reach this sum [default: the model's, or 0.95]
+    #[arg(long, value_name = "P")]
+    top_p: Option<f32>,
+    /// Keep the tokens that are at least this many times as likely as the likeliest [default: the model's, or 0.05]
+    #[arg(long, value_name = "P")]
+    min_p: Option<f32>,
+    /// Make recent tokens less likely by this factor [default: the model's, or 1]
+    #[arg(long, value_name = "X")]
+    repeat_penalty: Option<f32>,
+    /// Take this from the logit of a recent token [default: 0]
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f32>,
+    /// Take this from the logit of a recent token for each time that it came [default: 0]
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f32>,
+    /// How many tokens count as recent; -1 for all [default: the model's, or 64 in run and all in serve]
     #[arg(long, value_name = "N", value_parser = count_or(usize::MAX))]
     repeat_last_n: Option<usize>,
     /// Make the choices repeatable; -1 for a new seed each time
@@ -76,32 +76,51 @@ pub(crate) struct SamplingArgs {
 }
 
 impl SamplingArgs {
-    pub(crate) fn sampling(&self) -> Result<Sampling> {
-        let mut sampling = Sampling::default();
-        (sampling.temperature, sampling.seed) = (self.temp, self.seed.filter(|&seed| seed != NEW_SEED));
-        (sampling.top_k, sampling.top_p, sampling.min_p) = (self.top_k, self.top_p, self.min_p);
-        sampling.repeat_penalty = self.repeat_penalty;
+    /// The flags that are given, over what the model recommends.
+    pub(crate) fn for_model(&self, model: &Gguf) -> Result<Sampling> {
+        for key in Sampling::unsupported(model.header()) {
+            output::log(format_args!("note: the model recommends {key}, which is not supported"));
+        }
+        self.over(Sampling::default().for_model(model.header())?)
+    }
+
+    /// Refuses a flag that is out of range, which needs no model.
+    pub(crate) fn check(&self) -> Result {
+        self.over(Sampling::default()).map(drop)
+    }
+
+    fn over(&self, mut sampling: Sampling) -> Result<Sampling> {
+        sampling.temperature = self.temp.unwrap_or(sampling.temperature);
+        sampling.top_k = self.top_k.unwrap_or(sampling.top_k);
+        sampling.top_p = self.top_p.unwrap_or(sampling.top_p);
+        sampling.min_p = self.min_p.unwrap_or(sampling.min_p);
+        sampling.repeat_penalty = self.repeat_penalty.unwrap_or(sampling.repeat_penalty);
+        sampling.presence_penalty = self.presence_penalty.unwrap_or(sampling.presence_penalty);
+        sampling.frequency_penalty = self.frequency_penalty.unwrap_or(sampling.frequency_penalty);
         sampling.penalty_window = self.repeat_last_n.unwrap_or(sampling.penalty_window);
-        (sampling.presence_penalty, sampling.frequency_penalty) =
-            (self.presence_penalty, self.frequency_penalty);
+        sampling.seed = self.seed.filter(|&seed| seed != NEW_SEED);
         sampling.check()?;
         Ok(sampling)
     }
 
-    /// The same, as the fields of a request to the server.
+    /// The flags that are given, as the fields of a request to the server.
     pub(crate) fn fields(&self) -> Result<Map<String, Value>> {
-        let own = self.sampling()?;
+        self.check()?;
         let fields = [
-            ("temperature", json!(own.temperature)),
-            ("top_k", json!(own.top_k)),
-            ("top_p", json!(own.top_p)),
-            ("min_p", json!(own.min_p)),
-            ("repeat_penalty", json!(own.repeat_penalty)),
-            ("presence_penalty", json!(own.presence_penalty)),
-            ("frequency_penalty", json!(own.frequency_penalty)),
-            ("repeat_last_n", json!(self.repeat_last_n.and_then(|count| i64::try_from(count).ok()))),
-            ("seed", json!(own.seed.map(u64::cast_signed))),
+            ("temperature", json!(self.temp)),
+            ("top_k", json!(self.top_k)),
+            ("top_p", json!(self.top_p)),
+            ("min_p", json!(self.min_p)),
+            ("repeat_penalty", json!(self.repeat_penalty)),
+            ("presence_penalty", json!(self.presence_penalty)),
+            ("frequency_penalty", json!(self.frequency_penalty)),
+            ("repeat_last_n", json!(self.repeat_last_n.map(|count| i64::try_from(count).unwrap_or(-1)))),
+            ("seed", json!(self.seed.map(u64::cast_signed))),
         ];
-        Ok(fields.into_iter().map(|(name, value)| (name.into(), value)).collect())
+        Ok(fields
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| (name.into(), value))
+            .collect())
     }
 }

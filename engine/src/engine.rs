@@ -15,7 +15,7 @@ use crate::program::{Extras, Program};
 use crate::schedule::Runner;
 use crate::stock::Stock;
 use crate::vision::{Vision, as_text};
-use crate::{Error, Feed, Images, Logits, Pass, Result, StreamCounts};
+use crate::{Error, Feed, Images, Logits, Pass, Result, StreamCounts, likeliest};
 
 /// The most that a device's allocator has held.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -48,6 +48,8 @@ pub struct Engine {
     pub(crate) pooling: Pooling,
     /// One row of logits, as it was last read.
     row: Vec<f32>,
+    /// The tokens that the model's file rules out, in order.
+    suppressed: Vec<u32>,
     plan: Plan,
 }
 
@@ -64,6 +66,7 @@ impl Engine {
         mut programs: Vec<Program>,
         admitted: &Admitted<Layout>,
         plan: Plan,
+        suppressed: Vec<u32>,
     ) -> Self {
         let model = programs.remove(0);
         let drafts =
@@ -79,6 +82,7 @@ impl Engine {
             looks_up: admitted.request().companions.lookup,
             pooling: main.model.pooling,
             row: vec![0.0; model.vocabulary as usize],
+            suppressed,
             loaded,
             model,
             plan,
@@ -252,9 +256,26 @@ impl Engine {
         self.model.checkpoint(&mut self.loaded.runner.devices, sequence, true)
     }
 
-    /// The likeliest token in row `index` of the last step's logits, the lowest in a tie. Its device finds it.
+    /// The likeliest of the [`candidates`](Self::candidates) in row `index`, the lowest in a tie. Its device finds it,
+    /// unless the very likeliest is suppressed.
     pub fn greedy(&mut self, index: usize) -> Result<u32> {
-        self.model.greedy(&mut self.loaded.runner.devices, index)
+        let token = self.model.greedy(&mut self.loaded.runner.devices, index)?;
+        if self.suppressed.binary_search(&token).is_err() {
+            return Ok(token);
+        }
+        Ok(likeliest(self.candidates(index)?, 1).first().map_or(token, |&(token, _)| token))
+    }
+
+    /// As [`logits`](Self::logits), to choose a token from: those in the file's `tokenizer.ggml.suppress_tokens` have
+    /// minus infinity.
+    pub fn candidates(&mut self, index: usize) -> Result<&[f32]> {
+        self.logits(index)?;
+        for &token in &self.suppressed {
+            if let Some(logit) = self.row.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        Ok(&self.row)
     }
 
     /// Row `index` of the last step's logits, in the order of its feeds.

@@ -168,7 +168,7 @@ impl Generator {
                 let token = if self.sampling.is_greedy() {
                     engine.greedy(row)?
                 } else {
-                    self.sampler.sample(engine.logits(row)?, before)
+                    self.sampler.sample(engine.candidates(row)?, before)
                 };
                 ending = stop_at(token, tokenizer, take);
                 Ok((ending != Some(Stop::End)).then_some(token))

@@ -36,6 +36,7 @@ pub(crate) fn load(
 ) -> Result<Engine> {
     let Admission { files, admitted, plan, mut opened, mut lease } = admission;
     let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
+    let suppressed = crate::sampling::suppressed(files.model.header())?;
     let (blueprint, provenance) = (Blueprint::new(layout, placement), Provenance::new(files, request));
     let weight_files = WeightFiles::new(files)?;
     weight_files.check_unchanged()?;
@@ -93,7 +94,7 @@ pub(crate) fn load(
         tables,
         paces: request.paces(),
     };
-    Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan))
+    Ok(Engine::new(Loaded { runner, stock, lease }, programs, &admitted, plan, suppressed))
 }
 
 /// What other processes can now see as used need no longer be held against them.

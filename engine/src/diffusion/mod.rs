@@ -75,13 +75,22 @@ impl Engine {
         pass: Pass<'_>,
         mut visit: impl FnMut(&[f32]) -> Result<(), E>,
     ) -> Result<(), E> {
+        self.run_pass(pass, |engine, row| visit(engine.logits(row)?))
+    }
+
+    /// `visit` gets each row's index in the last step.
+    fn run_pass<E: From<Error>>(
+        &mut self,
+        pass: Pass<'_>,
+        mut visit: impl FnMut(&mut Self, usize) -> Result<(), E>,
+    ) -> Result<(), E> {
         self.feed_pass(pass)?;
         for rows in pass.rows.chunks(self.model.limits.outputs as usize) {
             let feed = Feed { sequence: 0, tokens: pass.tokens, logits: Logits::None };
             let outcome =
                 self.model.step(&mut self.loaded.runner, &[feed], Extras { rows, ..Extras::default() });
             self.truncate(0, 0).and(outcome)?;
-            (0..rows.len()).try_for_each(|row| visit(self.logits(row)?))?;
+            (0..rows.len()).try_for_each(|row| visit(self, row))?;
         }
         Ok(())
     }
@@ -229,12 +238,8 @@ impl Denoiser {
     /// Runs one step, and returns the tokens by which the settled start of the answer grew. There may be none.
     pub fn step(&mut self, engine: &mut Engine) -> Result<&[u32]> {
         let before = self.draft.settled;
-        let predict: &mut Predict<'_> = &mut |pass, visit| {
-            engine.predict(pass, |logits| {
-                visit(logits);
-                Ok(())
-            })
-        };
+        let predict: &mut Predict<'_> =
+            &mut |pass, visit| engine.run_pass(pass, |engine, row| engine.candidates(row).map(&mut *visit));
         match &mut self.method {
             _ if before >= self.draft.end => {}
             Method::Unmasking(method) => method.step(&mut self.draft, predict)?,

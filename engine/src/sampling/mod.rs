@@ -8,6 +8,7 @@ use std::cmp::Ordering;
 use plimsoll_gguf::Header;
 
 use crate::{Error, Result};
+pub(crate) use recommended::suppressed;
 
 /// How tokens are chosen. The steps apply in the order of the fields, as they do in llama.cpp.
 #[derive(Clone, Debug, PartialEq)]

@@ -1,6 +1,6 @@
 //! What a model's file says about choosing tokens.
 
-use plimsoll_gguf::{FromValue, Header};
+use plimsoll_gguf::{Array, FromValue, Header};
 
 use crate::{Result, Sampling};
 
@@ -37,4 +37,15 @@ pub(super) fn unsupported(header: &Header) -> Vec<String> {
     let names =
         ["mirostat", "xtc_probability"].into_iter().filter(is_on).chain(has_order.then_some("sequence"));
     names.map(|name| format!("general.sampling.{name}")).collect()
+}
+
+/// The tokens that are never to be chosen, in order.
+pub(crate) fn suppressed(header: &Header) -> Result<Vec<u32>> {
+    let listed =
+        header.get::<Array<'_>>("tokenizer.ggml.suppress_tokens").map_err(plimsoll_text::Error::from)?;
+    let mut tokens =
+        Vec::from_iter(listed.iter().flat_map(Array::iter).filter_map(|token| token.to::<u32>()));
+    tokens.sort_unstable();
+    tokens.dedup();
+    Ok(tokens)
 }

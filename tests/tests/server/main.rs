@@ -2,6 +2,7 @@
 
 mod api;
 mod batching;
+mod choosing;
 mod companions;
 mod endings;
 mod inference;

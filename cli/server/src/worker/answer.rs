@@ -115,7 +115,7 @@ impl Answer {
             if rules.sampling.is_greedy() && self.matchers.is_empty() && rules.logprobs.is_none() {
                 (engine.greedy(row)?, None)
             } else {
-                let logits = engine.logits(row)?;
+                let logits = engine.candidates(row)?;
                 (self.sample(logits)?, Some(logits))
             };
         match self.accept(tokenizer, token, logits)? {

@@ -72,10 +72,12 @@ impl Run {
             }
             self.words = Some(input::utf8("the prompt", word.into_encoded_bytes())?);
         }
-        let (sampling, mut settings) = (self.sampling.sampling()?, self.placement.settings()?);
+        self.sampling.check()?;
+        let mut settings = self.placement.settings()?;
         let stated = self.file.as_deref().map(input::read_text).transpose()?;
         let model = self.model.find()?;
         let header = overridden(&model.header()?, &settings)?.into_owned();
+        let sampling = self.sampling.for_model(&header).map_err(blame_model(&header))?;
         let host = crate::host();
         let stated = stated.or(self.prompt.clone()).or(self.words.clone());
         let said = stated.map(|prompt| self.with_piped(prompt, &settings)).transpose()?;
