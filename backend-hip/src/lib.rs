@@ -27,6 +27,11 @@ impl Platform for Hip {
         "clang"
     }
 
+    #[cfg(feature = "rocm")]
+    fn dedicated(ordinal: u32) -> Result<u64> {
+        system::dedicated(ordinal)
+    }
+
     fn cards() -> Result<Vec<DeviceInfo>> {
         system::cards()
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use hip_sys::hiprt::hipDeviceAttribute_t::{self, *};
 use hip_sys::hiprt::{self, hipError_t, hipUUID};
+use plimsoll_backend_api::plugin::carve_out;
 use plimsoll_backend_api::{DeviceInfo, DeviceKind, Error, ErrorKind, Result};
 use plimsoll_gpu_common::kernels::Clang;
 use plimsoll_gpu_common::vendor::{all_hidden_by, text_of};
@@ -143,6 +144,16 @@ pub(crate) fn describe(device: c_int) -> Result<DeviceInfo> {
     Ok(info)
 }
 
+pub(crate) fn dedicated(ordinal: u32) -> Result<u64> {
+    let card = describe(ordinal as c_int)?;
+    Ok(if card.kind == DeviceKind::INTEGRATED { dedicated_of(card.total, carve_out(&card.pci)) } else { 0 })
+}
+
+/// ROCm allocates from one pool: what the firmware has set aside, or the host's memory where it may map more of that.
+fn dedicated_of(total: u64, carve_out: u64) -> u64 {
+    if total <= carve_out { total } else { 0 }
+}
+
 pub(crate) fn cards() -> Result<Vec<DeviceInfo>> {
     let count = count()?;
     compiler()?;
@@ -165,6 +176,12 @@ mod tests {
         let properties = b"AMD gfx11 Graphics\0\0\x01gfx90a:sramecc+:xnack-\0\0";
         assert_eq!(architecture_in(properties).unwrap(), "gfx90a");
         assert_eq!(architecture_in(&[0; 64]), None);
+    }
+
+    #[test]
+    fn a_pool_larger_than_the_firmwares_is_the_hosts() {
+        assert_eq!(dedicated_of(96 << 30, 96 << 30), 96 << 30);
+        assert_eq!(dedicated_of(64 << 30, 512 << 20), 0);
     }
 
     #[test]
