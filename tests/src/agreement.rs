@@ -287,13 +287,14 @@ impl Agreement {
         let mut complaint = String::new();
         'texts: for text in 0..texts {
             let tokens = self.text(text);
-            let (expected, mut worst) = (logits(cpu, &tokens, tokens.len())?, 0f64);
+            let mut worst = 0f64;
             let singly = &tokens[..self.singly.min(self.tokens) as usize];
             for (tokens, at_once, how) in
                 [(&tokens[..], tokens.len(), "as a batch"), (singly, 1, "a token at a time")]
             {
+                let expected = logits(cpu, tokens, at_once)?;
                 let found = logits(engine, tokens, at_once)?;
-                let error = relative_error(&found, &expected[..found.len()]);
+                let error = relative_error(&found, &expected);
                 worst = worst.max(error);
                 if error > self.tolerance {
                     let rows = found.chunks(VOCABULARY as usize).zip(expected.chunks(VOCABULARY as usize));
@@ -312,10 +313,13 @@ impl Agreement {
         Err(complaint.into())
     }
 
-    /// A model that fell back to the CPU would agree with it, and prove nothing.
+    /// A model that fell back to the CPU would agree with it, and prove nothing. Nor would a device that stepped down.
     fn check_plan(&self, plan: &Plan, spec: &Spec, mode: Mode) -> Fallible<()> {
         if !plan.cpu_ops.is_empty() && !self.allow_cpu_ops {
             return Err(format!("it leaves {} to the CPU", plan.cpu_ops.join(", ")).into());
+        }
+        if let Some(note) = plan.notes.iter().find(|note| note.contains("self-check")) {
+            return Err(note.as_str().into());
         }
         let used = plan.devices.iter().skip(1).filter(|device| device.weights.0 > 0).count();
         let found = (used, plan.gpu_layers, plan.tensor_parallel, plan.n_cpu_moe > 0);
