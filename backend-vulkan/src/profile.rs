@@ -97,7 +97,10 @@ impl Profile {
             let (key, value) = entry.split_once('=').unwrap_or((entry, ""));
             self.set(key.trim(), value.trim()).map_err(wrong)?;
         }
-        if !self.subgroup.is_power_of_two() || self.matrix % 8 != 0 || self.matrix_rows % 8 != 0 {
+        if !self.subgroup.is_power_of_two()
+            || !self.matrix.is_multiple_of(8)
+            || !self.matrix_rows.is_multiple_of(8)
+        {
             return Err(wrong(
                 "subgroup is a power of two, matrix is 0, 8 or 16, and matrix_rows 0 or 8".into(),
             ));

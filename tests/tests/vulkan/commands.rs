@@ -6,9 +6,13 @@ use serde_json::Value;
 use crate::sandbox::{Sandbox, plugin_file};
 use crate::with_devices;
 
-/// It keeps the variables that choose the driver, its layers and its cache.
 fn sandbox() -> Sandbox {
-    let mut sandbox = Sandbox::new(&Spec::llama());
+    sandbox_with(&Spec::llama())
+}
+
+/// It keeps the variables that choose the driver, its layers and its cache.
+pub fn sandbox_with(spec: &Spec) -> Sandbox {
+    let mut sandbox = Sandbox::new(spec);
     std::os::unix::fs::symlink(plugin_file("vulkan"), sandbox.path("plugins/libplimsoll_backend_vulkan.so"))
         .unwrap();
     let kept = ["VK_", "LP_", "MESA_", "GALLIVM_", "LD_LIBRARY_PATH", "HOME", "XDG_CACHE_HOME"];

@@ -9,6 +9,7 @@ mod rising_scores;
 #[allow(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/sandbox.rs"]
 mod sandbox;
+mod self_check;
 
 use plimsoll_backend_api::host::Plugin;
 use plimsoll_backend_api::{DeviceInfo, ErrorKind};
