@@ -10,6 +10,7 @@ use plimsoll_backend_api::graph::{Activation, Cache, Graph, Op, RowCount, Shape,
 use plimsoll_backend_api::host::{Plugin, Plugins};
 use plimsoll_backend_api::{DeviceInfo, Encoding, Limits, Span};
 use plimsoll_engine::{Gguf, Host, Settings};
+use plimsoll_gguf::Writer;
 use plimsoll_tests::{Rig, Spec};
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
@@ -171,7 +172,14 @@ fn run_model(device: &DeviceInfo, spec: &Spec) -> Fallible<()> {
     let sized =
         Spec { width: 8 * head_size, heads: 8, hidden: 512, encoding: Encoding::Q8_0, ..spec.clone() };
     let file = tempfile::NamedTempFile::new()?;
-    sized.contents().write_sparse(file.path())?;
+    let contents = sized.contents();
+    let mut writer = Writer::new(file.as_file(), &contents.metadata, &contents.tensors)?;
+    for tensor in &contents.tensors {
+        // Seeded weights would take long to encode, and zeros are refused as an unfinished download.
+        let bytes = tensor.encoding().bytes_for(tensor.values()).ok_or("a tensor is not whole blocks")?;
+        writer.write_data(&vec![0x3c; bytes as usize])?;
+    }
+    writer.finish()?;
     let mut settings = Settings::default();
     for (flag, value) in [("-dev", device.id.as_str()), ("-ngl", "all"), ("-c", "512"), ("-ub", "256")] {
         settings.set(flag, value)?;
