@@ -18,7 +18,7 @@ use crate::files::Files;
 use crate::layout::Layout;
 use crate::probe::{self, Listing, Probed, Survey};
 use crate::self_check::SelfCheck;
-use crate::{Engine, Error, Home, Result, diffusion, embed, load, overrides, vision};
+use crate::{Engine, Error, Home, Result, diffusion, embed, load, overrides, sampling, vision};
 
 /// This machine: its plugins, and the folder where it keeps holds and measurements.
 #[derive(Debug)]
@@ -29,7 +29,10 @@ pub struct Host {
 
 /// A plan that the guard admitted. Its memory is held against other loads from now until it is unloaded.
 pub struct Admission<'a> {
+    /// As they were given, without the settings' changes to their metadata.
     pub(crate) files: Files<'a>,
+    /// The tokens that are never to be chosen, with those changes.
+    pub(crate) suppressed: Vec<u32>,
     pub(crate) admitted: Box<Admitted<Layout>>,
     pub(crate) plan: Plan,
     pub(crate) opened: HashMap<String, host::Device>,
@@ -228,6 +231,7 @@ impl Host {
         let mut plan = verdict.plan().clone();
         plan.notes.extend(probed.notes.into_iter().chain(notes).chain(overrides::notes(files, settings)?));
         let Verdict::Admitted(admitted) = verdict else { return Err(Error::Refused(Box::new(plan))) };
+        let suppressed = sampling::suppressed(overrides::overridden(files.model, settings)?.header())?;
 
         let label = format!("a {} model in process {}", plan.architecture, std::process::id());
         let used = admitted
@@ -239,7 +243,7 @@ impl Host {
         let own: Vec<Hold> =
             used.map(|(device, share)| Hold::new(hold_name(device), share.total, &label)).collect();
         let lease = unless_unwritable(locked.map(|locked| locked.record(&own)), &mut plan.notes)?;
-        Ok(Admission { files, admitted, plan, opened: probed.opened, lease })
+        Ok(Admission { files, suppressed, admitted, plan, opened: probed.opened, lease })
     }
 
     /// The holds that are live now.

@@ -34,9 +34,8 @@ pub(crate) fn load(
     old: Loaded,
     progress: &mut dyn FnMut(u64, u64),
 ) -> Result<Engine> {
-    let Admission { files, admitted, plan, mut opened, mut lease } = admission;
+    let Admission { files, suppressed, admitted, plan, mut opened, mut lease } = admission;
     let (request, layout, placement) = (admitted.request(), admitted.priced(), admitted.placement());
-    let suppressed = crate::sampling::suppressed(files.model.header())?;
     let (blueprint, provenance) = (Blueprint::new(layout, placement), Provenance::new(files, request));
     let weight_files = WeightFiles::new(files)?;
     weight_files.check_unchanged()?;

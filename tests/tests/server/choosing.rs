@@ -97,3 +97,18 @@ fn a_model_that_draws_by_its_own_rules_refuses_what_it_would_ignore() {
     ask(json!({ "top_k": 1 })).fails(400, "top_k");
     ask(json!({ "logit_bias": { "5": 1 } })).fails(400, "logit_bias");
 }
+
+#[test]
+fn overrides_reach_the_sampling_settings_and_the_suppressed_tokens() {
+    let sandbox = reciter(&["<image>"], "{{ messages[0].content }}", |keys| {
+        keys.set("tokenizer.ggml.suppress_tokens", vec![FIRST_PIECE as i32]);
+    });
+    // At this temperature every token is about as likely, unless only one is kept.
+    let flags = "--override-kv tokenizer.ggml.suppress_tokens=none,general.sampling.top_k=int:1 --temp 1000";
+    assert_eq!(sandbox.json(&format!("run m.gguf a -n 1 {flags}"))["tokens"], json!([FIRST_PIECE]));
+    let server = Server::start(&sandbox, &format!("m.gguf {flags}"));
+    let answer = || server.post("/v1/completions", json!({ "prompt": "a", "max_tokens": 1 })).ok();
+    assert_eq!(answer()["choices"][0]["text"], "<image>");
+    server.load(json!({ "context": 64 })).is("adjusted");
+    assert_eq!(answer()["choices"][0]["text"], "<image>");
+}
