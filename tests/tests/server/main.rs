@@ -8,6 +8,7 @@ mod endings;
 mod inference;
 mod interface;
 mod lifecycle;
+mod metadata;
 mod promises;
 mod reciter;
 mod remembering;

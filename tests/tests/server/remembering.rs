@@ -1,8 +1,5 @@
 //! What the server remembers, and what is stronger than that.
 
-#[path = "metadata.rs"]
-mod metadata;
-
 use std::fs;
 
 use plimsoll_gguf::{Encoding, Gguf};
