@@ -199,11 +199,13 @@ fn ctrl_c_in_a_download_keeps_what_arrived_and_no_stand_in() {
 
     let blobs = "hf/hub/models--some--quants/blobs";
     let size = |name: &String| fs::metadata(sandbox.path(blobs).join(name)).unwrap().len();
-    stalled("convert some/quants -o out", 1 << 19, &|| names(&sandbox, blobs).iter().map(size).eq([1 << 19]));
+    // This is past what is read for the header, and within a range.
+    stalled("run some/quants -p a -n 1", 3 << 19, &|| names(&sandbox, blobs).iter().map(size).eq([3 << 19]));
     assert!(names(&sandbox, blobs)[0].ends_with(".incomplete"));
     assert_eq!(names(&sandbox, "hf/hub/models--some--quants"), ["blobs"]);
     sandbox.json("run some/quants -p a -n 1");
-    assert!(hub.requests().iter().any(|own| own.range.as_deref() == Some("bytes=524288-1572863")));
+    let mut ranges = hub.requests().into_iter().filter_map(|request| request.range);
+    assert!(ranges.any(|range| range.starts_with("bytes=1572864-")));
 }
 
 #[test]

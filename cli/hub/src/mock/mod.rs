@@ -69,7 +69,7 @@ pub enum Fault {
     Corrupt,
     /// The connection closes after this many bytes of the body.
     DropAfter(usize),
-    /// Nothing follows this many bytes of the body, until the client hangs up.
+    /// Nothing follows this many bytes of the file, whatever range was asked for, until the client hangs up.
     StallAfter(usize),
     /// No answer at all, until the client hangs up.
     Silence,

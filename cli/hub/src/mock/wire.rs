@@ -26,7 +26,10 @@ pub(super) fn serve(mut stream: &TcpStream, shared: &Shared) -> io::Result<()> {
             Fault::Silence => return wait_for_hang_up(stream),
             Fault::Corrupt => corrupt = true,
             Fault::DropAfter(len) => body = &body[..len.min(body.len())],
-            Fault::StallAfter(len) => (body, stall) = (&body[..len.min(body.len())], true),
+            Fault::StallAfter(len) => {
+                body = &body[..len.saturating_sub(answer.range.start).min(body.len())];
+                stall = true;
+            }
             _ => {}
         }
     }
