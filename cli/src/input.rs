@@ -74,7 +74,9 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
 /// Whether `path` is what stdin reads, as `-` and `/dev/stdin` are.
 pub(crate) fn is_stdin(path: &Path) -> bool {
     let is_redirected = || same_file::Handle::stdin().ok() == same_file::Handle::from_path(path).ok();
-    path == "-" || (path.is_file() && is_redirected())
+    // Comparing opens the path, which a named pipe would block. So a pipe is known by its usual names.
+    matches!(path.to_str(), Some("-" | "/dev/stdin" | "/dev/fd/0" | "/proc/self/fd/0"))
+        || (path.is_file() && is_redirected())
 }
 
 /// The text that is piped or redirected to stdin, if there is any.
