@@ -107,6 +107,7 @@ fn a_field_that_would_change_the_answer_is_honoured_or_refused_on_every_route() 
         (0, "thinking_token_budget", json!(5)),
         (0, "include_reasoning", json!(false)),
         (0, "echo", json!(true)),
+        (0, "regex", json!("a+")),
         (1, "tools", tide(false)["tools"].clone()),
         (1, "t_max_predict_ms", json!(5)),
         (2, "embd_normalize", json!(-1)),
@@ -118,6 +119,27 @@ fn a_field_that_would_change_the_answer_is_honoured_or_refused_on_every_route() 
         assert_eq!(error["error"]["param"], field);
     }
     assert_eq!(server.complete(json!({ "n_cmpl": 2 }))["choices"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn thinking_is_switched_as_any_client_spells_it() {
+    let template = "{{ raise_exception('got ' ~ (enable_thinking | tojson) ~ ' ' ~ (reasoning_effort | default('-'))) }}";
+    let sandbox = reciter(&["Yes."], template, |_| ());
+    let server = Server::start(&sandbox, "m.gguf");
+    for (fields, words) in [
+        (json!({ "reasoning_effort": "low" }), "got true low"),
+        (json!({ "reasoning_effort": "none" }), "got false -"),
+        (json!({ "reasoning": { "effort": "high" } }), "got true high"),
+        (json!({ "reasoning": { "enabled": false } }), "got false -"),
+        (json!({ "enable_thinking": false }), "got false -"),
+        (json!({ "thinking": { "type": "disabled" } }), "got false -"),
+        (json!({ "think": "low" }), "got true low"),
+        (json!({ "think": false, "chat_template_kwargs": { "enable_thinking": true } }), "got true -"),
+        (json!({ "thinking": { "type": "enabled", "budget_tokens": 9 } }), "thinking.budget_tokens: "),
+        (json!({ "reasoning": { "exclude": true } }), "reasoning.exclude: "),
+    ] {
+        server.post(CHAT, asking(fields)).fails(400, words);
+    }
 }
 
 #[test]

@@ -193,6 +193,21 @@ fn choose_tools(choice: &Value, tools: &mut Vec<Value>) -> Result<Option<Shape>>
     }
 }
 
+/// The template's variables for thinking, from OpenAI's `reasoning_effort` or from what clients of OpenRouter, Qwen,
+/// DeepSeek and Ollama send in its place.
+fn thinking(effort: Option<&str>, request: &Value) -> Vec<(&'static str, Value)> {
+    let effort = effort.or(request["reasoning"]["effort"].as_str()).or(request["think"].as_str());
+    let switches = [&request["enable_thinking"], &request["reasoning"]["enabled"], &request["think"]];
+    let is_on = switches.into_iter().find_map(Value::as_bool);
+    let is_on = is_on.or(request["thinking"]["type"].as_str().map(|kind| kind != "disabled"));
+    let is_on = is_on.or(effort.map(|effort| effort != "none"));
+    let variables = [
+        ("enable_thinking", is_on.map(Value::from)),
+        ("reasoning_effort", effort.filter(|&effort| effort != "none").map(Value::from)),
+    ];
+    variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+}
+
 /// The next message of a conversation.
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "inference", request_body = ChatRequest, responses(
     (status = 200, description = "The answer, or with `stream` its chunks and then `[DONE]`", content(
@@ -201,6 +216,7 @@ fn choose_tools(choice: &Value, tools: &mut Vec<Value>) -> Result<Option<Shape>>
 pub(super) async fn chat(State(service): Shared, Body { mut json, bytes }: Body) -> Result<Response> {
     Common::complete(&mut json, &service.request_defaults, Route::Chat)?;
     let mut request: ChatRequest = parse(&json)?;
+    let thinking = thinking(request.reasoning_effort.as_deref(), &json);
     drop(json);
     let (model, with_usage) = (request.common.model.take(), request.common.wants_usage());
     let mut options = request.common.options()?;
@@ -222,11 +238,8 @@ pub(super) async fn chat(State(service): Shared, Body { mut json, bytes }: Body)
         None => {}
     }
     let mut variables = request.chat_template_kwargs.unwrap_or_default();
-    if let Some(effort) = request.reasoning_effort {
-        variables.entry("enable_thinking").or_insert((effort != "none").into());
-        if effort != "none" {
-            variables.entry("reasoning_effort").or_insert(effort.into());
-        }
+    for (name, value) in thinking {
+        variables.entry(name).or_insert(value);
     }
     for (name, value) in &service.template_defaults {
         variables.entry(name).or_insert_with(|| value.clone());

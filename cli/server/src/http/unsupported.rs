@@ -1,16 +1,17 @@
-//! Fields of OpenAI's API, llama-server's and vLLM's that would change the answer, and are refused.
+//! Fields of OpenAI's API, and of the servers that extend it, that would change the answer, and are refused.
 
 use serde_json::Value;
 
 use crate::{Error, Result};
 
 /// Each field with the JSON of the values at which it would change nothing. Null and what is empty always pass, and so
-/// does any field that is not known at all.
+/// does any field that is not known at all. A dot leads into an object.
 type Fields = &'static [(&'static str, &'static [&'static str])];
 
 /// On every route.
 const ANYWHERE: Fields = &[
     ("lora", &[]),
+    ("lora_path", &[]),
     ("chat_template", &[]),
     ("truncate_prompt_tokens", &[]),
     ("prompt_embeds", &[]),
@@ -90,6 +91,19 @@ const GENERATION: Fields = &[
     ("return_tokens_as_token_ids", &["false"]),
     ("return_prompt_text", &["false"]),
     ("kv_transfer_params", &[]),
+    // Hosted services' limits on thinking.
+    ("thinking_budget", &["-1"]),
+    ("thinking.budget_tokens", &[]),
+    ("reasoning.max_tokens", &[]),
+    ("reasoning.exclude", &["false"]),
+    // SGLang's.
+    ("regex", &[]),
+    ("ebnf", &[]),
+    ("stop_regex", &[]),
+    ("no_stop_trim", &["false"]),
+    ("min_new_tokens", &["0"]),
+    ("separate_reasoning", &["true"]),
+    ("custom_logit_processor", &[]),
 ];
 
 /// Those of a text completion, in a chat completion.
@@ -129,7 +143,8 @@ pub(super) fn check(route: Route, request: &Value) -> Result {
         Route::Embeddings => [EMBEDDING, WITHOUT_CHAT],
     };
     let mut fields = own.into_iter().flatten().chain(ANYWHERE);
-    let Some((name, _)) = fields.find(|(name, harmless)| !is_harmless(&request[name], harmless)) else {
+    let value = |name: &str| name.split('.').fold(request, |object, key| &object[key]);
+    let Some((name, _)) = fields.find(|(name, harmless)| !is_harmless(value(name), harmless)) else {
         return Ok(());
     };
     let is_among = |fields: Fields| fields.iter().any(|(own, _)| own == name);
