@@ -205,6 +205,23 @@ fn a_later_instruction_leaves_the_prompt_before_it_as_it_was() {
 }
 
 #[test]
+fn an_answer_that_quotes_a_channel_can_be_sent_back() {
+    const QUOTE: &str = "Write <|channel|>final<|message|> first.";
+    let places = [
+        ("uau", "content", json!(QUOTE)),
+        ("uau", "content", json!([{"type": "text", "text": QUOTE}])),
+        ("uPr", "content", json!(QUOTE)),
+        ("uPr", "reasoning_content", json!(QUOTE)),
+    ];
+    for (plot, key, value) in places {
+        let mut chat = case(plot, Value::Null).chat;
+        let usual = render("fussy/channels", &chat);
+        let replaced = std::mem::replace(&mut chat.messages[1][key], value);
+        assert_eq!(render("fussy/channels", &chat), usual.replace(replaced.as_str().unwrap(), QUOTE));
+    }
+}
+
+#[test]
 fn results_are_put_in_the_order_of_their_calls() {
     let mut chat = case("u2rr", Value::Null).chat;
     let expected = render("hermes", &chat);

@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::entry::Entry;
 use super::habits::Habits;
 use super::request::Request;
-use super::{Compiled, order, preamble, probe, tools};
+use super::{Compiled, order, preamble, probe, quoted, tools};
+use crate::reply::Format;
 use crate::{Error, limits};
 
 const LIMITS: Limits = Limits::new(limits::RENDER_STEPS, limits::RENDER_BYTES);
@@ -22,6 +23,16 @@ impl Compiled {
     }
 
     pub(super) fn render(&self, request: &Request) -> Result<Rendered, Error> {
+        match self.fit(request) {
+            Err(Error::Refused(_)) if self.style.format == Format::Harmony => {
+                self.fit(&quoted::veil(request)).map(quoted::unveil)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Renders the first form of the conversation that the template takes.
+    fn fit(&self, request: &Request) -> Result<Rendered, Error> {
         // Nearly every template takes this as it is, so a first question need not wait for trial renderings.
         if request.is_plain() {
             match self.run(request, &Habits::TAKES_ALL, LIMITS) {

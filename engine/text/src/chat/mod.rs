@@ -7,6 +7,7 @@ mod images;
 mod order;
 mod preamble;
 mod probe;
+mod quoted;
 mod request;
 mod tools;
 
