@@ -5,11 +5,16 @@ mod delta;
 mod ops;
 
 use std::collections::HashMap;
+use std::ops::Range;
+use std::{panic, thread};
 
 use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId, Weight, WeightId};
 use plimsoll_backend_api::{Encoding, Error, PAGE_TOKENS, Result, Step};
 
 use delta::Delta;
+
+/// Attention with a result this large divides its rows among the cores.
+const PARALLEL_VALUES: usize = 1 << 17;
 
 /// A graph with its weights, and the past of each sequence that it has seen.
 ///
@@ -75,7 +80,7 @@ impl Interpreter {
         &mut self,
         step: &Step<'_>,
         inputs: &[Vec<f32>],
-        found: &[Vec<f32>],
+        found: &[&[f32]],
     ) -> Result<Vec<Vec<f32>>> {
         let graph = self.graph.clone();
         let mut inputs = inputs.iter();
@@ -166,8 +171,23 @@ impl Interpreter {
                 .flat_map(|span| rule.replay(&self.pasts[&(state, span.sequence)], span.position as usize))
                 .collect());
         }
-        let rows = (0..step.rows(self.graph[id].rows)).map(|row| self.row(op, step, values, row));
-        Ok(rows.collect::<Result<Vec<_>>>()?.concat())
+        let compute = |rows: Range<usize>| -> Result<Vec<f32>> {
+            Ok(rows.map(|row| self.row(op, step, values, row)).collect::<Result<Vec<_>>>()?.concat())
+        };
+        let rows = step.rows(self.graph[id].rows);
+        if rows * self.width(id) < PARALLEL_VALUES || !matches!(op, Op::Attention { .. }) {
+            return compute(0..rows);
+        }
+        let each = rows.div_ceil(thread::available_parallelism().map_or(1, usize::from));
+        thread::scope(|scope| {
+            let parts = (0..rows)
+                .step_by(each)
+                .map(|first| scope.spawn(move || compute(first..rows.min(first + each))));
+            let parts = Vec::from_iter(parts)
+                .into_iter()
+                .map(|part| part.join().unwrap_or_else(|p| panic::resume_unwind(p)));
+            Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+        })
     }
 
     fn matrices(&self, id: WeightId) -> ops::Matrices<'_> {

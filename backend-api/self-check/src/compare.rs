@@ -61,10 +61,11 @@ impl<'a> Comparison<'a> {
         Ok(())
     }
 
+    /// The `expected` rows repeat, if they are fewer.
     pub(crate) fn add(&mut self, step: &Step<'_>, found: &[Vec<f32>], expected: &[Vec<f32>]) {
         for (output, &id) in self.graph.outputs().iter().enumerate() {
             let width = self.graph[id].row_bytes() as usize / 4;
-            for (found, expected) in found[output].chunks(width).zip(expected[output].chunks(width)) {
+            for (found, expected) in found[output].chunks(width).zip(expected[output].chunks(width).cycle()) {
                 let pairs = found.iter().zip(expected);
                 let chose_others = self.graph[id].element == Element::Choice
                     && pairs.clone().step_by(2).any(|(a, b)| a.to_bits() != b.to_bits());

@@ -82,6 +82,13 @@ pub(crate) fn weights(graph: &Graph, rng: &mut Rng) -> Result<Vec<Seeded>> {
 /// `rows` rows of an input.
 pub(crate) fn input(graph: &Graph, value: ValueId, rows: usize, rng: &mut Rng) -> Vec<f32> {
     let count = rows * graph[value].width as usize;
+    let is_places = |reader: ValueId| match *graph.op(reader) {
+        Op::Rope { positions: places, .. } | Op::Attention { ahead: places, .. } => places == Some(value),
+        _ => false,
+    };
+    if graph.readers(value).any(is_places) {
+        return (0..count).map(|_| f32::from(rng.u8(..))).collect();
+    }
     if graph[value].element == Element::Float {
         return noise(count, 3f32.sqrt(), rng);
     }

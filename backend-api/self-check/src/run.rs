@@ -8,9 +8,15 @@ use plimsoll_reference::Interpreter;
 
 use crate::compare::Comparison;
 use crate::rig::Rig;
+use crate::trial::Work;
 use crate::{Fault, Trial, data};
 
-/// The longest step is a whole tile of 128 tokens, and part of another.
+/// The usual ubatch, for which a backend may choose larger tiles. Its few tokens crowd into a few experts, and fill
+/// their tiles too.
+const BATCH_TOKENS: u32 = 512;
+const DISTINCT_TOKENS: u32 = 3;
+
+/// A sequence's longest step is a whole tile of 128 tokens, and part of another.
 const LIMITS: Limits = Limits { tokens: 130, outputs: 40, sequences: 2, threads: 1 };
 
 /// The tokens in each step. Backends change kernels at about 1, 8, 16 and 32 of them, and the second step replays what
@@ -39,22 +45,21 @@ impl Trial {
         let graph = &self.graph;
         let mut rng = Rng::with_seed(1);
         let weights = data::weights(graph, &mut rng)?;
-        let lowered = plugin.lower(profile, graph, &Limits { threads, ..LIMITS })?;
-        let rig = Rig::new(device, graph, &lowered, &LIMITS, &weights, PAGES.len() as u32)?;
+        let limits = match self.work {
+            Work::Sequence => Limits { threads, ..LIMITS },
+            Work::Batch => Limits { tokens: BATCH_TOKENS, outputs: BATCH_TOKENS, threads, ..LIMITS },
+        };
+        let lowered = plugin.lower(profile, graph, &limits)?;
+        let rig = Rig::new(device, graph, &lowered, &limits, &weights, PAGES.len() as u32)?;
         let patterns = Vec::from_iter(weights.iter().map(data::Seeded::pattern));
         let reference = Interpreter::repeating(graph.clone(), &patterns)?;
         let table = PAGES[..FILLED as usize].to_vec();
         let comparison = Comparison::new(graph);
         let mut run = Run { graph, device, rig, reference, comparison, rng, table, position: 0 };
-
-        SHORT_PAST.into_iter().try_for_each(|tokens| run.advance(tokens, false))?;
-        // Recurrent state cannot skip ahead.
-        if graph.caches().iter().all(|cache| cache.pool.is_some()) {
-            run.lengthen_past();
+        match self.work {
+            Work::Sequence => run.sequence()?,
+            Work::Batch => run.batch()?,
         }
-        run.table.push(PAGES[FILLED as usize]);
-        LONG_PAST.into_iter().try_for_each(|tokens| run.advance(tokens, false))?;
-        run.advance(1, true)?;
         run.device.free(run.rig.buffer)?;
         run.comparison.verdict()
     }
@@ -73,6 +78,34 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    fn sequence(&mut self) -> Result<(), Fault> {
+        SHORT_PAST.into_iter().try_for_each(|tokens| self.advance(tokens, false))?;
+        // Recurrent state cannot skip ahead.
+        if self.graph.caches().iter().all(|cache| cache.pool.is_some()) {
+            self.lengthen_past();
+        }
+        self.table.push(PAGES[FILLED as usize]);
+        LONG_PAST.into_iter().try_for_each(|tokens| self.advance(tokens, false))?;
+        self.advance(1, true)
+    }
+
+    fn batch(&mut self) -> Result<(), Fault> {
+        let distinct = self.token_ids(DISTINCT_TOKENS);
+        let all = repeated(&distinct, BATCH_TOKENS as usize);
+        let outputs = Vec::from_iter(0..BATCH_TOKENS);
+        let [whole, start] =
+            [BATCH_TOKENS, DISTINCT_TOKENS].map(|len| [Span { sequence: 0, position: 0, len }]);
+        let step = Step { tokens: &all, spans: &whole, outputs: &outputs, pages: &[] };
+        self.step(
+            &step,
+            &Step { tokens: &distinct, spans: &start, outputs: &outputs[..distinct.len()], ..step },
+        )
+    }
+
+    fn token_ids(&mut self, count: u32) -> Vec<u32> {
+        (0..count).map(|_| self.rng.u32(..vocabulary(self.graph))).collect()
+    }
+
     fn lengthen_past(&mut self) {
         let again = Vec::from_iter((0..REPEATED).map(|_| self.rng.u32(..FILLED)));
         self.reference.repeat_pages(0, &again);
@@ -90,29 +123,27 @@ impl Run<'_> {
         }
         self.position += tokens;
         let len: u32 = spans.iter().map(|span| span.len).sum();
-        let ids = Vec::from_iter((0..len).map(|_| self.rng.u32(..vocabulary(self.graph))));
+        let ids = self.token_ids(len);
         let outputs = Vec::from_iter(len.saturating_sub(LIMITS.outputs)..len);
         let pools =
             self.graph.caches().iter().filter_map(|cache| cache.pool).max().map_or(0, |last| last + 1);
-        self.step(&Step {
-            tokens: &ids,
-            spans: &spans,
-            outputs: &outputs,
-            pages: &table.repeat(pools as usize),
-        })
+        let pages = table.repeat(pools as usize);
+        let step = Step { tokens: &ids, spans: &spans, outputs: &outputs, pages: &pages };
+        self.step(&step, &step)
     }
 
-    fn step(&mut self, step: &Step<'_>) -> Result<(), Fault> {
+    /// The reference runs only the `start` of the step, whose rows the rest repeat.
+    fn step(&mut self, step: &Step<'_>, start: &Step<'_>) -> Result<(), Fault> {
         let Self { graph, device, rig, rng, .. } = self;
+        let floats =
+            |step: &Step<'_>, id: ValueId| step.rows(graph[id].rows) * graph[id].row_bytes() as usize / 4;
         let inputs =
-            Vec::from_iter(graph.inputs().map(|id| data::input(graph, id, step.rows(graph[id].rows), rng)));
-        for (&address, values) in rig.bindings.inputs.iter().zip(&inputs) {
-            device.write(address, bytemuck::cast_slice(values))?;
+            Vec::from_iter(graph.inputs().map(|id| data::input(graph, id, start.rows(graph[id].rows), rng)));
+        for ((id, &address), values) in graph.inputs().zip(&rig.bindings.inputs).zip(&inputs) {
+            device.write(address, bytemuck::cast_slice(&repeated(values, floats(step, id))))?;
         }
         // What the device does not write stays NaN.
-        let blank =
-            |&id: &ValueId| vec![f32::NAN; step.rows(graph[id].rows) * graph[id].row_bytes() as usize / 4];
-        let mut found = Vec::from_iter(graph.outputs().iter().map(blank));
+        let mut found = Vec::from_iter(graph.outputs().iter().map(|&id| vec![f32::NAN; floats(step, id)]));
         for (&address, values) in rig.bindings.outputs.iter().zip(&found) {
             device.write(address, bytemuck::cast_slice(values))?;
         }
@@ -121,7 +152,8 @@ impl Run<'_> {
             device.read(address, bytemuck::cast_slice_mut(values))?;
         }
         self.comparison.screen(step, &found)?;
-        let expected = self.reference.run_beside(step, &inputs, &found)?;
+        let starts = graph.outputs().iter().zip(&found).map(|(&id, values)| &values[..floats(start, id)]);
+        let expected = self.reference.run_beside(start, &inputs, &Vec::from_iter(starts))?;
         self.comparison.add(step, &found, &expected);
 
         let mut outputs = graph.outputs().iter().zip(&rig.bindings.outputs).zip(&found);
@@ -136,6 +168,10 @@ impl Run<'_> {
         }
         Ok(())
     }
+}
+
+fn repeated<T: Copy>(start: &[T], len: usize) -> Vec<T> {
+    start.iter().copied().cycle().take(len).collect()
 }
 
 /// The token ids that every embedding of `graph` has.

@@ -1,7 +1,7 @@
 //! Turns a model's graphs into the fewest that use all of its kernels.
 
 use plimsoll_backend_api::Result;
-use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::graph::{Graph, Op, RowCount, ValueId};
 use plimsoll_backend_api::host::Plugin;
 
 /// Only a vocabulary is larger than the first, and it is cut to the second, which leaves every tile a remainder.
@@ -12,6 +12,15 @@ const CUT_DIMENSION: u32 = 16_411;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trial {
     pub(crate) graph: Graph,
+    pub(crate) work: Work,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Work {
+    /// Steps of many sizes, with a past that grows.
+    Sequence,
+    /// One full batch of a few tokens that repeat. The graph has no op that depends on a token's position.
+    Batch,
 }
 
 /// The trials for some graphs.
@@ -35,18 +44,25 @@ pub fn trials<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Result<Vec<Tri
         }
         if !untried.is_empty() {
             tried.extend(untried);
-            trials.push(Trial::new(&graph.segment(&members)?.graph)?);
+            trials.push(Trial::new(&graph.segment(&members)?.graph, Work::Sequence)?);
+            members.retain(|&value| !is_positional(graph.op(value)));
+            if members
+                .iter()
+                .any(|&value| is_product(graph.op(value)) && graph[value].rows == RowCount::Tokens)
+            {
+                trials.push(Trial::new(&graph.segment(&members)?.graph, Work::Batch)?);
+            }
         }
     }
     Ok(trials)
 }
 
 impl Trial {
-    fn new(graph: &Graph) -> Result<Self> {
+    fn new(graph: &Graph, work: Work) -> Result<Self> {
         let cut = |size: u32| if size > MOST_DIMENSION { CUT_DIMENSION } else { size };
         // Where the large dimension is not a vocabulary, other ops depend on it.
         let graph = rebuilt(graph, cut).or_else(|_| rebuilt(graph, |size| size))?;
-        Ok(Self { graph })
+        Ok(Self { graph, work })
     }
 
     /// Whether a backend has all of its ops.
@@ -57,6 +73,10 @@ impl Trial {
 
 pub(crate) fn is_product(op: &Op) -> bool {
     matches!(op, Op::MatMul { .. } | Op::ExpertMatMul { .. })
+}
+
+fn is_positional(op: &Op) -> bool {
+    !op.caches().is_empty() || matches!(op, Op::Rope { .. } | Op::Temperature { .. })
 }
 
 fn is_costly(op: &Op) -> bool {
@@ -106,7 +126,7 @@ fn is_stored(graph: &Graph, value: ValueId) -> bool {
 #[cfg(test)]
 mod tests {
     use plimsoll_backend_api::Encoding::{self, Q4_K, Q6_K};
-    use plimsoll_backend_api::graph::{RowCount, Shape, Weight};
+    use plimsoll_backend_api::graph::{Shape, Weight};
 
     use super::*;
 
@@ -125,7 +145,8 @@ mod tests {
     fn a_later_layer_is_tried_only_for_its_new_products() {
         let layers = [[Q4_K, Q4_K], [Q4_K, Q6_K], [Q6_K, Q4_K], [Q6_K, Q6_K]]
             .map(|[up, down]| chain(&[(up, 512), (down, 256)]));
-        let trials = trials(&layers).unwrap();
+        let mut trials = trials(&layers).unwrap();
+        trials.retain(|trial| trial.work == Work::Sequence);
         let weights =
             |trial: &Trial| Vec::from_iter(trial.graph.weights().iter().map(|w| (w.encoding, w.rows)));
         let expected = [vec![(Q4_K, 512), (Q4_K, 256)], vec![(Q6_K, 256)], vec![(Q6_K, 512)]];

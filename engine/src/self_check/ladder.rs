@@ -48,17 +48,35 @@ impl Ladder<'_> {
         trust: Trust,
     ) -> api::Result<Vec<Rung>> {
         let mut rungs = Vec::new();
+        let outcome = self.step_down(trials, verdicts, trust, &mut rungs);
+        match (outcome, rungs.last()) {
+            // A kernel that crashes can end a driver's service to this process. The verdict outlives that.
+            (Err(error), Some(Rung { fault, .. })) => Err(api::Error::new(
+                error.kind(),
+                format!("after a fault ({fault}), {error}; the next load steps down"),
+            )),
+            (outcome, _) => outcome.map(|()| rungs),
+        }
+    }
+
+    fn step_down(
+        &mut self,
+        trials: &[Trial],
+        verdicts: &mut Verdicts,
+        trust: Trust,
+        rungs: &mut Vec<Rung>,
+    ) -> api::Result<()> {
         while let Some(fault) = self.first_fault(trials, verdicts, trust)? {
-            // After some faults, a driver works again only once its context has gone.
             self.open = None;
+            let rung = rungs.len();
+            rungs.push(Rung { fault, without: None });
             let Some(Fallback { profile, without }) = self.plugin.fallback(self.id, &self.profile)? else {
-                rungs.push(Rung { fault, without: None });
                 break;
             };
-            rungs.push(Rung { fault, without: Some(without) });
+            rungs[rung].without = Some(without);
             self.profile = profile;
         }
-        Ok(rungs)
+        Ok(())
     }
 
     pub(super) fn device(&mut self) -> api::Result<&mut Device> {

@@ -6,8 +6,8 @@ mod verdicts;
 
 use std::env;
 
-use plimsoll_backend_api::ErrorKind;
 use plimsoll_backend_api::graph::Graph;
+use plimsoll_backend_api::{self as api, ErrorKind};
 use plimsoll_guard::Admitted;
 use plimsoll_placement::{HOST, Settings};
 
@@ -66,10 +66,10 @@ impl SelfCheck {
             }
             let rungs = match outcome {
                 Ok(rungs) => rungs,
-                // The model that this one replaces still has the memory.
                 Err(error) if error.kind() == ErrorKind::OUT_OF_MEMORY && probed.busy.contains(id) => {
-                    probed.notes.push(format!("{id} has no room for its self-check beside the loaded model"));
-                    continue;
+                    let message =
+                        "there is no room for its self-check beside the loaded model; unload that first";
+                    return Err(Error::on(id)(api::Error::new(error.kind(), message)));
                 }
                 Err(error) => {
                     return probed

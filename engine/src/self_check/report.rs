@@ -4,13 +4,16 @@ use std::time::Instant;
 
 use plimsoll_backend_api as api;
 use plimsoll_backend_api::host::Plugin;
-use plimsoll_placement::{Bytes, Device, DeviceKind};
+use plimsoll_placement::{Bytes, Device};
 use plimsoll_self_check::{measure, usual_trials};
 use serde::Serialize;
 
 use super::ladder::{Ladder, Rung, Trust, is_broken};
 use super::verdicts::Verdicts;
 use crate::{Home, Host, probe};
+
+/// A device that is slower than this on small layers, such as a software rasterizer, would take minutes over real ones.
+const LEAST_GPU_FLOPS: f64 = 20e9;
 
 /// What [`Host::check`] found of one GPU.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -56,29 +59,35 @@ impl Host {
 impl DeviceCheck {
     fn fill(&mut self, plugin: &Plugin, device: &Device, home: Option<&Home>) -> api::Result<()> {
         let id = device.id.as_str();
-        let small = device.kind == DeviceKind::Software;
         self.profile = device.profile.clone().unwrap_or_default();
         let open = Some(plugin.open(id, &self.profile, 1)?);
-        self.identity = plugin.identity(id)?.unwrap_or_else(|| device.name.clone());
-        let mut trials = usual_trials(small)?;
-        trials.retain(|trial| trial.is_supported(plugin, &self.profile));
-
-        let start = Instant::now();
-        let identity = self.identity.clone();
+        let identity = plugin.identity(id)?.unwrap_or_else(|| device.name.clone());
+        self.identity.clone_from(&identity);
         let mut ladder =
             Ladder { plugin, id, identity: &identity, threads: 1, profile: self.profile.clone(), open };
-        self.failures = ladder.descend(&trials, &mut Verdicts::new(None), Trust::Stored)?;
-        self.seconds = start.elapsed().as_secs_f64();
-        self.passed = !trials.is_empty() && !is_broken(&self.failures);
-        self.profile.clone_from(&ladder.profile);
-        if trials.is_empty() {
-            return Err(api::Error::unsupported("its backend runs no whole layer"));
+        self.try_layers(&mut ladder, true)?;
+        if self.passed && self.prefill_flops > Some(LEAST_GPU_FLOPS) {
+            self.try_layers(&mut ladder, false)?;
         }
         if self.failures.is_empty() {
             Verdicts::new(home.map(Home::verdicts)).forget_failures(&identity);
         }
+        Ok(())
+    }
+
+    fn try_layers(&mut self, ladder: &mut Ladder<'_>, small: bool) -> api::Result<()> {
+        let mut trials = usual_trials(small)?;
+        trials.retain(|trial| trial.is_supported(ladder.plugin, &self.profile));
+        if trials.is_empty() {
+            return Err(api::Error::unsupported("its backend runs no whole layer"));
+        }
+        let start = Instant::now();
+        self.failures.extend(ladder.descend(&trials, &mut Verdicts::new(None), Trust::Stored)?);
+        self.seconds += start.elapsed().as_secs_f64();
+        self.passed = !is_broken(&self.failures);
+        self.profile.clone_from(&ladder.profile);
         if self.passed {
-            let measured = measure(plugin, &self.profile, ladder.device()?, small)?;
+            let measured = measure(ladder.plugin, &self.profile, ladder.device()?, small)?;
             self.planned = Some(Bytes(measured.planned));
             self.counted = Some(Bytes(measured.counted));
             self.generation_bytes_per_second = Some(Bytes(measured.generation_bytes as u64));

@@ -110,13 +110,7 @@ fn conformance(backend: &str, only: &[&str]) -> Fallible<String> {
     if report.is_clean() {
         return Ok(format!("{} cases, and none failed", report.outcomes.len()));
     }
-    Err(format!(
-        "{} of {} cases failed: {}",
-        failed.len(),
-        report.outcomes.len(),
-        failed[..failed.len().min(8)].join(", ")
-    )
-    .into())
+    Err(format!("{} of {} cases failed: {}", failed.len(), report.outcomes.len(), failed.join(", ")).into())
 }
 
 fn agreement(backend: &str, only: &[&str]) -> Fallible<String> {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use plimsoll_backend_api::host::Plugin;
-use plimsoll_gguf::{Encoding, Gguf};
+use plimsoll_gguf::{Encoding, Gguf, TensorSpec};
 use plimsoll_model::{Options, describe};
 use plimsoll_tests::{Spec, relative_error};
 
@@ -114,6 +114,19 @@ fn wgmma_that_is_wrong_in_one_warp_or_does_not_compile_is_given_up() {
 #[test]
 fn int8_that_is_wrong_in_one_warp_is_given_up() {
     steps_down("wrong=int8", 4);
+}
+
+#[test]
+fn a_fault_is_found_in_experts_that_are_too_many_to_fill_their_tiles() {
+    let spec = Spec { architecture: "qwen3moe", experts: 64, encoding: Encoding::F32, ..usual() };
+    let Some(sandbox) = checking(Sandbox::emulated(&spec, "mma,wrong=int8")) else { return };
+    let mut contents = spec.contents();
+    for tensor in contents.tensors.iter_mut().filter(|tensor| tensor.name().contains("_exps")) {
+        *tensor = TensorSpec::new(tensor.name(), tensor.shape(), Encoding::Q8_0).unwrap();
+    }
+    contents.write(&sandbox.path("m.gguf")).unwrap();
+    let notes = sandbox.run(&format!("{SCORE} -dev Emulated0")).succeeds().stderr;
+    assert!(notes.contains("int8 tensor cores, because") && notes.contains("in a step of 512"), "{notes}");
 }
 
 #[test]

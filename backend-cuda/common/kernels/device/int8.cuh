@@ -28,7 +28,7 @@ template <class Format> struct Int8Stages : WarpSums<Mma> {
     static constexpr u32 COLUMNS = Group::SPLIT ? 16 : 32;
     static constexpr bool OFFSET = Group::OFFSET && Group::ZERO == 0;
 
-    // No registers are left for the next weights. A second block works while this one waits for them.
+    // No registers are left for the next weights. From sm_80 on, a second block works while this one waits.
     static constexpr bool LOADS_AHEAD = false;
 
     u32 stage = 0;
