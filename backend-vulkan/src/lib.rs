@@ -159,7 +159,8 @@ impl Backend for VulkanBackend {
     }
 
     fn identity(id: &str) -> Result<String> {
-        Ok(format!("{}, kernels {} {:016x}", adapter(id)?.identity, Self::VERSION, kernels::fingerprint()))
+        let driver::Adapter { identity, uuid, pci, .. } = adapter(id)?;
+        Ok(format!("{identity}, {uuid} {pci}, kernels {} {:016x}", Self::VERSION, kernels::fingerprint()))
     }
 
     fn fallback(_: &str, profile: &str) -> Result<Option<Fallback>> {
