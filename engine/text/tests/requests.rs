@@ -44,6 +44,9 @@ fn arguments_that_arrive_as_a_string_are_parsed() {
             json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]});
         assert_eq!(render(source, &chat(json!([message]), json!([]))), expected);
     }
+    let custom = json!({"id": "a", "type": "custom", "custom": {"name": "f", "input": "ls -l"}});
+    let message = json!({"role": "assistant", "tool_calls": [custom]});
+    assert_eq!(render(source, &chat(json!([message]), json!([]))), r#"{"input": "ls -l"}"#);
 }
 
 #[test]

@@ -181,7 +181,13 @@ fn read_function(mut item: Value, path: &str) -> Result<Value, Error> {
     Ok(item)
 }
 
-fn read_call(call: Value, path: &str) -> Result<Value, Error> {
+fn read_call(mut call: Value, path: &str) -> Result<Value, Error> {
+    // Templates know only functions, so a custom tool's text becomes the one argument of such.
+    if call["type"] == "custom" && call["custom"]["input"].is_string() {
+        let function =
+            json!({"name": call["custom"]["name"], "arguments": {"input": call["custom"]["input"]}});
+        call = json!({"id": call["id"].as_str().unwrap_or_default(), "function": function});
+    }
     let mut call = read_function(call, path)?;
     let arguments = &mut call["function"]["arguments"];
     let parsed = match arguments.as_str().map(str::trim) {
