@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use plimsoll_backend_api as api;
 use plimsoll_backend_api::host::Plugin;
-use plimsoll_placement::{Bytes, Device};
+use plimsoll_placement::{Bytes, Device, DeviceKind};
 use plimsoll_self_check::{measure, usual_trials};
 use serde::Serialize;
 
@@ -12,7 +12,7 @@ use super::ladder::{Ladder, Rung, Trust, is_broken};
 use super::verdicts::Verdicts;
 use crate::{Home, Host, probe};
 
-/// A device that is slower than this on small layers, such as a software rasterizer, would take minutes over real ones.
+/// A device that is slower than this on small layers would take minutes over real ones.
 const LEAST_GPU_FLOPS: f64 = 20e9;
 
 /// What [`Host::check`] found of one GPU.
@@ -66,7 +66,7 @@ impl DeviceCheck {
         let mut ladder =
             Ladder { plugin, id, identity: &identity, threads: 1, profile: self.profile.clone(), open };
         self.try_layers(&mut ladder, true)?;
-        if self.passed && self.prefill_flops > Some(LEAST_GPU_FLOPS) {
+        if self.passed && device.kind != DeviceKind::Software && self.prefill_flops > Some(LEAST_GPU_FLOPS) {
             self.try_layers(&mut ladder, false)?;
         }
         if self.failures.is_empty() {

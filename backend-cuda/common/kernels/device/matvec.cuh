@@ -20,6 +20,9 @@ template <class Format, u32 TOKENS> struct MatVec {
                                  : Format::VALUES > 64 || Format::BYTES > 40 ? 2
                                                                              : 4;
 
+    // Several tokens never have experts, and need the registers.
+    static constexpr bool ROUTED = TOKENS == 1;
+
     // Where a block is in its work. `first` is a panel's first unit, and `base` counts from there.
     struct Place {
         u32 job, tile, first, factor, base;
@@ -46,12 +49,12 @@ template <class Format, u32 TOKENS> struct MatVec {
         return ((at.tile - target_at(at).first_tile) << p.doublings) + member;
     }
 
-    DEVICE u32 segment_of(u32 unit) const { return p.mixed ? unit / p.units : 0; }
+    DEVICE u32 segment_of(u32 unit) const { return ROUTED && p.mixed ? unit / p.units : 0; }
     DEVICE u32 panel_units(const Place &at) const { return least(p.panel, units - at.first); }
     DEVICE const Target &target_at(const Place &at) const { return p.targets[target_of(p, at.tile)]; }
 
     DEVICE Choice choice(u32 job, u32 segment) const {
-        if (TOKENS > 1 || !p.choices) return {0, 1.0f};
+        if (!ROUTED || !p.choices) return {0, 1.0f};
         const Words found = cast<u32>(p.choices + (u64(job) * segments + segment));
         return {early_result(found), p.mixed ? float_of(early_result(found + 1)) : 1.0f};
     }
@@ -59,7 +62,8 @@ template <class Format, u32 TOKENS> struct MatVec {
     // A tile past the end repeats the last.
     DEVICE Bytes tile_of(const Place &at, u32 member, u32 factor, u32 expert) const {
         const Target &target = target_at(at);
-        const Bytes matrix = matrix_of(p, target.factors[factor], expert);
+        const Bytes matrix =
+            ROUTED ? matrix_of(p, target.factors[factor], expert) : target.factors[factor].matrices;
         const u32 number = least(number_of(at, member), (target.rows - 1) / TILE_ROWS);
         return matrix ? matrix + u64(number) * p.units * CELL : matrix;
     }
@@ -80,7 +84,7 @@ template <class Format, u32 TOKENS> struct MatVec {
             const u32 segment = segment_of(unit);
             const Choice chosen = choice(at.job, segment);
             const Bytes start = tile_of(at, member_of(thread() / TEAM), at.factor, chosen.expert);
-            missing |= !start;
+            missing |= ROUTED && !start;
             if (!start) continue;
             weights[i] = chosen.weight;
             held[i].load(start, unit - segment * p.units, thread() % TILE_ROWS);
@@ -195,7 +199,7 @@ template <class Format, u32 TOKENS> struct MatVec {
         constexpr u32 PARTS = 2 * TOKENS * TEAMS * TILE_ROWS;
         Shared shared;
         const Floats parts = shared.take<f32>(2 * PARTS), squares = shared.take<f32>(TOKENS * TEAMS);
-        const u32 segments = p.mixed ? p.count : 1;
+        const u32 segments = ROUTED && p.mixed ? p.count : 1;
         MatVec self = {p, segments, p.units * segments, shared.take<u8>(0), squares, {}, {}, false};
         Place at = {block_y(), block_x(), 0, 0, 0};
         if (block_x() == 0) {
