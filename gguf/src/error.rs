@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::Encoding;
+
 /// Why one file could not be read or written.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -47,6 +49,33 @@ pub enum Error {
         tensor: String,
         /// The type number.
         id: u32,
+    },
+    /// A tensor has a type that only a fork of llama.cpp reads.
+    #[error("tensor {tensor:?} has a fork's type {id}, {name}, which is not supported; {remedy}")]
+    ForkEncoding {
+        /// The tensor's name.
+        tensor: String,
+        /// The type number, which llama.cpp may use for another type.
+        id: u32,
+        /// What the fork means by it.
+        name: &'static str,
+        /// What to get instead.
+        remedy: &'static str,
+    },
+    /// A tensor's type number has other meanings in forks, and its bytes fit none that is known.
+    #[error(
+        "tensor {tensor:?} spans {found} bytes, and as {encoding} it would have {expected}; the file is damaged, or is from a fork that gives type {} another meaning, as TurboQuant's do; use a file that was made for llama.cpp itself",
+        .encoding.id()
+    )]
+    Span {
+        /// The tensor's name.
+        tensor: String,
+        /// What llama.cpp means by its type number.
+        encoding: Encoding,
+        /// Its size in that encoding.
+        expected: u64,
+        /// The bytes from its start to the next tensor, or to the end of the file.
+        found: u64,
     },
     /// A weight, or a block's scale, is infinite or NaN.
     #[error(

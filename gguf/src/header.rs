@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::parse::{Cursor, Entry};
-use crate::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, limits};
+use crate::{ALIGNMENT_KEY, DEFAULT_ALIGNMENT, forks, limits};
 use crate::{Error, FromValue, Metadata, MetadataError, Source, Tensor, Value};
 
 /// A parsed header. Keys and values stay in the source's bytes, so a vocabulary is walked once and never copied.
@@ -80,6 +80,7 @@ impl Header {
         let size = self.source.size();
         let mut in_order: Vec<&mut Tensor> = self.tensors.iter_mut().collect();
         in_order.sort_by_key(|tensor| (tensor.offset, tensor.bytes()));
+        forks::check_spans(&in_order, size.saturating_sub(data), alignment)?;
         let mut needed = 0;
         for tensor in in_order {
             let broken = |how: &str| Err(Error::Malformed(format!("tensor {:?} {how}", tensor.name())));

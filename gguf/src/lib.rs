@@ -4,6 +4,7 @@
 mod amend;
 mod damage;
 mod error;
+mod forks;
 mod header;
 mod identify;
 mod metadata;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::identify::{TELLING_BYTES, foreign};
-use crate::{Encoding, Error, Kind, MAGIC, Source, Tensor, TensorSpec, limits};
+use crate::{Encoding, Error, Kind, MAGIC, Source, Tensor, TensorSpec, forks, limits};
 
 /// Where a key and its value are in the source.
 #[derive(Clone)]
@@ -146,7 +146,7 @@ impl<'a> Cursor<'a> {
         let shape: Vec<u64> = (0..rank).map(|_| self.u64()).collect::<Result<_, _>>()?;
         let id = self.u32()?;
         let Some(encoding) = Encoding::from_id(id) else {
-            return Err(Error::UnknownEncoding { tensor: name, id });
+            return Err(forks::unknown_type(name, id));
         };
         Ok(Tensor {
             spec: TensorSpec::new(name, &shape, encoding)?,

@@ -29,6 +29,7 @@ impl Encoding {
             Self::F32 => blockwise!(float::decode_f32),
             Self::F16 => float::decode_f16,
             Self::BF16 => blockwise!(float::decode_bf16),
+            Self::F8_E4M3 => blockwise!(float::decode_e4m3),
             Self::Q8_0 => blockwise!(small_block::decode_q8_0),
             Self::Q4_0 => blockwise!(small_block::decode_q4_0),
             Self::Q5_0 => blockwise!(small_block::decode_q5_0),
@@ -52,6 +53,8 @@ impl Encoding {
             Self::IQ1_M => blockwise!(grid::decode_iq1_m),
             Self::TQ1_0 => blockwise!(ternary::decode_tq1_0),
             Self::TQ2_0 => blockwise!(ternary::decode_tq2_0),
+            Self::Q1_0 => blockwise!(ternary::decode_q1_0),
+            Self::Q2_0 => blockwise!(ternary::decode_q2_0),
             _ => return None,
         };
         Some(Decoder { encoding: self, decode })
@@ -63,6 +66,7 @@ impl Encoding {
             Self::F32 => blockwise!(float::encode_f32),
             Self::F16 => float::encode_f16,
             Self::BF16 => blockwise!(float::encode_bf16),
+            Self::F8_E4M3 => blockwise!(float::encode_e4m3),
             Self::Q8_0 => blockwise!(small_block::encode_q8_0),
             Self::Q4_0 => blockwise!(small_block::encode_q4_0),
             Self::Q5_0 => blockwise!(small_block::encode_q5_0),

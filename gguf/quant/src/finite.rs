@@ -4,6 +4,8 @@ use crate::Encoding;
 
 const F16_EXPONENT: u16 = 0x7c00;
 const BF16_EXPONENT: u16 = 0x7f80;
+/// E4M3 has no infinity. This is its NaN, in the high byte.
+const E4M3_NAN: u16 = 0x7f00;
 const F32_EXPONENT: u32 = 0x7f80_0000;
 
 impl Encoding {
@@ -19,7 +21,8 @@ impl Encoding {
             }
             Self::F16 => scales::<2, 1>(bytes, [0]),
             Self::BF16 => no_carry(bytes, |&value| carry(u16::from_le_bytes(value), BF16_EXPONENT)),
-            Self::Q4_0 | Self::IQ4_NL => scales::<18, 1>(bytes, [0]),
+            Self::F8_E4M3 => no_carry(bytes, |&[value]: &[u8; 1]| carry(u16::from(value) << 8, E4M3_NAN)),
+            Self::Q4_0 | Self::IQ4_NL | Self::Q1_0 | Self::Q2_0 => scales::<18, 1>(bytes, [0]),
             Self::Q4_1 => scales::<20, 2>(bytes, [0, 2]),
             Self::Q5_0 => scales::<22, 1>(bytes, [0]),
             Self::Q5_1 => scales::<24, 2>(bytes, [0, 2]),
@@ -45,7 +48,7 @@ impl Encoding {
             // These scales have no infinity, and all ones are their NaN.
             Self::MXFP4 => no_carry(bytes, |block: &[u8; 17]| carry(u16::from(block[0]) << 7, 0xff << 7)),
             Self::NVFP4 => no_carry(bytes, |block: &[u8; 36]| {
-                block[..4].iter().fold(0, |all, &scale| all | carry(u16::from(scale) << 8, 0x7f << 8))
+                block[..4].iter().fold(0, |all, &scale| all | carry(u16::from(scale) << 8, E4M3_NAN))
             }),
             _ => true,
         }

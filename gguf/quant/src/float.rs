@@ -10,6 +10,11 @@ const F16_BATCH: usize = 256;
 /// Floats near this one are exactly 1 apart, so adding it rounds to an integer.
 const ROUNDER: f32 = (3 << 22) as f32;
 
+const E4M3_SMALLEST: f32 = 1.0 / 512.0;
+const E4M3_LARGEST: f32 = 448.0;
+/// The difference between the exponent biases of `f32` and E4M3, above three bits of fraction.
+const E4M3_REBIAS: u32 = (127 - 7) << 3;
+
 pub fn decode_f32(bytes: &[u8; 4], [value]: &mut [f32; 1]) {
     *value = f32::from_le_bytes(*bytes);
 }
@@ -24,6 +29,30 @@ pub fn decode_bf16(bytes: &[u8; 2], [value]: &mut [f32; 1]) {
 
 pub fn encode_bf16([value]: &[f32; 1], bytes: &mut [u8; 2]) {
     *bytes = bf16::from_f32(*value).to_le_bytes();
+}
+
+/// A sign, four bits of exponent with a bias of 7, and three of fraction. There is no infinity, and all ones are NaN.
+pub fn decode_e4m3(&[byte]: &[u8; 1], [value]: &mut [f32; 1]) {
+    let magnitude = match u32::from(byte & 0x7f) {
+        0x7f => f32::NAN,
+        subnormal @ ..8 => subnormal as f32 * E4M3_SMALLEST,
+        normal => f32::from_bits((normal + E4M3_REBIAS) << 20),
+    };
+    *value = if byte < 0x80 { magnitude } else { -magnitude };
+}
+
+/// Rounds to the nearest, ties to even, and saturates.
+pub fn encode_e4m3([value]: &[f32; 1], [byte]: &mut [u8; 1]) {
+    let magnitude = value.abs().min(E4M3_LARGEST);
+    let code = if value.is_nan() {
+        0x7f
+    } else if magnitude < 8.0 * E4M3_SMALLEST {
+        low_byte(magnitude / E4M3_SMALLEST)
+    } else {
+        let bits = magnitude.to_bits();
+        (((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - E4M3_REBIAS) as u8
+    };
+    *byte = code | u8::from(value.is_sign_negative()) << 7;
 }
 
 pub fn decode_f16(bytes: &[u8], values: &mut [f32]) {

@@ -1,4 +1,5 @@
-//! TQ1_0 and TQ2_0: 256 values that are -1, 0 or 1 times the 16-bit scale that ends the block.
+//! The encodings of ternary and binary models. In TQ1_0 and TQ2_0, 256 values are -1, 0 or 1 times the 16-bit scale
+//! that ends the block. Q1_0 and Q2_0 start with their scale.
 
 use crate::bits::two_bits;
 use crate::float::read_scale;
@@ -21,5 +22,21 @@ pub fn decode_tq2_0(block: &[u8; 66], values: &mut [f32; 256]) {
     let scale = read_scale(&block[64..]);
     for (i, value) in values.iter_mut().enumerate() {
         *value = scale * (f32::from(two_bits(block, i)) - 1.0);
+    }
+}
+
+/// A bit for each value, from the lowest up, which is set where the value is positive.
+pub fn decode_q1_0(block: &[u8; 18], values: &mut [f32; 128]) {
+    let scale = read_scale(block);
+    for (i, value) in values.iter_mut().enumerate() {
+        *value = if block[2 + i / 8] >> (i % 8) & 1 == 1 { scale } else { -scale };
+    }
+}
+
+/// Two bits for each value, from the lowest up, which stand for -1, 0, 1 and 2.
+pub fn decode_q2_0(block: &[u8; 18], values: &mut [f32; 64]) {
+    let scale = read_scale(block);
+    for (i, value) in values.iter_mut().enumerate() {
+        *value = scale * (f32::from(block[2 + i / 4] >> (i % 4 * 2) & 3) - 1.0);
     }
 }

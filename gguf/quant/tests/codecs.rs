@@ -1,4 +1,4 @@
-//! The codecs against checksums from the `gguf` Python package (0.19), and against ggml's errors.
+//! The codecs against checksums from the `gguf` Python package (0.19), and against ggml's checksums and errors.
 
 use plimsoll_quant::{Codec, Encoding, Encoding::*};
 
@@ -101,14 +101,49 @@ fn what_is_only_read_matches_python_bit_for_bit() {
     }
 }
 
+/// From `dequantize_row_*` and `ggml_quantize_chunk` of ggml 1.0.
 #[test]
-fn encoding_matches_python_bit_for_bit() {
+fn what_python_lacks_matches_ggml_bit_for_bit() {
+    for (encoding, expected) in
+        [(Q1_0, 0x67cb_39ec_7bee_3925), (Q2_0, 0x7dbb_9f37_a394_29fe), (F8_E4M3, 0xd2e5_9ef3_e8be_2e68)]
+    {
+        assert_eq!(decoded_checksum(encoding, 4096), expected, "{encoding}");
+    }
+    assert_eq!(checksum(encode(F8_E4M3, &with_ties())), 0x752f_8b12_6d65_636d);
+    let step = 1.0 / 512.0;
+    for (value, expected) in [
+        (-0.0, 0x80),
+        (0.5 * step, 0),
+        (0.505 * step, 1),
+        (1.5 * step, 2),
+        (448.0, 0x7e),
+        (465.0, 0x7e),
+        (f32::NEG_INFINITY, 0xfe),
+        (f32::NAN, 0x7f),
+    ] {
+        assert_eq!(encode(F8_E4M3, &[value]), [expected], "{value}");
+    }
+}
+
+#[test]
+fn every_fp8_value_encodes_as_itself() {
+    let codes = Vec::from_iter(0..=u8::MAX);
+    assert_eq!(encode(F8_E4M3, &decode(F8_E4M3, &codes)), codes);
+}
+
+fn with_ties() -> Vec<f32> {
     let mut values = uniform(4096);
     values[..32].fill(0.0);
     // With a peak of 127 in each block, Q8_0's scale is 1 and every other value is a tie.
     for (i, value) in values[2048..].iter_mut().enumerate() {
         *value = if i % 32 == 0 { 127.0 } else { (*value * 255.0).trunc() / 2.0 };
     }
+    values
+}
+
+#[test]
+fn encoding_matches_python_bit_for_bit() {
+    let values = with_ties();
     for (encoding, expected) in [
         (F32, 0x13a7_4acb_301e_a568),
         (F16, 0x9eb4_249e_bfff_a50e),

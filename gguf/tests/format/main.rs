@@ -1,6 +1,7 @@
 //! The reader and the writer, through their public interface.
 
 mod damage;
+mod forks;
 mod reading;
 mod shards;
 mod writing;

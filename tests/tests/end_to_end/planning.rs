@@ -113,7 +113,7 @@ fn what_cannot_be_run_still_gets_an_estimate() {
     let wide = Spec { width: 256, hidden: 256, ..Spec::llama() };
     for (spec, words) in [
         (Spec { architecture: "novel", ..wide.clone() }, "\"novel\""),
-        (Spec { encoding: Encoding::Q1_0, ..wide }, "Q1_0"),
+        (Spec { encoding: Encoding::Q8_K, ..wide }, "Q8_K"),
     ] {
         spec.contents().write_sparse(&sandbox.path("m.gguf")).unwrap();
         let plan = sandbox.json("plan m.gguf -c 512");
