@@ -14,7 +14,9 @@ mod search;
 mod small_block;
 mod super_block;
 mod ternary;
+mod transpose;
 
 pub use codebook::Codebook;
 pub use codec::{Codec, Decoder};
 pub use encoding::Encoding;
+pub use transpose::Transposition;

@@ -131,6 +131,25 @@ fn every_fp8_value_encodes_as_itself() {
     assert_eq!(encode(F8_E4M3, &decode(F8_E4M3, &codes)), codes);
 }
 
+#[test]
+fn a_transposed_byte_holds_every_sixteenth_value() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for (encoding, bits, levels) in [(Q1_0, 1, &[-1.0, 1.0][..]), (Q2_0, 2, &[-1.0, 0.0, 1.0, 2.0])] {
+        let transposition = encoding.transposition().unwrap();
+        for _ in 0..20 {
+            let stored = random.u128(..).to_le_bytes();
+            let mut bytes = stored;
+            (transposition.apply)(&mut bytes);
+            let value = |i: usize| levels[usize::from(bytes[i % 16] >> (i / 16 * bits)) % levels.len()];
+            // The scale is 1.
+            let expected = decode(encoding, &[&[0, 0x3c], &stored[..]].concat());
+            assert_eq!(Vec::from_iter((0..expected.len()).map(value)), expected, "{encoding}");
+            (transposition.undo)(&mut bytes);
+            assert_eq!(bytes, stored, "{encoding}");
+        }
+    }
+}
+
 fn with_ties() -> Vec<f32> {
     let mut values = uniform(4096);
     values[..32].fill(0.0);
