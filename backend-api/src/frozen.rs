@@ -11,7 +11,7 @@ use crate::abi::{Handle, Reply, RootRef};
 use crate::extension::{
     ArgmaxCalls, CopyCalls, DedicatedCalls, FallbackCalls, IdentityCalls, KernelsCalls, PeerCopyCalls,
 };
-use crate::graph::{MAX_DIMENSION, MAX_EXPERTS, wire};
+use crate::graph::{MAX_DIMENSION, MAX_EXPERTS, MAX_SELECTED, NO_INDEX, wire};
 use crate::{ALIGNMENT, Address, Argmax, DeviceKind, ErrorKind, Extension, Limits};
 use crate::{NO_PAGE, NO_SLOT, PAGE_TOKENS, ROW_GROUP};
 
@@ -69,7 +69,7 @@ fn lines() -> BTreeSet<String> {
     let mut lines = layouts.lines;
     lines.extend(wire::schema());
     lines.extend(values![RootRef::NAME, ALIGNMENT, ROW_GROUP, PAGE_TOKENS, NO_PAGE, NO_SLOT]);
-    lines.extend(values![Limits::MAX, MAX_DIMENSION, MAX_EXPERTS]);
+    lines.extend(values![Limits::MAX, MAX_DIMENSION, MAX_EXPERTS, MAX_SELECTED, NO_INDEX]);
     lines.extend(values![Extension::COPY, Extension::PEER_COPY, Extension::ARGMAX]);
     lines.extend(values![Extension::IDENTITY, Extension::FALLBACK, Extension::DEDICATED, Extension::KERNELS]);
     lines.extend(values![

@@ -125,20 +125,18 @@ impl<'a> Step<'a> {
             ensure!(!repeated, "sequence {} has two spans", span.sequence);
         }
         for op in graph.ops() {
-            match *op {
-                Op::Embed { table, .. } => {
-                    let known = graph[table].rows;
-                    ensure!(self.tokens.iter().all(|&id| id < known), "a token id is not below {known}");
+            if let Op::Embed { table, .. } = *op {
+                let known = graph[table].rows;
+                ensure!(self.tokens.iter().all(|&id| id < known), "a token id is not below {known}");
+            }
+        }
+        for &(cache, window) in graph.cache_uses() {
+            let held = cache_units[cache.index()];
+            match graph[cache].pool {
+                Some(pool) => self.check_pages(pool, held, window)?,
+                None => {
+                    ensure!(self.spans.iter().all(|span| span.sequence < held), "a sequence has no state")
                 }
-                Op::Attention { keys, values, window, .. } => {
-                    let pages = cache_units[keys.index()].min(cache_units[values.unwrap_or(keys).index()]);
-                    self.check_pages(graph[keys].pool.unwrap_or_default(), pages, window)?;
-                }
-                Op::ShortConv { state, .. } | Op::DeltaRule { state, .. } => {
-                    let held = cache_units[state.index()];
-                    ensure!(self.spans.iter().all(|span| span.sequence < held), "a sequence has no state");
-                }
-                _ => {}
             }
         }
         Ok(())
@@ -149,7 +147,8 @@ impl<'a> Step<'a> {
             let visible = span.visible(window);
             let entries = (visible.start / PAGE_TOKENS) as usize..visible.end.div_ceil(PAGE_TOKENS) as usize;
             let table = self.table(pool, span.sequence).get(entries);
-            let held = table.is_some_and(|table| table.iter().all(|&page| page < pages));
+            // Without a short cut, this loop is vectorized.
+            let held = table.is_some_and(|table| table.iter().fold(0, |last, &page| last.max(page)) < pages);
             ensure!(held, "sequence {} lacks a page for positions {visible:?} in pool {pool}", span.sequence);
         }
         Ok(())

@@ -62,10 +62,8 @@ impl Capabilities for CpuCapabilities<'_> {
             (Some(matmul), _) if matmul.gate.is_some() && whole_blocks(matmul) && one_form() => {
                 Quantization::Only
             }
-            (Some(_), _) | (_, Op::Attention { .. } | Op::ShortConv { .. } | Op::DeltaRule { .. }) => {
-                Quantization::None
-            }
-            (None, _) => Quantization::Copy,
+            (None, op) if op.caches().is_empty() => Quantization::Copy,
+            _ => Quantization::None,
         }
     }
 }

@@ -13,16 +13,19 @@ mod system;
 
 use std::fmt::Display;
 
-use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
+use plimsoll_backend_api::graph::Activation::{
+    ClampedSilu, Gelu, Identity, RootSigmoid, Sigmoid, Silu, SquaredRelu,
+};
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::Backend;
-use plimsoll_backend_api::{DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Limits, PAGE_TOKENS};
+use plimsoll_backend_api::{DeviceInfo, DeviceKind, Encoding, Error, ErrorKind, Limits};
 use plimsoll_backend_api::{Extension, Result, Table, WeightLayout};
 
 use device::Cpu;
-use kernels::{DELTA_STRIP, Kernels};
+use kernels::{DELTA_STRIP, Kernels, SCAN_ROWS};
 use layout::Layout;
 use lower::Plan;
+use run::MAX_DELTA;
 
 /// The backend's entry points, for a host that links it in or for a plugin file to export.
 pub fn table() -> Table {
@@ -65,19 +68,34 @@ impl Backend for CpuBackend {
 
     fn supports(_: &str, graph: &Graph, op: &Op) -> Result<()> {
         let matrix = match *op {
-            Op::DeltaRule { state, .. }
-                if !(graph[state].width.isqrt() as usize).is_multiple_of(DELTA_STRIP) =>
-            {
-                return Err(Error::unsupported(format!(
-                    "the delta rule needs heads in multiples of {DELTA_STRIP}"
-                )));
+            Op::DeltaRule { state, .. } | Op::ChannelDeltaRule { state, .. } => {
+                let size = graph[state].width.isqrt() as usize;
+                if !size.is_multiple_of(DELTA_STRIP) || size > MAX_DELTA {
+                    let needs = format!("heads in multiples of {DELTA_STRIP}, up to {MAX_DELTA}");
+                    return Err(Error::unsupported(format!("the delta rule needs {needs}")));
+                }
+                None
+            }
+            Op::SelectiveScan { xbc, groups, state_size, .. } => {
+                let columns = (graph[xbc].width / groups - 2 * state_size) as usize;
+                if !columns.is_multiple_of(DELTA_STRIP) || !(state_size as usize).is_multiple_of(SCAN_ROWS) {
+                    let needs =
+                        format!("groups in multiples of {DELTA_STRIP} values, and an even state size");
+                    return Err(Error::unsupported(format!("the selective scan needs {needs}")));
+                }
+                None
             }
             Op::Embed { table: weight, .. } | Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } => {
                 Some(weight)
             }
             Op::Gate { activation: Silu | Gelu | Sigmoid | Identity | ClampedSilu, .. } => None,
-            Op::Attention { .. } | Op::ShortConv { .. } | Op::DeltaRule { .. } => None,
-            Op::LayerNorm { .. } => None,
+            Op::Gate { activation: SquaredRelu | RootSigmoid, .. } | Op::BoundedGate { .. } => None,
+            Op::Attention { .. } | Op::BiasedAttention { .. } | Op::Index { .. } => None,
+            Op::SparseAttention { .. } | Op::CompressedAttention { .. } => None,
+            Op::ShortConv { .. } | Op::Convolve { .. } | Op::Compress { .. } => None,
+            Op::LayerNorm { .. } | Op::GroupedRmsNorm { .. } | Op::ClipNorm { .. } => None,
+            Op::Dot { .. } | Op::Blend { .. } | Op::HyperWeights { .. } | Op::StreamAttention { .. } => None,
+            Op::SoftplusRoute { .. } => None,
             Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } => None,
             Op::RmsNorm { .. } | Op::Rope { .. } | Op::Temperature { .. } | Op::SoftCap { .. } => None,
             Op::Add { .. } | Op::Sum { .. } | Op::Scale { .. } | Op::Slice { .. } | Op::Join { .. } => None,
@@ -98,8 +116,7 @@ impl Backend for CpuBackend {
     }
 
     fn cache_unit_bytes(_: &str, cache: &Cache) -> Result<u64> {
-        let positions = if cache.pool.is_some() { PAGE_TOKENS } else { 1 };
-        let values = u64::from(positions) * u64::from(cache.heads) * u64::from(cache.width);
+        let values = u64::from(cache.unit_entries()) * u64::from(cache.heads) * u64::from(cache.width);
         let bytes = cache.encoding.codec().and_then(|_| cache.encoding.bytes_for(values));
         bytes.ok_or_else(|| Error::unsupported(format!("a cache cannot be kept in {}", cache.encoding)))
     }

@@ -9,7 +9,7 @@ use plimsoll_lowering::{Fusion, Instruction, Liveness, Location, MatMul, Quantiz
 use crate::capabilities::CpuCapabilities;
 use crate::kernels::{BLOCK, Block, Scales};
 use crate::layout::Layout;
-use crate::run::{AttentionShape, groups_bytes};
+use crate::run::{AttentionShape, GatherShape, IndexShape, groups_bytes};
 
 /// Names a buffer: a value, and what the buffer holds of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +25,7 @@ enum Contents {
     Narrowed,
     /// The router's choices sorted by expert, among this many.
     Groups(u32),
-    /// The workspace of the attention that makes the value.
+    /// The workspace of the attention or the indexer that makes the value.
     Workspace,
 }
 
@@ -41,14 +41,11 @@ pub(crate) enum Pass {
     /// An op whose rows are independent. With `blocks`, each row is also quantized as soon as it is made.
     Rows {
         value: ValueId,
-        operands: Vec<Slot>,
-        result: Slot,
         blocks: Option<(Slot, Scales)>,
         table: Vec<f64>,
     },
     Quantize {
         value: ValueId,
-        from: Slot,
         to: (Slot, Scales),
     },
     Group {
@@ -65,17 +62,23 @@ pub(crate) enum Pass {
         routing: Option<Routing>,
         targets: Vec<Target>,
     },
+    /// Attention over consecutive positions.
     Attend {
         value: ValueId,
-        operands: Vec<Slot>,
-        result: Slot,
+        workspace: Slot,
+    },
+    /// Attention over entries that differ from token to token.
+    Gather {
+        value: ValueId,
+        workspace: Slot,
+    },
+    Index {
+        value: ValueId,
         workspace: Slot,
     },
     /// An op that goes through each sequence's tokens in order, with its state.
     Recur {
         value: ValueId,
-        operands: Vec<Slot>,
-        result: Slot,
     },
 }
 
@@ -103,6 +106,8 @@ pub(crate) struct Plan {
     pub(crate) passes: Vec<Pass>,
     /// One for each slot.
     pub(crate) locations: Vec<Location>,
+    /// For each value, its slot, if it is stored as the graph defines it.
+    pub(crate) values: Vec<Option<Slot>>,
 }
 
 pub(crate) fn lower(graph: &Graph, limits: &Limits) -> Result<(Plan, u64)> {
@@ -120,7 +125,13 @@ pub(crate) fn lower(graph: &Graph, limits: &Limits) -> Result<(Plan, u64)> {
     let Lowering { liveness, passes, .. } = lowering;
     let allocation = liveness.allocate();
     let locations = allocation.buffers.iter().map(|buffer| buffer.location).collect();
-    Ok((Plan { graph: graph.clone(), layouts, passes, locations }, allocation.scratch_bytes))
+    let mut values = vec![None; graph.ops().len()];
+    for (slot, buffer) in allocation.buffers.iter().enumerate() {
+        if let BufferKey(value, Contents::Value) = buffer.key {
+            values[value.index()] = Some(slot);
+        }
+    }
+    Ok((Plan { graph: graph.clone(), layouts, passes, locations, values }, allocation.scratch_bytes))
 }
 
 struct Lowering<'a> {
@@ -142,7 +153,13 @@ impl Lowering<'_> {
             Contents::Blocks(_) => elements / BLOCK as u64 * size_of::<Block>() as u64,
             Contents::Narrowed => elements * 2,
             Contents::Groups(experts) => groups_bytes(experts, elements),
-            Contents::Workspace => AttentionShape::of(self.graph, value).workspace_bytes(self.limits),
+            Contents::Workspace => match self.graph.op(value) {
+                Op::Attention { .. } | Op::BiasedAttention { .. } => {
+                    AttentionShape::of(self.graph, value).workspace_bytes(self.limits)
+                }
+                Op::Index { .. } => IndexShape::of(self.graph, value).workspace_bytes(self.limits),
+                _ => GatherShape::of(self.graph, value).workspace_bytes(self.limits),
+            },
         };
         self.liveness.touch(BufferKey(value, contents), bytes)
     }
@@ -160,17 +177,23 @@ impl Lowering<'_> {
 
     fn op(&mut self, value: ValueId) {
         let op = self.graph.op(value);
-        let operands = op.values().into_iter().map(|id| self.liveness.touch_value(id)).collect();
-        let result = self.liveness.touch_value(value);
+        for id in op.values().into_iter().chain([value]) {
+            self.liveness.touch_value(id);
+        }
+        let mut workspace = || self.slot(value, Contents::Workspace);
         let pass = match *op {
-            Op::Attention { .. } => {
-                Pass::Attend { value, operands, result, workspace: self.slot(value, Contents::Workspace) }
+            Op::Attention { .. } | Op::BiasedAttention { .. } => {
+                Pass::Attend { value, workspace: workspace() }
             }
-            Op::ShortConv { .. } | Op::DeltaRule { .. } => Pass::Recur { value, operands, result },
+            Op::SparseAttention { .. } | Op::CompressedAttention { .. } => {
+                Pass::Gather { value, workspace: workspace() }
+            }
+            Op::Index { .. } => Pass::Index { value, workspace: workspace() },
+            _ if !op.caches().is_empty() => Pass::Recur { value },
             _ => {
                 let scales = self.stored_scales(value, Quantization::Copy);
                 let blocks = scales.map(|scales| (self.slot(value, Contents::Blocks(scales)), scales));
-                Pass::Rows { value, operands, result, blocks, table: rope_revolutions(op) }
+                Pass::Rows { value, blocks, table: rope_revolutions(op) }
             }
         };
         self.push(pass);
@@ -182,9 +205,9 @@ impl Lowering<'_> {
         let layout = self.layouts[projection.weight.index()];
         let form = if layout.is_quantized() { Contents::Blocks(layout.scales()) } else { Contents::Value };
         if layout.is_quantized() && !self.liveness.contains(BufferKey(x, form)) {
-            let from = self.liveness.touch_value(x);
+            self.liveness.touch_value(x);
             let to = (self.slot(x, form), layout.scales());
-            self.push(Pass::Quantize { value: x, from, to });
+            self.push(Pass::Quantize { value: x, to });
         }
         let experts = layout.weight.experts;
         let groups = Contents::Groups(experts);

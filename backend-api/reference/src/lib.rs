@@ -1,8 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
-mod delta;
+mod attention;
 mod ops;
+mod recurrent;
+mod streams;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -11,14 +13,12 @@ use std::{panic, thread};
 use plimsoll_backend_api::graph::{CacheId, Graph, Op, ValueId, Weight, WeightId};
 use plimsoll_backend_api::{Encoding, Error, PAGE_TOKENS, Result, Step};
 
-use delta::Delta;
-
 /// Attention with a result this large divides its rows among the cores.
 const PARALLEL_VALUES: usize = 1 << 17;
 
 /// A graph with its weights, and the past of each sequence that it has seen.
 ///
-/// A value is a flat list of floats, row after row. An expert's number is a float with the same bits.
+/// A value is a flat list of floats, row after row. An expert's number or an index is a float with the same bits.
 #[derive(Debug)]
 pub struct Interpreter {
     graph: Graph,
@@ -134,17 +134,19 @@ impl Interpreter {
 
     /// Adds the step's rows to the caches that `op` keeps, rounded as their encodings round them.
     fn remember(&mut self, op: &Op, step: &Step<'_>, values: &[Vec<f32>]) -> Result<()> {
-        let stores = match *op {
-            Op::Attention { k, keys, v, values, .. } => {
-                [Some((vec![k], keys)), v.map(|v| vec![v]).zip(values)]
+        let stores = match (self.graph.attending(op), op) {
+            (_, &Op::CompressedAttention { k, keys, compressed, entries, .. }) => {
+                vec![(vec![k], keys), (vec![compressed], entries)]
             }
-            Op::ShortConv { x, state, .. } => [Some((vec![x], state)), None],
-            Op::DeltaRule { qkv, decay, strength, state, .. } => {
-                [Some((vec![decay, strength, qkv], state)), None]
+            (Some(own), _) => {
+                let both = [(Some(own.k), Some(own.keys)), (own.v, own.values)];
+                both.into_iter().filter_map(|(new, cache)| Some((vec![new?], cache?))).collect()
             }
-            _ => [None, None],
+            (_, &Op::Index { k, keys, .. }) => vec![(vec![k], keys)],
+            // A recurrent op's past is all of its operands, side by side.
+            _ => op.caches().into_iter().map(|state| (op.values(), state)).collect(),
         };
-        for (parts, cache) in stores.into_iter().flatten() {
+        for (parts, cache) in stores {
             let part =
                 |id: &ValueId, row: usize| &values[id.index()][row * self.width(*id)..][..self.width(*id)];
             let joined = |row: usize| parts.iter().flat_map(|id| part(id, row)).copied().collect();
@@ -164,18 +166,21 @@ impl Interpreter {
     /// An op's result, once its caches have the step.
     fn value(&self, id: ValueId, step: &Step<'_>, values: &[Vec<f32>]) -> Result<Vec<f32>> {
         let op = self.graph.op(id);
-        if let Op::DeltaRule { rates, state, key_heads, epsilon, .. } = *op {
-            let rule = Delta { rates: &self.weights[rates.index()], key_heads: key_heads as usize, epsilon };
-            let spans = step.spans.iter();
-            return Ok(spans
-                .flat_map(|span| rule.replay(&self.pasts[&(state, span.sequence)], span.position as usize))
-                .collect());
+        if let Op::DeltaRule { state, .. }
+        | Op::ChannelDeltaRule { state, .. }
+        | Op::SelectiveScan { state, .. } = *op
+        {
+            let replayed = step.spans.iter().flat_map(|span| {
+                let past = &self.pasts[&(state, span.sequence)];
+                self.replay(op, past).into_iter().skip(span.position as usize).flatten()
+            });
+            return Ok(replayed.collect());
         }
         let compute = |rows: Range<usize>| -> Result<Vec<f32>> {
             Ok(rows.map(|row| self.row(op, step, values, row)).collect::<Result<Vec<_>>>()?.concat())
         };
         let rows = step.rows(self.graph[id].rows);
-        if rows * self.width(id) < PARALLEL_VALUES || !matches!(op, Op::Attention { .. }) {
+        if rows * self.width(id) < PARALLEL_VALUES || self.graph.attending(op).is_none() {
             return compute(0..rows);
         }
         let each = rows.div_ceil(thread::available_parallelism().map_or(1, usize::from));
@@ -211,6 +216,9 @@ impl Interpreter {
         let (sequence, position) = tokens.nth(row).unwrap_or_default();
         let past = |cache: CacheId| &self.pasts[&(cache, sequence)][..=position as usize];
 
+        if let Some(attending) = self.graph.attending(op) {
+            return Ok(self.attend(op, attending, (sequence, position), &of));
+        }
         Ok(match *op {
             Op::Embed { table, scale } => {
                 self.matrices(table).row(0, step.tokens[row] as usize).iter().map(|x| x * scale).collect()
@@ -233,25 +241,6 @@ impl Interpreter {
                     .flat_map(|head| ops::rope(head, &angles, neox, magnitude))
                     .collect()
             }
-            Op::Attention { q, keys, values, value_size, scale, window, sinks, ahead, .. } => {
-                let last = ahead.map_or(position, |ahead| position.saturating_add(of(ahead)[0] as u32));
-                let past = |cache: CacheId| {
-                    let stored = &self.pasts[&(cache, sequence)];
-                    &stored[..stored.len().min(last as usize + 1)]
-                };
-                let first = window.map_or(0, |window| (position + 1).saturating_sub(window)) as usize;
-                let heads = self.graph[keys].heads as usize;
-                let size = value_size as usize;
-                ops::attend(
-                    of(q),
-                    &past(keys)[first..],
-                    &past(values.unwrap_or(keys))[first..],
-                    heads,
-                    size,
-                    scale,
-                    sinks.map(weight),
-                )
-            }
             Op::Gate { gate, up, activation } => ops::gate(of(gate), up.map(of), activation)?,
             Op::Add { a, b, scale } => ops::add(of(a), of(b), scale),
             Op::Route { logits, count, normalize, sigmoid, bias, gains, groups, groups_used } => {
@@ -267,7 +256,7 @@ impl Interpreter {
             Op::LayerNorm { x, gains, bias, epsilon } => {
                 ops::layer_norm(of(x), weight(gains), bias.map(weight), epsilon)
             }
-            Op::SoftCap { x, cap } => of(x).iter().map(|x| cap * (x / cap).tanh()).collect(),
+            Op::SoftCap { x, cap } => of(x).iter().map(|&x| ops::soft_cap(x, cap)).collect(),
             Op::Join { a, b, groups } => {
                 let cut = |id: ValueId| of(id).chunks(self.width(id) / groups as usize);
                 cut(a).zip(cut(b)).flat_map(|(a, b)| [a, b].concat()).collect()
@@ -280,7 +269,64 @@ impl Interpreter {
             Op::Sum { ref parts } => {
                 parts[1..].iter().fold(of(parts[0]).to_vec(), |sum, &part| ops::add(&sum, of(part), 1.0))
             }
-            Op::ShortConv { taps, state, .. } => ops::convolve(weight(taps), past(state)),
+            Op::ShortConv { taps, state, .. } => recurrent::convolve(weight(taps), past(state), 1, None),
+            Op::Convolve { x, taps, state, dilation, bias, dynamic, residual, scale } => {
+                let past = Vec::from_iter(past(state).iter().map(|row| row[..self.width(x)].to_vec()));
+                let mut sums = recurrent::convolve(weight(taps), &past, dilation as usize, dynamic.map(of));
+                for more in bias.map(weight).into_iter().chain(residual.then(|| of(x))) {
+                    sums = ops::add(&sums, more, 1.0);
+                }
+                sums.iter().map(|sum| sum * scale).collect()
+            }
+            Op::Compress { x, biases, state, stride, overlap, .. } => {
+                recurrent::compress(past(state), self.width(x), biases.map(weight), stride as usize, overlap)
+            }
+            Op::Index { q, weights, keys, count, block, candidates, candidate_block, .. } => {
+                let scores =
+                    attention::index_scores(of(q), weights.map(of), &self.entries(keys, sequence, position));
+                attention::select(&scores, count, block, candidates.map(|id| (of(id), candidate_block)))
+            }
+            Op::GroupedRmsNorm { x, group, gains, epsilon } => {
+                let groups = of(x).chunks(group as usize).zip(weight(gains).chunks(group as usize));
+                groups.flat_map(|(x, gains)| ops::rms_norm(x, gains, epsilon)).collect()
+            }
+            Op::ClipNorm { x, group, gains, bound } => {
+                ops::clip_norm(of(x), group as usize, gains.map(weight), bound)
+            }
+            Op::BoundedGate { gate, up, gate_bound, up_bound, soft } => {
+                ops::bounded_gate(of(gate), of(up), [gate_bound, up_bound], soft)
+            }
+            Op::Dot { a, b, group, scale } => {
+                let groups = of(a).chunks(group as usize).zip(of(b).chunks(group as usize));
+                groups.map(|(a, b)| ops::dot(a, b) as f32 * scale).collect()
+            }
+            Op::Blend { a, b, width, weights, first, streams, scale } => {
+                let sources = [of(a), b.map_or(&[], of)].concat();
+                let weights = weights.map(|id| &of(id)[first as usize..]);
+                streams::blend(&sources, width as usize, weights, streams as usize, scale)
+            }
+            Op::HyperWeights { x, scales, biases, streams, iterations, epsilon } => streams::hyper_weights(
+                of(x),
+                weight(scales),
+                weight(biases),
+                streams as usize,
+                iterations,
+                epsilon,
+            ),
+            Op::StreamAttention { x, queries, scale } => {
+                streams::attend(of(x), weight(queries), self.graph[queries].columns as usize, scale)
+            }
+            Op::SoftplusRoute { logits, count, normalize, bias, offsets } => {
+                let shares = Vec::from_iter(of(logits).iter().map(|&x| ops::softplus(x).sqrt()));
+                let both = bias.map(weight).into_iter().chain(offsets.map(of));
+                let bias = both.fold(vec![0.0; shares.len()], |sum, more| ops::add(&sum, more, 1.0));
+                ops::choices(
+                    &ops::choose(&shares, Some(&bias), [count as usize, 1, 1]),
+                    &shares,
+                    normalize,
+                    None,
+                )
+            }
             Op::Slice { x, group, start, len } => of(x)
                 .chunks(group as usize)
                 .flat_map(|group| &group[start as usize..][..len as usize])

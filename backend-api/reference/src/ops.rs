@@ -7,6 +7,14 @@ pub(crate) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
+pub(crate) fn softplus(x: f32) -> f64 {
+    f64::from(x.max(0.0)) + f64::from(-x.abs()).exp().ln_1p()
+}
+
+pub(crate) fn soft_cap(x: f32, cap: f32) -> f32 {
+    cap * (x / cap).tanh()
+}
+
 /// Several sums take turns, so that none waits for the one before.
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     let product = |(&a, &b): (&f32, &f32)| f64::from(a) * f64::from(b);
@@ -19,7 +27,7 @@ pub(crate) fn dot(a: &[f32], b: &[f32]) -> f64 {
     sums.into_iter().chain(a_rest.iter().zip(b_rest).map(product)).sum()
 }
 
-fn softmax(scores: &[f64]) -> Vec<f64> {
+pub(crate) fn softmax(scores: &[f64]) -> Vec<f64> {
     let max = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let powers = Vec::from_iter(scores.iter().map(|score| (score - max).exp()));
     let sum: f64 = powers.iter().sum();
@@ -95,33 +103,26 @@ pub(crate) fn rope(head: &[f32], angles: &[f64], neox: bool, magnitude: f32) -> 
     result
 }
 
-pub(crate) fn attend(
-    q: &[f32],
-    keys: &[Vec<f32>],
-    values: &[Vec<f32>],
-    kv_heads: usize,
-    value_size: usize,
-    scale: f32,
-    sinks: Option<&[f32]>,
+pub(crate) fn clip_norm(x: &[f32], group: usize, gains: Option<&[f32]>, bound: f32) -> Vec<f32> {
+    let scaled = Vec::from_iter(x.iter().enumerate().map(|(i, x)| x * gains.map_or(1.0, |gains| gains[i])));
+    let clip = |y: &[f32]| {
+        let factor = (bound / (dot(y, y).sqrt() as f32 + 1e-6)).min(1.0);
+        Vec::from_iter(y.iter().map(|y| y * factor))
+    };
+    scaled.chunks(group).flat_map(clip).collect()
+}
+
+pub(crate) fn bounded_gate(
+    gate: &[f32],
+    up: &[f32],
+    [gate_bound, up_bound]: [f32; 2],
+    soft: bool,
 ) -> Vec<f32> {
-    let key_width = keys[0].len() / kv_heads;
-    let value_width = values[0].len() / kv_heads;
-    let group = q.len() / keys[0].len();
-    let mut result = Vec::new();
-    for (head, q) in q.chunks(key_width).enumerate() {
-        let shared = head / group;
-        let mut scores: Vec<f64> =
-            keys.iter().map(|k| dot(q, &k[shared * key_width..][..key_width]) * f64::from(scale)).collect();
-        scores.extend(sinks.map(|sinks| f64::from(sinks[head])));
-        let mut sums = vec![0.0; value_size];
-        for (share, v) in softmax(&scores).iter().zip(values) {
-            sums.iter_mut()
-                .zip(&v[shared * value_width..])
-                .for_each(|(sum, &v)| *sum += share * f64::from(v));
-        }
-        result.extend(sums.iter().map(|&sum| sum as f32));
-    }
-    result
+    let one = |(&x, &up): (&f32, &f32)| match soft {
+        true => soft_cap(x, gate_bound) * sigmoid(x) * soft_cap(up, up_bound),
+        false => x.min(gate_bound) * sigmoid(x.min(gate_bound)) * up.clamp(-up_bound, up_bound),
+    };
+    gate.iter().zip(up).map(one).collect()
 }
 
 pub(crate) fn gate(gate: &[f32], up: Option<&[f32]>, activation: Activation) -> Result<Vec<f32>> {
@@ -136,6 +137,8 @@ pub(crate) fn gate(gate: &[f32], up: Option<&[f32]>, activation: Activation) -> 
             Activation::Sigmoid => sigmoid(x) * up,
             Activation::Identity => x * up,
             Activation::ClampedSilu => x.min(7.0) * sigmoid(1.702 * x.min(7.0)) * (up.clamp(-7.0, 7.0) + 1.0),
+            Activation::SquaredRelu => x.max(0.0).powi(2) * up,
+            Activation::RootSigmoid => sigmoid(x.abs().max(1e-6).sqrt().copysign(x)) * up,
             _ => return Err(Error::unsupported(format!("the reference has no {activation:?}"))),
         })
     };
@@ -148,7 +151,7 @@ pub(crate) fn shares(logits: &[f32], by_sigmoid: bool) -> Vec<f64> {
 }
 
 /// The indices of `scores`, from the largest down.
-fn ranking(scores: &[f64]) -> Vec<usize> {
+pub(crate) fn ranking(scores: &[f64]) -> Vec<usize> {
     let mut indices: Vec<usize> = (0..scores.len()).collect();
     indices.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
     indices
@@ -190,14 +193,6 @@ pub(crate) fn multiply_experts(
 pub(crate) fn mix(x: &[f32], choices: &[f32]) -> Vec<f32> {
     let width = x.len() / (choices.len() / 2);
     x.chunks(width).zip(choices.chunks(2)).fold(vec![0.0; width], |sum, (x, choice)| add(&sum, x, choice[1]))
-}
-
-/// `past` ends with the current token. Tokens before the first count as zero.
-pub(crate) fn convolve(taps: &[f32], past: &[Vec<f32>]) -> Vec<f32> {
-    let channels = taps.chunks(taps.len() / past[0].len()).enumerate();
-    channels
-        .map(|(c, taps)| taps.iter().rev().zip(past.iter().rev()).map(|(tap, x)| tap * x[c]).sum())
-        .collect()
 }
 
 /// Without `choices`, all of `x` is expert 0's.

@@ -3,17 +3,22 @@
 //! Each op makes one value, a matrix with a row for every token of a step. Shapes are inferred as ops are
 //! added, on both sides of the ABI, so a backend never sees a graph whose shapes disagree.
 
+mod activation;
+mod attending;
 mod op;
 mod shape;
+mod stateful;
 pub(crate) mod wire;
 
 use std::ops::Index;
 
-pub use op::{Activation, Op};
+pub use activation::Activation;
+pub use attending::Attending;
+pub use op::Op;
 pub use shape::{Element, RowCount, Shape};
 
 use crate::error::ensure;
-use crate::{Encoding, Result};
+use crate::{Encoding, PAGE_TOKENS, Result};
 use wire::{Operand, record};
 
 /// The most values in a row, or rows in a matrix. It keeps every size far from overflow.
@@ -21,6 +26,12 @@ pub const MAX_DIMENSION: u32 = 1 << 22;
 
 /// The most experts in a weight.
 pub const MAX_EXPERTS: u32 = 1 << 12;
+
+/// The most entries that [`Op::Index`] chooses for a token.
+pub const MAX_SELECTED: u32 = 1 << 12;
+
+/// The [index](Element::Index) that names nothing.
+pub const NO_INDEX: u32 = u32::MAX;
 
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident in $list:ident: $item:ty;)*) => {$(
@@ -112,22 +123,39 @@ record! {
         3 width: u32,
         /// The pool whose page tables address it; `None` for recurrent state.
         4 pool: Option<u32>,
+        /// In a compressed cache, the positions for each entry: a power of two, above 1. An op stores the row of
+        /// the last token of each such block, in that token's page. A token sees the entries that end at it or before.
+        5 stride: Option<u32>,
     }
 }
 
 impl Cache {
     /// Keys or values, in pages.
     pub fn paged(pool: u32, encoding: Encoding, heads: u32, width: u32) -> Self {
-        Self { encoding, heads, width, pool: Some(pool) }
+        Self { encoding, heads, width, pool: Some(pool), stride: None }
+    }
+
+    /// One head for every `stride` positions, in pages.
+    pub fn compressed(pool: u32, encoding: Encoding, width: u32, stride: u32) -> Self {
+        Self { stride: Some(stride).filter(|&stride| stride != 1), ..Self::paged(pool, encoding, 1, width) }
     }
 
     /// Recurrent state, in `f32`.
     pub fn state(rows: u32, width: u32) -> Self {
-        Self { encoding: Encoding::F32, heads: rows, width, pool: None }
+        Self { encoding: Encoding::F32, heads: rows, width, pool: None, stride: None }
+    }
+
+    /// The entries that a page has room for, or 1 for a sequence's state. A stride past a page's positions leaves
+    /// the room of most pages unused.
+    pub fn unit_entries(&self) -> u32 {
+        self.pool.map_or(1, |_| PAGE_TOKENS.div_ceil(self.stride.unwrap_or(1)))
     }
 
     fn check(&self) -> Result<()> {
-        let Self { encoding, heads, width, .. } = *self;
+        let Self { encoding, heads, width, pool, stride } = *self;
+        let is_sound =
+            |stride: u32| pool.is_some() && stride.is_power_of_two() && (2..=1 << 12).contains(&stride);
+        ensure!(stride.is_none_or(is_sound), "{self:?} has an impossible stride");
         let values = u64::from(heads) * u64::from(width);
         ensure!((1..=MAX_DIMENSION.into()).contains(&values), "{self:?} is empty or too large");
         let block = encoding.block_values();
@@ -146,6 +174,9 @@ impl Cache {
 pub struct Graph {
     weights: Vec<Weight>,
     caches: Vec<Cache>,
+    /// Each cache that an op uses, with the window in which it does. Steps are checked against these, so no op can
+    /// be left out of that.
+    cache_uses: Vec<(CacheId, Option<u32>)>,
     ops: Vec<Op>,
     shapes: Vec<Shape>,
     outputs: Vec<ValueId>,
@@ -204,6 +235,9 @@ impl Graph {
         });
         ensure!(known, "{op:?} names something that is not in the graph");
         self.shapes.push(shape::infer(self, &op)?);
+        for cache in op.caches() {
+            self.cache_uses.push((cache, self.window(&op, cache)));
+        }
         self.ops.push(op);
         Ok(ValueId(self.ops.len() as u32 - 1))
     }
@@ -242,6 +276,10 @@ impl Graph {
     /// The caches.
     pub fn caches(&self) -> &[Cache] {
         &self.caches
+    }
+
+    pub(crate) fn cache_uses(&self) -> &[(CacheId, Option<u32>)] {
+        &self.cache_uses
     }
 
     /// The inputs, in order.

@@ -3,7 +3,7 @@
 //! An op never gains a field: a backend that matches it with `..` would ignore that field. A new option is a new op.
 
 use super::wire::{Operand, ops};
-use super::{CacheId, Element, RowCount, ValueId, WeightId};
+use super::{Activation, CacheId, Element, RowCount, ValueId, WeightId};
 
 ops! {
     /// A value that the caller provides.
@@ -249,33 +249,306 @@ ops! {
         /// Added to the variance.
         4 epsilon: f32,
     }
-}
-
-/// What [`Op::Gate`] applies to its gate. The discriminant is its number in the ABI.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x · sigmoid(x)`.
-    Silu,
-    /// GELU, in its approximation by `tanh`.
-    Gelu,
-    /// `1 / (1 + exp(-x))`.
-    Sigmoid,
-    /// `x`.
-    Identity,
-    /// `x · sigmoid(1.702 · x)` with `x` held to at most 7. `up` is held to ±7, and then has 1 added.
-    ClampedSilu,
-}
-
-impl Activation {
-    /// Each of them, in the order of their numbers.
-    pub const ALL: &[Self] = &[Self::Silu, Self::Gelu, Self::Sigmoid, Self::Identity, Self::ClampedSilu];
+    /// RMSNorm of each group, where every group has gains of its own.
+    23 GroupedRmsNorm {
+        /// Whole groups.
+        1 x: ValueId,
+        /// The values in a group.
+        2 group: u32,
+        /// One row, as wide as `x`.
+        3 gains: WeightId,
+        /// Added to the mean square.
+        4 epsilon: f32,
+    }
+    /// Multiplies by the gains, and then each group `y` by `min(1, bound / (|y| + 10⁻⁶))`.
+    24 ClipNorm {
+        /// Whole groups.
+        1 x: ValueId,
+        /// The values in a group.
+        2 group: u32,
+        /// One row, as wide as `x`.
+        3 gains: Option<WeightId>,
+        /// The most that a group's Euclidean length can be.
+        4 bound: f32,
+    }
+    /// SwiGLU with bounds. It is `silu(min(gate, gate_bound)) · clamp(up, ±up_bound)`, or with `soft` it is SiTU:
+    /// `cap(gate, gate_bound) · sigmoid(gate) · cap(up, up_bound)`, where `cap` is [`Op::SoftCap`].
+    25 BoundedGate {
+        /// Goes through the activation.
+        1 gate: ValueId,
+        /// Of the same shape.
+        2 up: ValueId,
+        /// Above 0.
+        3 gate_bound: f32,
+        /// Above 0.
+        4 up_bound: f32,
+        /// Whether the bounds are soft caps.
+        5 soft: bool,
+    }
+    /// The dot product of each group of `a` with the same one of `b`.
+    26 Dot {
+        /// Whole groups.
+        1 a: ValueId,
+        /// Of the same shape.
+        2 b: ValueId,
+        /// The values in a group.
+        3 group: u32,
+        /// Multiplies each product.
+        4 scale: f32,
+    }
+    /// Weighted sums of residual streams, as hyper-connections take them. The sources are the streams of `a` and then
+    /// those of `b`. Stream `d` of the result is `scale · Σ weights[first + s · streams + d] · source[s]`.
+    27 Blend {
+        /// Whole streams.
+        1 a: ValueId,
+        /// Whole streams.
+        2 b: Option<ValueId>,
+        /// The values in a stream.
+        3 width: u32,
+        /// Each row's own weights. Without them, every weight is 1.
+        4 weights: Option<ValueId>,
+        /// The first of a row's weights that is used.
+        5 first: u32,
+        /// The streams of the result.
+        6 streams: u32,
+        /// Multiplies the result.
+        7 scale: f32,
+    }
+    /// The weights of manifold-constrained hyper-connections (mHC). Each part of `x` is multiplied by its scale, has
+    /// its biases added, and becomes:
+    ///
+    /// 1. `streams` weights to read the streams by: `sigmoid + epsilon`.
+    /// 2. `streams` weights to write them by: `2 · sigmoid`.
+    /// 3. A square matrix to mix them by, with a row for each source: a softmax of each row, plus `epsilon`. Sinkhorn's
+    ///    iteration then divides the columns by their sums, and `iterations - 1` times the rows and then the columns.
+    ///    Each sum has `epsilon` added.
+    28 HyperWeights {
+        /// All three parts, or the first alone.
+        1 x: ValueId,
+        /// One for each part.
+        2 scales: WeightId,
+        /// One row, as wide as `x`.
+        3 biases: WeightId,
+        /// The residual streams, up to 8.
+        4 streams: u32,
+        /// From 1 to 256.
+        5 iterations: u32,
+        /// Keeps weights and sums above 0.
+        6 epsilon: f32,
+    }
+    /// Attention residuals: each query attends to the streams of a row, which are both its keys and its values. The
+    /// result has one stream for each query.
+    29 StreamAttention {
+        /// Whole streams, up to 64.
+        1 x: ValueId,
+        /// One row for each query, as wide as a stream.
+        2 queries: WeightId,
+        /// Multiplies the scores before the softmax.
+        3 scale: f32,
+    }
+    /// As [`Op::Route`] with one group, where an expert's weight is `√softplus(logit)`.
+    30 SoftplusRoute {
+        /// One for each expert.
+        1 logits: ValueId,
+        /// How many are chosen.
+        2 count: u32,
+        /// Whether the chosen weights are rescaled to sum to 1.
+        3 normalize: bool,
+        /// Added to the weights for choosing, and not for mixing.
+        4 bias: Option<WeightId>,
+        /// A further such bias, of each row's own. Large ones fix a token's experts, as hash routing does.
+        5 offsets: Option<ValueId>,
+    }
+    /// [`Op::ShortConv`] with options: `scale · (convolution + bias)`, where the sum may also have `x` itself.
+    31 Convolve {
+        /// One value for each channel.
+        1 x: ValueId,
+        /// One row of taps for each channel, oldest first.
+        2 taps: WeightId,
+        /// Each sequence's previous inputs: `dilation` rows for each tap but one.
+        3 state: CacheId,
+        /// The tokens from one tap to the next.
+        4 dilation: u32,
+        /// One for each channel.
+        5 bias: Option<WeightId>,
+        /// Each token's own additions to the taps, newest first, for each of some equal groups of channels.
+        6 dynamic: Option<ValueId>,
+        /// Whether `x` is added.
+        7 residual: bool,
+        /// Multiplies the result.
+        8 scale: f32,
+    }
+    /// Mamba-2's selective scan. For each head `h`, with the `B` and `C` of its group of consecutive heads:
+    ///
+    /// ```text
+    /// Δ = softplus(steps[h])
+    /// S ← S · exp(rates[h] · Δ) + B ⊗ x · Δ
+    /// result = CᵀS + skips[h] · x
+    /// ```
+    32 SelectiveScan {
+        /// Every head's `x`, then every group's `B`, then every group's `C`.
+        1 xbc: ValueId,
+        /// One for each head.
+        2 steps: ValueId,
+        /// One for each head; they are negative.
+        3 rates: WeightId,
+        /// One for each head.
+        4 skips: WeightId,
+        /// Each sequence's matrices `S`, one row for each head.
+        5 state: CacheId,
+        /// The groups of heads.
+        6 groups: u32,
+        /// The values in a `B` or a `C`.
+        7 state_size: u32,
+    }
+    /// Kimi delta attention (KDA): [`Op::DeltaRule`] with a key head for each value head, where row `i` of `S`, which
+    /// goes with value `i` of the key, has a decay of its own. That is `exp(rates[h] · softplus(decay[h, i]))`, or with
+    /// a floor `exp(floor · sigmoid(-rates[h] · decay[h, i]))`.
+    33 ChannelDeltaRule {
+        /// The query heads, the key heads and the value heads, all of one size.
+        1 qkv: ValueId,
+        /// One for each value of each key head.
+        2 decay: ValueId,
+        /// One for each head.
+        3 strength: ValueId,
+        /// One for each head; they are negative.
+        4 rates: WeightId,
+        /// Each sequence's matrices `S`, one row for each head.
+        5 state: CacheId,
+        /// The least length that a query or a key is divided by.
+        6 epsilon: f32,
+        /// The least logarithm of a decay.
+        7 floor: Option<f32>,
+    }
+    /// Pools each block of `stride` positions into the row of its last token. The other tokens' rows are zeros.
+    ///
+    /// Each channel is pooled by itself: by a softmax of its gates over the block's tokens, or else by their mean.
+    /// With `overlap` the result is half as wide, and pools the second half of these tokens' channels together with
+    /// the first half of the previous block's, if there is one.
+    34 Compress {
+        /// One row for each token.
+        1 x: ValueId,
+        /// Of the same shape.
+        2 gates: Option<ValueId>,
+        /// Added to the gates: one row for each position in a block.
+        3 biases: Option<WeightId>,
+        /// Each sequence's last inputs: a row for each token that is pooled at once, as wide as `x` and the gates.
+        4 state: CacheId,
+        /// The positions in a block.
+        5 stride: u32,
+        /// Whether blocks overlap.
+        6 overlap: bool,
+    }
+    /// The indexer of sparse attention. It stores the step's keys, and scores each entry of their cache that a token
+    /// sees as `Σ weights[h] · max(0, q[h] · key)`.
+    ///
+    /// The result is the numbers of the `count` best, the lower first in a tie, in rising order. Where there are
+    /// fewer, [`NO_INDEX`](super::NO_INDEX) fills the row.
+    35 Index {
+        /// The query heads.
+        1 q: ValueId,
+        /// One for each query head. Without them, every weight is 1.
+        2 weights: Option<ValueId>,
+        /// The new keys.
+        3 k: ValueId,
+        /// The keys so far, with one head. It may have a [stride](super::Cache::stride).
+        4 keys: CacheId,
+        /// How many are chosen, up to [`MAX_SELECTED`](super::MAX_SELECTED).
+        5 count: u32,
+        /// Chooses blocks of this many entries instead, each scored by its best. The newest is always chosen.
+        6 block: Option<u32>,
+        /// The blocks that another indexer chose, outside which no entry is. Not with `block`.
+        7 candidates: Option<ValueId>,
+        /// The entries in each of those.
+        8 candidate_block: u32,
+    }
+    /// As [`Op::Attention`], but a token attends only to the blocks of positions that its selection names. A number
+    /// that names no whole block up to the token is passed over. With nothing to attend to, the result is zeros.
+    36 SparseAttention {
+        /// The queries.
+        1 q: ValueId,
+        /// The new keys.
+        2 k: ValueId,
+        /// The new values.
+        3 v: Option<ValueId>,
+        /// The keys so far.
+        4 keys: CacheId,
+        /// The values so far, in the same pool.
+        5 values: Option<CacheId>,
+        /// The width of each head of the result.
+        6 value_size: u32,
+        /// Multiplies the scores before the softmax.
+        7 scale: f32,
+        /// What [`Op::Index`] made.
+        8 selection: ValueId,
+        /// The positions in a block: a power of two, up to a page.
+        9 block: u32,
+        /// Whether a token also attends to the positions after its last whole block.
+        10 tail: bool,
+    }
+    /// Attention over a sliding window and over compressed entries of the whole past, in one softmax. Both caches have
+    /// one head, and each key is also its value.
+    37 CompressedAttention {
+        /// The queries.
+        1 q: ValueId,
+        /// The new keys.
+        2 k: ValueId,
+        /// The keys of the window.
+        3 keys: CacheId,
+        /// How many positions a token sees there, its own included.
+        4 window: u32,
+        /// The new entries.
+        5 compressed: ValueId,
+        /// The entries so far, as wide as the keys. It may have a [stride](super::Cache::stride).
+        6 entries: CacheId,
+        /// What [`Op::Index`] made; a number that names no entry which the token sees is passed over. Without it, a
+        /// token attends to every entry that it sees.
+        7 selection: Option<ValueId>,
+        /// Multiplies the scores before the softmax.
+        8 scale: f32,
+        /// For each query head, a score that joins the softmax and has no value.
+        9 sinks: Option<WeightId>,
+    }
+    /// As [`Op::Attention`], where a scaled score goes through a soft cap, and then has a relative position bias added:
+    /// `Σ relative[h, i] · distances[i, d]` for a key that lies `d` positions back, and 0 past the last distance.
+    38 BiasedAttention {
+        /// The queries.
+        1 q: ValueId,
+        /// The new keys.
+        2 k: ValueId,
+        /// The new values.
+        3 v: ValueId,
+        /// The keys so far.
+        4 keys: CacheId,
+        /// The values so far, in the same pool.
+        5 values: CacheId,
+        /// Multiplies the scores.
+        6 scale: f32,
+        /// The sliding window: how many positions a token sees, its own included; all of them if absent.
+        7 window: Option<u32>,
+        /// The bound of [`Op::SoftCap`].
+        8 cap: Option<f32>,
+        /// For each query head, one value for each row of `distances`.
+        9 relative: Option<ValueId>,
+        /// One column for each distance. It comes with `relative`.
+        10 distances: Option<WeightId>,
+        /// For each token and query head, a score that joins the softmax and has no value.
+        11 sinks: Option<ValueId>,
+    }
 }
 
 impl Op {
     /// Whether this is [`Op::Input`].
     pub fn is_input(&self) -> bool {
         matches!(self, Self::Input { .. })
+    }
+
+    /// The logits by which it chooses experts, if it is a router.
+    pub fn router_logits(&self) -> Option<ValueId> {
+        match *self {
+            Self::Route { logits, .. } | Self::SoftplusRoute { logits, .. } => Some(logits),
+            _ => None,
+        }
     }
 
     /// The values that it reads.

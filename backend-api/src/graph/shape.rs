@@ -1,6 +1,6 @@
 //! The shape of each op's result, and the rules that its operands must keep.
 
-use super::{Cache, Graph, MAX_DIMENSION, MAX_EXPERTS, Op, ValueId, Weight, WeightId};
+use super::{Graph, MAX_DIMENSION, MAX_EXPERTS, Op, ValueId, Weight, WeightId};
 use crate::error::ensure;
 use crate::{Error, Limits, Result};
 
@@ -21,6 +21,8 @@ pub enum Element {
     Float,
     /// An expert's number as a `u32`, then its weight as an `f32`.
     Choice,
+    /// The number of an entry or a block of a cache, as a `u32`.
+    Index,
 }
 
 /// The shape of a value. An input or an output is stored row after row, with no gaps.
@@ -43,7 +45,7 @@ impl Shape {
     /// The size of one row.
     pub fn row_bytes(&self) -> u64 {
         let element = match self.element {
-            Element::Float => 4,
+            Element::Float | Element::Index => 4,
             Element::Choice => 8,
         };
         u64::from(self.width) * element
@@ -63,21 +65,21 @@ pub(super) fn infer(graph: &Graph, op: &Op) -> Result<Shape> {
     checked.map_err(|error| Error::invalid(format!("{}: {error}", op.name())))
 }
 
-struct Operands<'a>(&'a Graph);
+pub(super) struct Operands<'a>(pub(super) &'a Graph);
 
 impl Operands<'_> {
-    fn floats(&self, value: ValueId) -> Result<Shape> {
+    pub(super) fn floats(&self, value: ValueId) -> Result<Shape> {
         ensure!(self.0[value].element == Element::Float, "{value:?} is not made of floats");
         Ok(self.0[value])
     }
 
     /// The width of a value that must have a row for each token.
-    fn per_token(&self, value: ValueId) -> Result<u32> {
+    pub(super) fn per_token(&self, value: ValueId) -> Result<u32> {
         ensure!(self.floats(value)?.rows == RowCount::Tokens, "{value:?} lacks a row for each token");
         Ok(self.0[value].width)
     }
 
-    fn optional_per_token(&self, value: Option<ValueId>, width: u32) -> Result<()> {
+    pub(super) fn optional_per_token(&self, value: Option<ValueId>, width: u32) -> Result<()> {
         let found = value.map_or(Ok(width), |value| self.per_token(value))?;
         ensure!(found == width, "a token has {found} values, and {width} are needed");
         Ok(())
@@ -90,7 +92,7 @@ impl Operands<'_> {
         Ok(width)
     }
 
-    fn alike(&self, values: &[ValueId]) -> Result<Shape> {
+    pub(super) fn alike(&self, values: &[ValueId]) -> Result<Shape> {
         let Some(&first) = values.first() else { return Err(Error::invalid("it has no operands")) };
         ensure!(values.iter().all(|&value| self.0[value] == self.0[first]), "its operands differ in shape");
         self.floats(first)
@@ -103,10 +105,24 @@ impl Operands<'_> {
         Ok(weight.columns)
     }
 
-    fn optional_vector(&self, id: Option<WeightId>, len: u32) -> Result<()> {
+    pub(super) fn optional_vector(&self, id: Option<WeightId>, len: u32) -> Result<()> {
         let found = id.map_or(Ok(len), |id| self.vector(id))?;
         ensure!(found == len, "a vector has {found} values, and {len} are needed");
         Ok(())
+    }
+
+    /// The columns and rows of a weight that must be only looked up.
+    pub(super) fn table(&self, id: WeightId) -> Result<[u32; 2]> {
+        let weight = self.0[id];
+        ensure!(!weight.multiplied && weight.experts == 0, "{id:?} is not a table");
+        Ok([weight.columns, weight.rows])
+    }
+
+    /// The number of groups in each row of a value that must be whole groups.
+    fn groups(&self, value: ValueId, group: u32) -> Result<u32> {
+        let width = self.floats(value)?.width;
+        ensure!(width.is_multiple_of(group), "{width} values are not groups of {group}");
+        Ok(width / group)
     }
 
     fn result(&self, op: &Op) -> Result<Shape> {
@@ -118,10 +134,8 @@ impl Operands<'_> {
                 Shape::floats(RowCount::Tokens, graph[table].columns)
             }
             Op::RmsNorm { x, group, gains, .. } => {
-                let x = self.floats(x)?;
-                self.optional_vector(gains, group)?;
-                ensure!(x.width.is_multiple_of(group), "{} values are not groups of {group}", x.width);
-                x
+                self.groups(x, group).and(self.optional_vector(gains, group))?;
+                graph[x]
             }
             Op::MatMul { x, weight, bias, .. } => {
                 let x = self.floats(x)?;
@@ -142,31 +156,6 @@ impl Operands<'_> {
                 self.optional_vector(factors, pairs as u32)?;
                 self.optional_per_token(positions, pairs as u32)?;
                 graph[x]
-            }
-            Op::Attention { q, k, v, keys, values, value_size, window, sinks, ahead, .. } => {
-                self.optional_per_token(ahead, 1)?;
-                let q = self.per_token(q)?;
-                let stored = graph[keys];
-                let fills = |new: ValueId, cache: Cache| {
-                    graph[new] == Shape::floats(RowCount::Tokens, cache.heads * cache.width)
-                };
-                ensure!(stored.pool.is_some() && fills(k, stored), "the keys misfit their cache");
-                ensure!(
-                    q.is_multiple_of(stored.heads * stored.width),
-                    "the query heads do not share the KV heads evenly"
-                );
-                ensure!(window != Some(0), "the window is empty");
-                self.optional_vector(sinks, q / stored.width)?;
-                let fits = match values.map(|id| graph[id]) {
-                    None => v.is_none() && value_size <= stored.width,
-                    Some(cache) => {
-                        let alike =
-                            (cache.pool, cache.heads, cache.width) == (stored.pool, stored.heads, value_size);
-                        alike && values != Some(keys) && v.is_some_and(|v| fills(v, cache))
-                    }
-                };
-                ensure!(fits, "the values misfit their cache");
-                Shape::floats(RowCount::Tokens, (q / stored.width).saturating_mul(value_size))
             }
             Op::Gate { gate, up, .. } => {
                 let up = self.floats(up.unwrap_or(gate))?;
@@ -210,25 +199,6 @@ impl Operands<'_> {
                 Shape { width: x.width / count, ..x }
             }
             Op::Pick { x } => Shape::floats(RowCount::Outputs, self.per_token(x)?),
-            Op::ShortConv { x, taps, state } => {
-                let width = self.per_token(x)?;
-                let taps = graph[taps];
-                let state = graph[state];
-                ensure!(taps.rows == width && !taps.multiplied && taps.experts == 0, "the taps misfit");
-                ensure!(state == Cache::state(taps.columns - 1, width), "the state misfits");
-                graph[x]
-            }
-            Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, .. } => {
-                let width = self.per_token(qkv)?;
-                let heads = self.per_token(decay)?;
-                self.alike(&[decay, strength])?;
-                self.optional_vector(Some(rates), heads)?;
-                ensure!(heads.is_multiple_of(key_heads), "{heads} value heads cannot share {key_heads} keys");
-                let size = width / (2 * key_heads + heads);
-                ensure!(size * (2 * key_heads + heads) == width, "{width} values are not whole heads");
-                ensure!(graph[state] == Cache::state(heads, size.saturating_mul(size)), "the state misfits");
-                Shape::floats(RowCount::Tokens, heads * size)
-            }
             Op::Slice { x, group, start, len } => {
                 let x = self.floats(x)?;
                 ensure!(
@@ -265,6 +235,61 @@ impl Operands<'_> {
                 ensure!(period > 0, "the period is empty");
                 Shape::floats(RowCount::Tokens, self.per_token(x)?)
             }
+            Op::GroupedRmsNorm { x, group, gains, .. } => {
+                self.groups(x, group).and(self.optional_vector(Some(gains), graph[x].width))?;
+                graph[x]
+            }
+            Op::ClipNorm { x, group, gains, .. } => {
+                self.groups(x, group).and(self.optional_vector(gains, graph[x].width))?;
+                graph[x]
+            }
+            Op::BoundedGate { gate, up, gate_bound, up_bound, .. } => {
+                ensure!(gate_bound > 0.0 && up_bound > 0.0, "a bound is not above 0");
+                self.alike(&[gate, up])?
+            }
+            Op::Dot { a, b, group, .. } => Shape { width: self.groups(a, group)?, ..self.alike(&[a, b])? },
+            Op::Blend { a, b, width, weights, first, streams, .. } => {
+                let sources = self.groups(a, width)? + b.map_or(Ok(0), |b| self.groups(b, width))?;
+                let rows = graph[a].rows;
+                ensure!(
+                    b.into_iter().chain(weights).all(|id| graph[id].rows == rows),
+                    "its operands differ in rows"
+                );
+                let needed = u64::from(first) + u64::from(sources) * u64::from(streams);
+                let given = weights.map(|id| self.floats(id)).transpose()?;
+                ensure!(given.is_none_or(|given| needed <= given.width.into()), "it needs {needed} weights");
+                Shape::floats(rows, width.saturating_mul(streams))
+            }
+            Op::HyperWeights { x, scales, biases, streams, iterations, .. } => {
+                let x = self.floats(x)?;
+                ensure!(
+                    (1..=8).contains(&streams) && (1..=256).contains(&iterations),
+                    "a count is out of range"
+                );
+                let parts = if x.width == streams { 1 } else { 3 };
+                ensure!(
+                    parts == 1 || x.width == (2 + streams) * streams,
+                    "{} values misfit the streams",
+                    x.width
+                );
+                self.optional_vector(Some(scales), parts).and(self.optional_vector(Some(biases), x.width))?;
+                x
+            }
+            Op::StreamAttention { x, queries, .. } => {
+                let [width, count] = self.table(queries)?;
+                ensure!(self.groups(x, width)? <= 64, "it has more than 64 streams");
+                Shape { width: width.saturating_mul(count), ..graph[x] }
+            }
+            Op::SoftplusRoute { logits, count, bias, offsets, .. } => {
+                let Shape { rows, width, .. } = self.alike(&[logits, offsets.unwrap_or(logits)])?;
+                self.optional_vector(bias, width)?;
+                ensure!(
+                    count <= width && width <= MAX_EXPERTS,
+                    "{count} of {width} experts cannot be chosen"
+                );
+                Shape { rows, width: count, element: Element::Choice }
+            }
+            _ => self.stateful(op)?,
         })
     }
 }

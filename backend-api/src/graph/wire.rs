@@ -108,7 +108,7 @@ scalars! {
     bool: |flag| flag, |bits| [false, true].get(bits as usize).copied();
     Encoding: |encoding| encoding.id(), |bits| Encoding::from_id(bits);
     RowCount: |rows| rows as u32, |bits| [RowCount::Tokens, RowCount::Outputs].get(bits as usize).copied();
-    Element: |element| element as u32, |bits| [Element::Float, Element::Choice].get(bits as usize).copied();
+    Element: |element| element as u32, |bits| [Element::Float, Element::Choice, Element::Index].get(bits as usize).copied();
     Activation: |activation| activation as u32, |bits| Activation::ALL.get(bits as usize).copied();
     ValueId: |id| id.0, |bits| Some(ValueId(bits)), Value;
     WeightId: |id| id.0, |bits| Some(WeightId(bits)), Weight;

@@ -11,7 +11,7 @@ use super::integer::integer_kernels;
 use super::sets::AVX2;
 use super::simd::{self, byte_order, methods};
 use super::unpack::{Grid, Points, gather_words};
-use super::{Bits, Block, DeltaStep, Kernels, Lanes, Panel, Running, Sweep, Tile, TileRow};
+use super::{Bits, Block, DeltaStep, Kernels, Lanes, Panel, Running, ScanStep, Sweep, Tile, TileRow};
 use super::{attention, delta, dense, elementwise, outer, panel, unpack, vbmi};
 
 /// A kernel, compiled with AVX-512.
@@ -46,6 +46,7 @@ pub(super) const AVX512_VNNI: Kernels = Kernels {
     ),
     gate: compiled!(elementwise::gate::<Avx512>, activation: Activation, gates: &[f32], values: &mut [f32]),
     delta_step: compiled!(delta::delta_step_wide::<Avx512, 2>, step: &DeltaStep<'_>, state: &mut [f32], out: &mut [f32]),
+    scan_step: compiled!(delta::scan_step_wide::<Avx512, 2>, step: &ScanStep<'_>, strip: &mut [f32], out: &mut [f32]),
     ..AVX2
 };
 
@@ -237,6 +238,7 @@ mod tests {
             softmax: elementwise::softmax::<Portable<16>>,
             gate: elementwise::gate::<Portable<16>>,
             delta_step: delta::delta_step_wide::<Portable<16>, 2>,
+            scan_step: delta::scan_step_wide::<Portable<16>, 2>,
             ..PORTABLE
         };
         assert_eq!(kernels.usable(), Ok(()));

@@ -6,7 +6,7 @@ use plimsoll_backend_api::Encoding;
 use plimsoll_backend_api::graph::{Activation, Weight};
 
 use super::{BLOCK, Block, DELTA_STRIP, DeltaStep, Kernels, Panel, Rotation, Running, Scales, Sink, Sweep};
-use super::{TILE_ROWS, Tile, TileRow};
+use super::{ScanStep, TILE_ROWS, Tile, TileRow};
 use crate::layout::{LANES, Layout};
 
 /// As a share of the largest result. Sets round differently, and a fault is far larger than that.
@@ -151,8 +151,19 @@ const PROBLEMS: &[(&str, Problem)] = &[
     ("soft cap", |kernels, x| changed(x, 21, |out| kernels.soft_cap(&x[..21], 3.0, out))),
     ("sum", |kernels, x| changed(x, 45, |out| kernels.add_scaled(&x[..45], 0.3, out))),
     ("gate", |kernels, x| {
-        let all = [Activation::Silu, Activation::Gelu, Activation::Sigmoid, Activation::ClampedSilu];
-        all.map(|activation| changed(x, 21, |out| kernels.gate(activation, &x[..21], out))).concat()
+        let gated = |&activation: &Activation| changed(x, 21, |out| kernels.gate(activation, &x[..21], out));
+        Activation::ALL.iter().flat_map(gated).collect()
+    }),
+    ("exponential", |kernels, x| changed(x, 21, |out| kernels.exp(out))),
+    ("dot product", |kernels, x| changed(x, 2, |out| kernels.dots(&x[..90], &x[90..180], out))),
+    ("product", |kernels, x| changed(x, 45, |out| kernels.add_products(&x[..45], &x[45..90], out))),
+    ("scan", |kernels, x| {
+        let [inputs, decays] = [0, 1].map(|index| x.as_chunks().0[index]);
+        let step = ScanStep { b: &x[64..70], c: &x[70..76], inputs, decays };
+        changed(x, DELTA_STRIP * 7, |all| {
+            let (out, strip) = all.split_at_mut(DELTA_STRIP);
+            kernels.scan_step(&step, strip, out);
+        })
     }),
     ("rope", |kernels, x| {
         let revolutions = &[0.16, 0.11, 0.07, 0.031, 0.013, 0.007, 0.003, 0.001, 0.0003];
@@ -199,8 +210,9 @@ const PROBLEMS: &[(&str, Problem)] = &[
         Panel::ENCODINGS.map(transposed).concat()
     }),
     ("delta rule", |kernels, x| {
-        let [query, key, value] = [0, 1, 2].map(|index| &x[index * DELTA_STRIP..][..DELTA_STRIP]);
-        let step = DeltaStep { query, key, value, decay: 0.9, strength: 0.6, epsilon: 1e-6 };
+        let [query, key, value, decays, decayed_key] =
+            [0, 1, 2, 3, 4].map(|index| &x[index * DELTA_STRIP..][..DELTA_STRIP]);
+        let step = DeltaStep { query, key, value, decays, decayed_key, strength: 0.6, epsilon: 1e-6 };
         changed(x, DELTA_STRIP * (1 + DELTA_STRIP), |all| {
             let (out, state) = all.split_at_mut(DELTA_STRIP);
             kernels.delta_step(&step, state, out);

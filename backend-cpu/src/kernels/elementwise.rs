@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use plimsoll_backend_api::graph::Activation;
 
+use super::simd::unrolled;
 use super::{Bits, Running, Simd};
 
 /// The most lanes that a set has.
@@ -68,6 +69,43 @@ pub(super) unsafe fn add_scaled<S: Simd>(x: &[f32], scale: f32, out: &mut [f32])
 }
 
 #[inline(always)]
+#[allow(clippy::extra_unused_type_parameters, reason = "the compiler vectorizes it for each instruction set")]
+pub(super) unsafe fn add_products<S: Simd>(a: &[f32], b: &[f32], out: &mut [f32]) {
+    for ((out, a), b) in out.iter_mut().zip(a).zip(b) {
+        *out += a * b;
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn dots<S: Simd>(a: &[f32], b: &[f32], out: &mut [f32]) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    let group = a.len() / out.len();
+    for ((a, b), out) in a.chunks(group).zip(b.chunks(group)).zip(out) {
+        let (a, a_rest) = a.as_chunks::<32>();
+        let (b, b_rest) = b.as_chunks::<32>();
+        let mut sums = [s.splat(0.0); 4];
+        for (a, b) in a.iter().zip(b) {
+            unrolled!(v < 4, { sums[v] = s.mul_add(s.first(&a[8 * v..]), s.first(&b[8 * v..]), sums[v]) });
+        }
+        let rest: f32 = a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum();
+        *out = s.sum_lanes(s.add(s.add(sums[0], sums[1]), s.add(sums[2], sums[3]))) + rest;
+    }
+}
+
+#[inline(always)]
+pub(super) unsafe fn exp<S: Simd>(values: &mut [f32]) {
+    // SAFETY: the caller vouches for the instruction set.
+    let s = unsafe { S::new() };
+    let (whole, last) = values.as_chunks_mut::<8>();
+    for values in whole {
+        *values = s.store(s.exp(s.load(values)));
+    }
+    let powers = s.store(s.exp(s.load(&padded(last))));
+    last.copy_from_slice(&powers[..last.len()]);
+}
+
+#[inline(always)]
 fn gated<S: Bits>(s: S, activation: Activation, gates: &[f32], values: &[f32]) -> S::F {
     let x = s.first(gates);
     let up = s.first(values);
@@ -84,6 +122,16 @@ fn gated<S: Bits>(s: S, activation: Activation, gates: &[f32], values: &[f32]) -
             let x = s.min(s.splat(7.0), x);
             let up = s.min(s.splat(7.0), s.max(s.splat(-7.0), up));
             (s.mul_add(x, up, x), s.mul(x, s.splat(-1.702)))
+        }
+        Activation::SquaredRelu => {
+            let x = s.max(s.splat(0.0), x);
+            return s.mul(s.mul(x, x), up);
+        }
+        Activation::RootSigmoid => {
+            let mut roots = padded::<WIDEST>(&gates[..S::WIDTH]);
+            // Unlike `max`, this keeps a NaN.
+            roots.iter_mut().for_each(|x| *x = x.abs().clamp(1e-6, f32::INFINITY).sqrt().copysign(-*x));
+            (up, s.first(&roots))
         }
         _ => return s.mul(x, up),
     };

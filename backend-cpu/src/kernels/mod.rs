@@ -32,7 +32,7 @@ mod vnni;
 
 use plimsoll_backend_api::Encoding;
 
-pub(crate) use delta::{DELTA_STRIP, DeltaStep};
+pub(crate) use delta::{DELTA_STRIP, DeltaStep, SCAN_ROWS, ScanStep};
 pub(crate) use elementwise::Rotation;
 pub(crate) use epilogue::Sink;
 pub(crate) use panel::Panel;

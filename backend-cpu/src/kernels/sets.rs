@@ -9,7 +9,7 @@ use plimsoll_backend_api::graph::Activation;
 #[cfg(target_arch = "aarch64")]
 use super::neon::{self, Neon};
 use super::portable::Portable;
-use super::{Block, DeltaStep, Panel, Rotation, Running, Scales, Sink, Sweep, Tile, TileRow};
+use super::{Block, DeltaStep, Panel, Rotation, Running, Scales, ScanStep, Sink, Sweep, Tile, TileRow};
 use super::{attention, check, delta, dense, elementwise, epilogue, integer, outer, panel, unpack};
 #[cfg(target_arch = "x86_64")]
 use super::{avx2, avx2::Avx2, avx512, bf16, vnni};
@@ -106,6 +106,13 @@ kernels! {
     /// Multiplies `values` by the activation of `gates`.
     [] elementwise::gate(activation: Activation, gates: &[f32], values: &mut [f32]);
     [] delta::delta_step(step: &DeltaStep<'_>, state: &mut [f32], out: &mut [f32]);
+    [] delta::scan_step(step: &ScanStep<'_>, strip: &mut [f32], out: &mut [f32]);
+    /// Replaces each value by `e` to that power.
+    [] elementwise::exp(values: &mut [f32]);
+    /// Sets each of `out` to the dot product of the same group of `a` and of `b`.
+    [] elementwise::dots(a: &[f32], b: &[f32], out: &mut [f32]);
+    /// Adds the product of each value of `a` and the same one of `b` to `out`.
+    [] elementwise::add_products(a: &[f32], b: &[f32], out: &mut [f32]);
     [] elementwise::add_scaled(x: &[f32], scale: f32, out: &mut [f32]);
     /// Turns the `seen` scores into weights and the others into zero, and rescales `sums` to the new maximum.
     [] elementwise::softmax(scores: &mut [f32], seen: Range<usize>, running: &mut Running, sums: &mut [f32]);

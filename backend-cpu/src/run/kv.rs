@@ -2,6 +2,7 @@
 //!
 //! A page holds each head in turn. Values lie position after position. Keys are transposed where a [`Panel`] can
 //! be, so that one vector load gives the same dimension of eight positions and a score needs no sum across lanes.
+//! Keys that are read one by one, as [`Entries`](super::entries::Entries), lie as values do.
 
 use plimsoll_backend_api::graph::Cache;
 use plimsoll_backend_api::{Encoding, PAGE_TOKENS};
@@ -16,10 +17,12 @@ const FEW_ROWS: usize = 8;
 #[derive(Clone, Copy)]
 pub(super) struct Pages {
     start: Pointer,
-    encoding: Encoding,
+    pub(super) encoding: Encoding,
     heads: usize,
-    width: usize,
-    row_bytes: usize,
+    /// The entries in a page.
+    pub(super) entries: usize,
+    pub(super) width: usize,
+    pub(super) row_bytes: usize,
     transposed: bool,
 }
 
@@ -29,16 +32,17 @@ impl Pages {
         let width = cache.width as usize;
         let row_bytes = width / encoding.block_values() * encoding.block_bytes();
         let transposed = keys && Panel::ENCODINGS.contains(&encoding);
-        Self { start, encoding, heads: cache.heads as usize, width, row_bytes, transposed }
+        let entries = cache.unit_entries() as usize;
+        Self { start, encoding, heads: cache.heads as usize, entries, width, row_bytes, transposed }
     }
 
     /// Where one head of a page starts, and its bytes.
     pub(super) fn extent(&self, page: u32, head: usize) -> (*const u8, usize) {
-        (self.head(page, head).element(0), PAGE * self.row_bytes)
+        (self.head(page, head).element(0), self.entries * self.row_bytes)
     }
 
-    fn head(&self, page: u32, head: usize) -> Pointer {
-        self.start.offset((page as usize * self.heads + head) * PAGE * self.row_bytes)
+    pub(super) fn head(&self, page: u32, head: usize) -> Pointer {
+        self.start.offset((page as usize * self.heads + head) * self.entries * self.row_bytes)
     }
 
     /// Stores one head of the position `index` of a page.
@@ -55,7 +59,7 @@ impl Pages {
     ) {
         let start = self.head(page, head);
         let (first, stride) = if self.transposed { (index, PAGE) } else { (index * self.width, 1) };
-        let len = PAGE * self.width - first;
+        let len = self.entries * self.width - first;
         // SAFETY: the caller's promise; each slice ends with the head.
         unsafe {
             match (self.encoding, self.encoding.codec()) {

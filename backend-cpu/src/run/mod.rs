@@ -6,17 +6,27 @@
 //! own tasks do not race.
 
 mod attention;
+mod convolution;
+mod entries;
+mod gather;
+mod index;
 mod kv;
 mod matmul;
 mod recurrent;
 mod route;
 mod rows;
 mod sort;
+mod streams;
+
+use std::ops::Range;
 
 use plimsoll_backend_api::graph::{ValueId, WeightId};
 use plimsoll_backend_api::{Bindings, Result, Step};
 
 pub(crate) use attention::AttentionShape;
+pub(crate) use gather::GatherShape;
+pub(crate) use index::IndexShape;
+pub(crate) use recurrent::MAX_DELTA;
 pub(crate) use sort::groups_bytes;
 
 use crate::buffer::Pointer;
@@ -58,23 +68,23 @@ impl Program {
         let frame = Frame { program: self, step, kernels };
         for pass in &self.plan.passes {
             match *pass {
-                Pass::Rows { value, ref operands, result, blocks, ref table } => {
+                Pass::Rows { value, blocks, ref table } => {
                     frame.by_rows(pool, value, &|row| {
-                        frame.row(value, operands, result, table, row);
-                        blocks.inspect(|&blocks| frame.quantize_row(value, result, blocks, row));
+                        frame.make_row(value, table, row);
+                        blocks.inspect(|&blocks| frame.quantize_row(value, blocks, row));
                     });
                 }
-                Pass::Quantize { value, from, to } => {
-                    frame.by_rows(pool, value, &|row| frame.quantize_row(value, from, to, row));
+                Pass::Quantize { value, to } => {
+                    frame.by_rows(pool, value, &|row| frame.quantize_row(value, to, row))
                 }
                 Pass::Group { choices, experts, from, to } => frame.group(choices, experts, from, to)?,
                 Pass::Multiply { input, narrowed, routing, ref targets } => {
                     frame.multiply(pool, input, narrowed, routing, targets)?;
                 }
-                Pass::Attend { value, ref operands, result, workspace } => {
-                    frame.attend(pool, value, operands, result, workspace);
-                }
-                Pass::Recur { value, ref operands, result } => frame.recur(pool, value, operands, result),
+                Pass::Attend { value, workspace } => frame.attend(pool, value, self.slots[workspace]),
+                Pass::Gather { value, workspace } => frame.gather(pool, value, self.slots[workspace]),
+                Pass::Index { value, workspace } => frame.index(pool, value, self.slots[workspace]),
+                Pass::Recur { value } => frame.recur(pool, value),
             }
         }
         Ok(())
@@ -98,6 +108,39 @@ impl Frame<'_> {
         self.program.plan.graph[value].width as usize
     }
 
+    /// Where a value of the running pass starts.
+    fn place(&self, value: ValueId) -> Pointer {
+        self.program.slots[self.program.plan.values[value.index()].expect("the pass has it stored")]
+    }
+
+    /// One row of a value that the running pass only reads, as its elements.
+    fn read<T>(&self, value: ValueId, row: usize) -> &[T] {
+        assert!(row < self.rows(value));
+        // SAFETY: the row exists, and no pass writes what it reads.
+        unsafe { self.place(value).slice(row * self.width(value), self.width(value)) }
+    }
+
+    /// The same for a value of floats.
+    fn row(&self, value: ValueId, row: usize) -> &[f32] {
+        self.read(value, row)
+    }
+
+    /// Some columns of one row of the running pass's result.
+    ///
+    /// # Safety
+    /// They must exist, and no other task may be using them.
+    unsafe fn write<'b, T>(&self, value: ValueId, row: usize, columns: Range<usize>) -> &'b mut [T] {
+        // SAFETY: the caller's promise.
+        unsafe { self.place(value).slice_mut(row * self.width(value) + columns.start, columns.len()) }
+    }
+
+    /// A token's sequence, and its position there.
+    fn token(&self, row: usize) -> (u32, u32) {
+        let (start, span) =
+            self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
+        (span.sequence, span.position + (row - start) as u32)
+    }
+
     /// All of a weight that the backend accepts only in `f32`.
     fn floats(&self, id: WeightId) -> &[f32] {
         let weight = self.program.plan.graph[id];
@@ -116,4 +159,8 @@ struct Choice {
 
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
+}
+
+fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { x.exp().ln_1p() }
 }

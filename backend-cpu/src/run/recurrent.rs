@@ -2,90 +2,121 @@
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::{CacheId, Op, ValueId};
-use plimsoll_lowering::Slot;
+use plimsoll_backend_api::graph::{Activation, CacheId, Op, ValueId};
 
-use super::{Frame, sigmoid};
-use crate::kernels::DeltaStep;
+use super::{Frame, sigmoid, softplus};
+use crate::buffer::Pointer;
+use crate::kernels::{DELTA_STRIP, DeltaStep, ScanStep};
 use crate::pool::Pool;
 
-/// The channels of a convolution in one task.
-const CHANNELS: usize = 256;
+/// The largest head of the delta rule.
+pub(crate) const MAX_DELTA: usize = 512;
 
 impl Frame<'_> {
-    pub(super) fn recur(&self, pool: &mut Pool, value: ValueId, operands: &[Slot], result: Slot) {
-        let slots = &self.program.slots;
-        let graph = &self.program.plan.graph;
-        let width = self.width(value);
-        // SAFETY: operands are only read.
-        let operand = |index: usize, id: ValueId, row: usize| unsafe {
-            slots[operands[index]].slice::<f32>(row * self.width(id), self.width(id))
-        };
-        // SAFETY: each task has its own columns of its own span's rows.
-        let out = |row: usize, columns: Range<usize>| unsafe {
-            slots[result].slice_mut::<f32>(row * width + columns.start, columns.len())
-        };
-        match *graph.op(value) {
-            Op::ShortConv { x, taps, state } => {
-                let kept = graph[state].heads as usize;
-                self.by_spans(pool, state, width.div_ceil(CHANNELS), &|part, rows, past| {
-                    let columns = part * CHANNELS..width.min((part + 1) * CHANNELS);
-                    // A task's share of the state is its own channels, one input after another.
-                    let past = past.part(columns.start * kept..columns.end * kept);
-                    let len = columns.len();
-                    let input = |age: usize| &operand(0, x, rows.start + age - kept)[columns.clone()];
-                    rows.clone().for_each(|row| out(row, columns.clone()).fill(0.0));
-                    for tap in 0..=kept {
-                        let mut weights = [0.0; CHANNELS];
-                        let all =
-                            self.floats(taps)[columns.start * (kept + 1) + tap..].iter().step_by(kept + 1);
-                        weights.iter_mut().zip(all).for_each(|(to, from)| *to = *from);
-                        for (age, row) in (tap..).zip(rows.clone()) {
-                            let x = if age < kept { &past[age * len..][..len] } else { input(age) };
-                            out(row, columns.clone())
-                                .iter_mut()
-                                .zip(x)
-                                .zip(weights)
-                                .for_each(|((sum, x), w)| *sum += x * w);
-                        }
-                    }
-                    for (index, age) in (rows.len()..).take(kept).enumerate() {
-                        if age < kept {
-                            past.copy_within(age * len..(age + 1) * len, index * len);
-                        } else {
-                            past[index * len..][..len].copy_from_slice(input(age));
-                        }
-                    }
-                });
-            }
-            Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon } => {
-                let heads = self.width(decay);
-                let key_heads = key_heads as usize;
-                let size = width / heads;
-                self.by_spans(pool, state, heads, &|head, rows, matrices| {
-                    let matrix = matrices.part(head * size * size..(head + 1) * size * size);
-                    for row in rows {
-                        let part = |index: usize| &operand(0, qkv, row)[index * size..][..size];
-                        let x = operand(1, decay, row)[head];
-                        let step = DeltaStep {
-                            query: part(head % key_heads),
-                            key: part(key_heads + head % key_heads),
-                            value: part(2 * key_heads + head),
-                            decay: (self.floats(rates)[head] * if x > 20.0 { x } else { x.exp().ln_1p() })
-                                .exp(),
-                            strength: sigmoid(operand(2, strength, row)[head]),
-                            epsilon,
-                        };
-                        self.kernels.delta_step(&step, matrix, out(row, head * size..(head + 1) * size));
-                    }
-                });
-            }
-            ref other => unreachable!("{} has no state", other.name()),
+    pub(super) fn recur(&self, pool: &mut Pool, value: ValueId) {
+        match *self.program.plan.graph.op(value) {
+            Op::ShortConv { .. } | Op::Convolve { .. } => self.convolve(pool, value),
+            Op::Compress { .. } => self.compress(pool, value),
+            Op::SelectiveScan { .. } => self.scan(pool, value),
+            _ => self.delta_rule(pool, value),
         }
     }
 
+    fn delta_rule(&self, pool: &mut Pool, value: ValueId) {
+        let op = self.program.plan.graph.op(value);
+        let (Op::DeltaRule { qkv, decay, strength, rates, state, epsilon, .. }
+        | Op::ChannelDeltaRule { qkv, decay, strength, rates, state, epsilon, .. }) = *op
+        else {
+            unreachable!("{} has no state", op.name())
+        };
+        let heads = self.width(strength);
+        let size = self.width(value) / heads;
+        let key_heads = (self.width(qkv) / size - heads) / 2;
+        self.by_spans(pool, state, heads, &|head, rows, matrices| {
+            let matrix = matrices.part(head * size * size..(head + 1) * size * size);
+            let rate = self.floats(rates)[head];
+            let decays = &mut [0.0; MAX_DELTA][..size];
+            let decayed_key = &mut [0.0; MAX_DELTA][..size];
+            for row in rows {
+                match *op {
+                    Op::ChannelDeltaRule { floor, .. } => {
+                        let own = self.row(decay, row)[head * size..][..size].iter();
+                        if let Some(floor) = floor {
+                            let logits = &mut *decayed_key;
+                            logits.iter_mut().zip(own).for_each(|(to, x)| *to = -rate * x);
+                            decays.fill(floor);
+                            self.kernels.gate(Activation::Sigmoid, logits, decays);
+                        } else {
+                            decays.iter_mut().zip(own).for_each(|(to, &x)| *to = rate * softplus(x));
+                        }
+                        self.kernels.exp(decays);
+                    }
+                    _ => decays.fill((rate * softplus(self.row(decay, row)[head])).exp()),
+                }
+                let part = |index: usize| &self.row(qkv, row)[index * size..][..size];
+                let key = part(key_heads + head % key_heads);
+                decayed_key
+                    .iter_mut()
+                    .zip(key)
+                    .zip(&*decays)
+                    .for_each(|((to, key), decay)| *to = key * decay);
+                let step = DeltaStep {
+                    query: part(head % key_heads),
+                    key,
+                    value: part(2 * key_heads + head),
+                    decays,
+                    decayed_key,
+                    strength: sigmoid(self.row(strength, row)[head]),
+                    epsilon,
+                };
+                // SAFETY: each task has its own columns of its own span's rows.
+                self.kernels.delta_step(&step, matrix, unsafe {
+                    self.write(value, row, head * size..(head + 1) * size)
+                });
+            }
+        });
+    }
+
+    /// A task takes one strip of the state's columns through all of a span, while it stays in the first-level cache.
+    fn scan(&self, pool: &mut Pool, value: ValueId) {
+        let Op::SelectiveScan { xbc, steps, rates, skips, state, groups, state_size } =
+            *self.program.plan.graph.op(value)
+        else {
+            unreachable!()
+        };
+        let inner = self.width(value);
+        let head_size = inner / self.width(steps);
+        let [groups, size] = [groups, state_size].map(|n| n as usize);
+        self.by_spans(pool, state, inner / DELTA_STRIP, &|strip, rows, state| {
+            let columns = strip * DELTA_STRIP..(strip + 1) * DELTA_STRIP;
+            let strip = state.part(columns.start * size..columns.end * size);
+            let group = columns.start / (inner / groups);
+            let skip: [f32; DELTA_STRIP] =
+                std::array::from_fn(|at| self.floats(skips)[(columns.start + at) / head_size]);
+            let heads = columns.start / head_size..columns.end.div_ceil(head_size);
+            for row in rows {
+                let all = self.row(xbc, row);
+                let [b, c] = [group, groups + group].map(|index| &all[inner + index * size..][..size]);
+                let x = &all[columns.clone()];
+                let mut step = ScanStep { b, c, inputs: [0.0; DELTA_STRIP], decays: [0.0; DELTA_STRIP] };
+                for head in heads.clone() {
+                    let delta = softplus(self.row(steps, row)[head]);
+                    let [start, end] =
+                        [head, head + 1].map(|head| (head * head_size).clamp(columns.start, columns.end));
+                    let own = start - columns.start..end - columns.start;
+                    step.decays[own.clone()].fill((self.floats(rates)[head] * delta).exp());
+                    step.inputs[own.clone()].iter_mut().zip(&x[own]).for_each(|(to, x)| *to = x * delta);
+                }
+                // SAFETY: each task has its own columns of its own span's rows.
+                let out = unsafe { self.write(value, row, columns.clone()) };
+                self.kernels.scan_step(&step, strip, out);
+                self.kernels.add_products(x, &skip, out);
+            }
+        });
+    }
+
     /// Calls `work` for each of `parts` parts of each span, with the span's rows and its sequence's state.
-    fn by_spans(
+    pub(super) fn by_spans(
         &self,
         pool: &mut Pool,
         cache: CacheId,
@@ -103,13 +134,13 @@ impl Frame<'_> {
 }
 
 /// One sequence's state, of which a task takes one part.
-struct State {
-    start: crate::buffer::Pointer,
+pub(super) struct State {
+    start: Pointer,
     fresh: bool,
 }
 
 impl State {
-    fn part<'a>(self, values: Range<usize>) -> &'a mut [f32] {
+    pub(super) fn part<'a>(self, values: Range<usize>) -> &'a mut [f32] {
         // SAFETY: each span has its own sequence, and the tasks of a span take parts that do not overlap.
         let part = unsafe { self.start.slice_mut(values.start, values.len()) };
         if self.fresh {

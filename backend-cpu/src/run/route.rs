@@ -2,7 +2,7 @@
 
 use plimsoll_backend_api::graph::Op;
 
-use super::{Choice, Frame, sigmoid};
+use super::{Choice, Frame, sigmoid, softplus};
 
 /// Fills `best` with the highest scores, the earlier first in a tie. The order is total, so the result is distinct
 /// entries even among NaNs.
@@ -18,7 +18,26 @@ fn rank(scores: impl Iterator<Item = (usize, f32)>, best: &mut [Choice]) {
 }
 
 impl Frame<'_> {
-    pub(super) fn route(&self, op: &Op, logits: &[f32], choices: &mut [Choice]) {
+    pub(super) fn choose(&self, op: &Op, row: usize, choices: &mut [Choice]) {
+        match *op {
+            Op::Route { logits, .. } => self.route(op, self.row(logits, row), choices),
+            Op::SoftplusRoute { logits, normalize, bias, offsets, .. } => {
+                let logits = self.row(logits, row);
+                let biases = [bias.map(|id| self.floats(id)), offsets.map(|id| self.row(id, row))];
+                let weight = |expert: usize| softplus(logits[expert]).sqrt();
+                let score = |expert: usize| {
+                    biases.iter().flatten().fold(weight(expert), |sum, all| sum + all[expert])
+                };
+                rank((0..logits.len()).map(score).enumerate(), choices);
+                choices.iter_mut().for_each(|choice| choice.weight = weight(choice.expert as usize));
+                let total = if normalize { choices.iter().map(|choice| choice.weight).sum() } else { 1.0 };
+                choices.iter_mut().for_each(|choice| choice.weight /= total);
+            }
+            _ => (0..).zip(choices).for_each(|(expert, choice)| *choice = Choice { expert, weight: 1.0 }),
+        }
+    }
+
+    fn route(&self, op: &Op, logits: &[f32], choices: &mut [Choice]) {
         const NONE: Choice = Choice { expert: 0, weight: 0.0 };
         let Op::Route { normalize, sigmoid: by_sigmoid, bias, gains, groups, groups_used, .. } = *op else {
             unreachable!()

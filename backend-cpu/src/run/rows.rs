@@ -1,6 +1,6 @@
 //! The ops that cost little for each token.
 
-use plimsoll_backend_api::graph::{Op, ValueId};
+use plimsoll_backend_api::graph::{Activation, Element, Op, ValueId};
 use plimsoll_lowering::Slot;
 
 use super::{Choice, Frame};
@@ -18,40 +18,26 @@ impl Frame<'_> {
         pool.run(rows.div_ceil(each), &|task, _| (task * each..rows.min((task + 1) * each)).for_each(work));
     }
 
-    pub(super) fn quantize_row(&self, value: ValueId, from: Slot, (to, scales): (Slot, Scales), row: usize) {
-        let slots = &self.program.slots;
-        let width = self.width(value);
+    pub(super) fn quantize_row(&self, value: ValueId, (to, scales): (Slot, Scales), row: usize) {
+        let count = self.width(value) / BLOCK;
         // SAFETY: each task has its own rows.
-        let (floats, blocks) = unsafe {
-            (slots[from].slice(row * width, width), slots[to].slice_mut(row * width / BLOCK, width / BLOCK))
-        };
-        self.kernels.quantize(floats, self.kernels.scales(scales), blocks);
+        let blocks = unsafe { self.program.slots[to].slice_mut(row * count, count) };
+        self.kernels.quantize(self.row(value, row), self.kernels.scales(scales), blocks);
     }
 
-    /// Makes one row of `value`.
-    pub(super) fn row(&self, value: ValueId, operands: &[Slot], result: Slot, table: &[f64], row: usize) {
+    pub(super) fn make_row(&self, value: ValueId, table: &[f64], row: usize) {
         let program = self.program;
         let kernels = self.kernels;
         let width = self.width(value);
-        // SAFETY: operands are only read.
-        let operand = |index: usize, row: usize, width: usize| unsafe {
-            program.slots[operands[index]].slice::<f32>(row * width, width)
-        };
-        // SAFETY: as above. Choices are an op's second operand.
-        let chosen = |id: ValueId| unsafe {
-            program.slots[operands[1]].slice::<Choice>(row * self.width(id), self.width(id))
-        };
+        let of = |id: ValueId| self.row(id, row);
+        let chosen = |id: ValueId| self.read::<Choice>(id, row);
         let op = program.plan.graph.op(value);
-        if let Op::Route { .. } | Op::Heads { .. } = op {
+        if program.plan.graph[value].element == Element::Choice {
             // SAFETY: each task has its own rows.
-            let choices = unsafe { program.slots[result].slice_mut(row * width, width) };
-            return match *op {
-                Op::Route { logits, .. } => self.route(op, operand(0, row, self.width(logits)), choices),
-                _ => (0..).zip(choices).for_each(|(expert, choice)| *choice = Choice { expert, weight: 1.0 }),
-            };
+            return self.choose(op, row, unsafe { self.write(value, row, 0..width) });
         }
         // SAFETY: each task has its own rows.
-        let out = unsafe { program.slots[result].slice_mut::<f32>(row * width, width) };
+        let out = unsafe { self.write::<f32>(value, row, 0..width) };
         match *op {
             Op::Embed { table, scale } => {
                 let layout = &program.plan.layouts[table.index()];
@@ -60,20 +46,14 @@ impl Frame<'_> {
                 layout.decode_row(matrix, self.step.tokens[row] as usize, out);
                 out.iter_mut().for_each(|x| *x *= scale);
             }
-            Op::RmsNorm { group, gains, epsilon, .. } => {
-                kernels.rms_norm(
-                    operand(0, row, width),
-                    group as usize,
-                    gains.map(|id| self.floats(id)),
-                    epsilon,
-                    out,
-                );
+            Op::RmsNorm { x, group, gains, epsilon } => {
+                kernels.rms_norm(of(x), group as usize, gains.map(|id| self.floats(id)), epsilon, out);
             }
-            Op::Scale { factor, choices, bias, .. } => {
+            Op::Scale { x, factor, choices, bias } => {
                 let factors = self.floats(factor);
                 let choices = choices.map(chosen);
                 let each = width / choices.map_or(1, <[Choice]>::len);
-                let vectors = operand(0, row, width).chunks(each).zip(out.chunks_mut(each));
+                let vectors = of(x).chunks(each).zip(out.chunks_mut(each));
                 for (index, (x, out)) in vectors.enumerate() {
                     let expert = choices.map_or(0, |all| all[index].expert as usize).min(factors.len() - 1);
                     match bias {
@@ -83,8 +63,8 @@ impl Frame<'_> {
                     kernels.add_scaled(x, factors[expert], out);
                 }
             }
-            Op::LayerNorm { gains, bias, epsilon, .. } => {
-                let x = operand(0, row, width);
+            Op::LayerNorm { x, gains, bias, epsilon } => {
+                let x = of(x);
                 let mean = sum_of(x, |x| x) / width as f32;
                 let variance = sum_of(x, |x| (x - mean) * (x - mean)) / width as f32;
                 let scale = 1.0 / (variance + epsilon).sqrt();
@@ -93,10 +73,10 @@ impl Frame<'_> {
                 }
                 bias.inspect(|&bias| kernels.add_scaled(self.floats(bias), 1.0, out));
             }
-            Op::SoftCap { cap, .. } => kernels.soft_cap(operand(0, row, width), cap, out),
+            Op::SoftCap { x, cap } => kernels.soft_cap(of(x), cap, out),
             Op::Join { a, b, groups } => {
-                let first = operand(0, row, self.width(a));
-                let second = operand(1, row, self.width(b));
+                let first = of(a);
+                let second = of(b);
                 let parts = first
                     .chunks(first.len() / groups as usize)
                     .zip(second.chunks(second.len() / groups as usize));
@@ -105,16 +85,16 @@ impl Frame<'_> {
                     out[a.len()..].copy_from_slice(b);
                 }
             }
-            Op::Rope { head_size, halves: neox, factors, magnitude, positions, .. } => {
-                let position = self.position(row).into();
+            Op::Rope { x, head_size, halves: neox, factors, magnitude, positions, .. } => {
+                let position = self.token(row).1.into();
                 let factors = factors.map(|id| self.floats(id));
-                out.copy_from_slice(operand(0, row, width));
+                out.copy_from_slice(of(x));
                 kernels.rope(
                     out,
                     &Rotation {
                         head_size: head_size as usize,
                         position,
-                        positions: positions.map(|_| operand(1, row, table.len())),
+                        positions: positions.map(of),
                         revolutions: table,
                         factors,
                         neox,
@@ -122,20 +102,16 @@ impl Frame<'_> {
                     },
                 );
             }
-            Op::Temperature { growth, period, .. } => {
+            Op::Temperature { x, growth, period } => {
                 out.fill(0.0);
-                kernels.add_scaled(
-                    operand(0, row, width),
-                    1.0 + growth * ((self.position(row) / period) as f32).ln_1p(),
-                    out,
-                );
+                kernels.add_scaled(of(x), 1.0 + growth * ((self.token(row).1 / period) as f32).ln_1p(), out);
             }
             Op::Gate { gate, up, activation } => {
                 match up {
-                    Some(_) => out.copy_from_slice(operand(1, row, width)),
+                    Some(up) => out.copy_from_slice(of(up)),
                     None => out.fill(1.0),
                 }
-                match *operand(0, row, self.width(gate)) {
+                match *of(gate) {
                     [gate] => out
                         .chunks_mut(BLOCK)
                         .for_each(|out| kernels.gate(activation, &[gate; BLOCK][..out.len()], out)),
@@ -143,37 +119,81 @@ impl Frame<'_> {
                 }
             }
             Op::Slice { x, group, start, len } => {
-                for (from, to) in
-                    operand(0, row, self.width(x)).chunks(group as usize).zip(out.chunks_mut(len as usize))
-                {
+                for (from, to) in of(x).chunks(group as usize).zip(out.chunks_mut(len as usize)) {
                     to.copy_from_slice(&from[start as usize..][..len as usize]);
                 }
             }
-            Op::Add { scale, .. } => {
-                out.copy_from_slice(operand(0, row, width));
-                kernels.add_scaled(operand(1, row, width), scale, out);
+            Op::Add { a, b, scale } => {
+                out.copy_from_slice(of(a));
+                kernels.add_scaled(of(b), scale, out);
             }
-            Op::Sum { .. } => {
-                out.copy_from_slice(operand(0, row, width));
-                (1..operands.len()).for_each(|part| kernels.add_scaled(operand(part, row, width), 1.0, out));
+            Op::Sum { ref parts } => {
+                out.copy_from_slice(of(parts[0]));
+                parts[1..].iter().for_each(|&part| kernels.add_scaled(of(part), 1.0, out));
             }
-            Op::Mix { choices, .. } => {
+            Op::Mix { x, choices } => {
                 let choices = chosen(choices);
                 out.fill(0.0);
-                for (x, choice) in operand(0, row, width * choices.len()).chunks(width).zip(choices) {
+                for (x, choice) in of(x).chunks(width).zip(choices) {
                     kernels.add_scaled(x, choice.weight, out);
                 }
             }
-            Op::Pick { .. } => out.copy_from_slice(operand(0, self.step.outputs[row] as usize, width)),
-            _ => unreachable!("{} is not lowered to rows", op.name()),
+            Op::Pick { x } => out.copy_from_slice(self.row(x, self.step.outputs[row] as usize)),
+            Op::GroupedRmsNorm { x, group, gains, epsilon } => {
+                let group = group as usize;
+                for ((x, gains), out) in
+                    of(x).chunks(group).zip(self.floats(gains).chunks(group)).zip(out.chunks_mut(group))
+                {
+                    kernels.rms_norm(x, group, Some(gains), epsilon, out);
+                }
+            }
+            Op::ClipNorm { x, group, gains, bound } => {
+                out.copy_from_slice(of(x));
+                gains.inspect(|&gains| kernels.gate(Activation::Identity, self.floats(gains), out));
+                for values in out.chunks_mut(group as usize) {
+                    let mut square = [0.0];
+                    kernels.dots(values, values, &mut square);
+                    let factor = (bound / (square[0].sqrt() + 1e-6)).min(1.0);
+                    values.iter_mut().for_each(|x| *x *= factor);
+                }
+            }
+            Op::BoundedGate { gate, up, gate_bound, up_bound, soft } => {
+                self.bounded_gate(of(gate), of(up), [gate_bound, up_bound], soft, out);
+            }
+            Op::Dot { a, b, scale, .. } => {
+                kernels.dots(of(a), of(b), out);
+                out.iter_mut().for_each(|x| *x *= scale);
+            }
+            _ => self.mix_streams(op, row, out),
         }
     }
 
-    /// The position of a token in its sequence.
-    fn position(&self, row: usize) -> u32 {
-        let (start, span) =
-            self.step.placed_spans().take_while(|&(start, _)| start <= row).last().expect("a span");
-        span.position + (row - start) as u32
+    fn bounded_gate(
+        &self,
+        gates: &[f32],
+        up: &[f32],
+        [gate_bound, up_bound]: [f32; 2],
+        soft: bool,
+        out: &mut [f32],
+    ) {
+        const CHUNK: usize = 256;
+        let kernels = self.kernels;
+        for ((gates, up), out) in gates.chunks(CHUNK).zip(up.chunks(CHUNK)).zip(out.chunks_mut(CHUNK)) {
+            let bounded = &mut [0.0; CHUNK][..out.len()];
+            if soft {
+                kernels.soft_cap(gates, gate_bound, bounded);
+                kernels.soft_cap(up, up_bound, out);
+                kernels.gate(Activation::Identity, bounded, out);
+                kernels.gate(Activation::Sigmoid, gates, out);
+            } else {
+                bounded
+                    .iter_mut()
+                    .zip(gates)
+                    .for_each(|(to, x)| *to = x.clamp(f32::NEG_INFINITY, gate_bound));
+                out.iter_mut().zip(up).for_each(|(to, x)| *to = x.clamp(-up_bound, up_bound));
+                kernels.gate(Activation::Silu, bounded, out);
+            }
+        }
     }
 }
 

@@ -5,18 +5,18 @@
 //! When such blocks are too few to occupy the threads, each one's context is cut into parts that are merged after.
 //! [`reduce`] says why neither choice changes a bit of the result.
 
+mod bias;
 mod reduce;
 
 use std::ops::Range;
 
-use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::graph::{Attending, Graph, Op, ValueId};
 use plimsoll_backend_api::{Limits, Span};
-use plimsoll_lowering::Slot;
 
 use super::Frame;
 use super::kv::{PAGE, Pages};
 use crate::buffer::Pointer;
-use crate::kernels::Running;
+use crate::kernels::{Kernels, Running};
 use crate::pool::Pool;
 use reduce::{LEVELS, Partial, STRANDS, TILE};
 
@@ -40,7 +40,7 @@ pub(crate) struct AttentionShape {
 
 impl AttentionShape {
     pub(crate) fn of(graph: &Graph, value: ValueId) -> Self {
-        let Op::Attention { q, keys, value_size, .. } = *graph.op(value) else { unreachable!() };
+        let Attending { q, keys, value_size, .. } = graph.attending(graph.op(value)).expect("attention");
         let group = (graph[q].width / graph[keys].width / graph[keys].heads) as usize;
         let kv_heads = graph[keys].heads as usize;
         let key_size = graph[keys].width as usize;
@@ -89,51 +89,64 @@ struct Block {
 struct Attention<'a> {
     frame: &'a Frame<'a>,
     shape: AttentionShape,
+    op: &'a Op,
     queries: Pointer,
     /// The step's keys, and its values unless the cache is MLA's.
-    fresh: &'a [Slot],
+    fresh: &'a [ValueId],
     result: Pointer,
     keys: Pages,
     values: Pages,
     pool: u32,
     scale: f32,
     window: Option<u32>,
-    sinks: Option<&'a [f32]>,
-    ahead: Option<&'a [f32]>,
+    ahead: Option<ValueId>,
 }
 
 impl Frame<'_> {
-    pub(super) fn attend(
-        &self,
-        pool: &mut Pool,
-        value: ValueId,
-        operands: &[Slot],
-        result: Slot,
-        workspace: Slot,
-    ) {
+    pub(super) fn attend(&self, pool: &mut Pool, value: ValueId, workspace: Pointer) {
         let program = self.program;
         let graph = &self.program.plan.graph;
-        let Op::Attention { keys, values, scale, window, sinks, ahead, .. } = *graph.op(value) else {
-            unreachable!()
-        };
+        let op = graph.op(value);
+        let Attending { q, k, v, keys, values, scale, window, .. } = graph.attending(op).expect("attention");
         let key_pages = Pages::new(program.caches[keys.index()], &graph[keys], true);
-        let (operands, last) = operands.split_at(operands.len() - usize::from(ahead.is_some()));
         let attention = Attention {
             frame: self,
             shape: AttentionShape::of(graph, value),
-            queries: program.slots[operands[0]],
-            fresh: &operands[1..],
-            result: program.slots[result],
+            op,
+            queries: self.place(q),
+            fresh: &[k, v.unwrap_or(k)][..1 + usize::from(v.is_some())],
+            result: self.place(value),
             keys: key_pages,
             values: values.map_or(key_pages, |id| Pages::new(program.caches[id.index()], &graph[id], false)),
             pool: graph[keys].pool.unwrap_or_default(),
             scale,
             window,
-            sinks: sinks.map(|id| self.floats(id)),
-            // SAFETY: operands are only read.
-            ahead: last.first().map(|&slot| unsafe { program.slots[slot].slice(0, self.step.tokens.len()) }),
+            ahead: if let Op::Attention { ahead, .. } = *op { ahead } else { None },
         };
-        attention.run(pool, program.slots[workspace]);
+        attention.run(pool, workspace);
+    }
+
+    /// The attention sink of a query head of the step's token `row`.
+    pub(super) fn sink(&self, op: &Op, row: usize, head: usize) -> Option<f32> {
+        match *op {
+            Op::Attention { sinks, .. } | Op::CompressedAttention { sinks, .. } => {
+                Some(self.floats(sinks?)[head])
+            }
+            Op::BiasedAttention { sinks, .. } => Some(self.row(sinks?, row)[head]),
+            _ => None,
+        }
+    }
+}
+
+/// Divides a head's sums by its softmax's total, to which an attention sink adds.
+pub(super) fn normalize(kernels: &Kernels, sums: &[f32], own: Running, sink: Option<f32>, out: &mut [f32]) {
+    let sink = sink.map(|max| Running { max, total: 1.0 });
+    let max = sink.map_or(own.max, |sink| sink.max.max(own.max));
+    let share = |running: Running| if running.max == max { 1.0 } else { (running.max - max).exp() };
+    let total = own.total * share(own) + sink.map_or(0.0, share);
+    out.fill(0.0);
+    if total != 0.0 {
+        kernels.add_scaled(sums, share(own) / total, out);
     }
 }
 
@@ -143,10 +156,10 @@ impl Attention<'_> {
     /// # Safety
     /// No other thread may be using that head of the pages that the span's tokens fall on.
     unsafe fn store(&self, which: usize, head: usize, first: usize, span: Span) {
-        let Frame { program, step, kernels } = *self.frame;
+        let Frame { step, kernels, .. } = *self.frame;
         let shape = self.shape;
         let (pages, size) = [(self.keys, shape.key_size), (self.values, shape.value_size)][which];
-        let source = program.slots[self.fresh[which]];
+        let source = self.frame.place(self.fresh[which]);
         let table = step.table(self.pool, span.sequence);
         for (row, position) in (first..).zip(span.position as usize..).take(span.len as usize) {
             // SAFETY: the caller's promise; the operand is only read.
@@ -214,7 +227,7 @@ impl Attention<'_> {
     fn seen_by(&self, block: &Block, token: usize) -> Range<u32> {
         let own =
             Span { position: block.span.position + token as u32, len: 1, ..block.span }.visible(self.window);
-        let ahead = self.ahead.map_or(0, |ahead| ahead[block.row + token] as u32);
+        let ahead = self.ahead.map_or(0, |ahead| self.frame.row(ahead, block.row + token)[0] as u32);
         own.start..own.end.saturating_add(ahead).min(block.end)
     }
 
@@ -289,20 +302,16 @@ impl Attention<'_> {
         Partial::new(floats, block.span.len as usize * self.shape.group, self.shape.value_size)
     }
 
-    /// Divides a block's sums by the softmax's total, to which an attention sink adds, into the op's result.
+    /// Writes a block's rows of the op's result.
     fn finish(&self, block: &Block, partial: &Partial<'_>) {
         let AttentionShape { kv_heads, group, value_size, .. } = self.shape;
         for (row, (sums, &own)) in partial.sums.chunks(value_size).zip(&*partial.running).enumerate() {
-            let sink =
-                self.sinks.map(|sinks| Running { max: sinks[block.head * group + row % group], total: 1.0 });
-            let max = sink.map_or(own.max, |sink| sink.max.max(own.max));
-            let share = |running: Running| if running.max == max { 1.0 } else { (running.max - max).exp() };
-            let total = own.total * share(own) + sink.map_or(0.0, share);
-            let head = ((block.row + row / group) * kv_heads + block.head) * group + row % group;
+            let token = block.row + row / group;
+            let head = block.head * group + row % group;
             // SAFETY: each block has its own heads of its own tokens.
-            let out = unsafe { self.result.slice_mut::<f32>(head * value_size, value_size) };
-            out.fill(0.0);
-            self.frame.kernels.add_scaled(sums, share(own) / total, out);
+            let out =
+                unsafe { self.result.slice_mut((token * kv_heads * group + head) * value_size, value_size) };
+            normalize(self.frame.kernels, sums, own, self.frame.sink(self.op, token, head), out);
         }
     }
 }

@@ -145,6 +145,7 @@ impl Walk<'_> {
         for (row, running) in result.running.iter_mut().enumerate() {
             let seen = within(&attention.seen_by(block, row / group), 0, pages.len() * PAGE);
             let scores = &mut self.scores[row * TILE..][..pages.len() * PAGE];
+            attention.adjust(block, row, first * PAGE + seen.start, &mut scores[seen.clone()]);
             kernels.softmax(scores, seen, running, &mut result.sums[row * value_size..][..value_size]);
         }
         for (index, &page) in pages.iter().enumerate() {
