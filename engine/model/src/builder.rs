@@ -1,5 +1,6 @@
 //! Builds one stage's graph, tying each weight to the part of a tensor that it is.
 
+use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use plimsoll_backend_api::graph::{Cache, CacheId, Graph, Op, RowCount, Shape, ValueId, Weight, WeightId};
@@ -9,14 +10,18 @@ use plimsoll_placement::{Role, divide};
 use crate::architectures::Outputs;
 use crate::params::Params;
 use crate::update::Reduced;
-use crate::{Error, Options, Output, Result, Side, Source, Stage};
+use crate::{Derived, Error, Options, Output, Result, Side, Source, Stage};
+
+/// The most values in a tensor that is decoded as it is loaded, which is done at once.
+const MOST_DECODED: u64 = 1 << 20;
 
 /// What the stages of one model gather as they are built.
 #[derive(Default)]
 pub(crate) struct Shared {
-    /// The sides that have been given or fed so far.
+    /// The sides that have been given or fed so far, the latest last.
     pub(crate) sides: Vec<(Side, Shape)>,
     pub(crate) host_tables: Vec<(Side, Tensor)>,
+    pub(crate) derived: Vec<(Side, Derived)>,
     pub(crate) outputs: Vec<Output>,
 }
 
@@ -108,15 +113,16 @@ impl<'a> Builder<'a> {
         Ok(self.graph.input(shape)?)
     }
 
-    /// Makes `value` one that later stages can take.
+    /// Makes `value` one that later stages can take, until one gives that side anew. No stage may do both.
     pub(crate) fn give(&mut self, side: Side, value: ValueId) {
+        self.shared.sides.retain(|given| *given != (side, self.graph[value]));
         self.shared.sides.push((side, self.graph[value]));
         self.sides.push((value, side));
     }
 
     /// What an earlier stage gave, if one did.
     pub(crate) fn take(&mut self, side: Side) -> Result<Option<ValueId>> {
-        let shape = self.shared.sides.iter().find(|(given, _)| *given == side).map(|&(_, shape)| shape);
+        let shape = self.shared.sides.iter().rfind(|(given, _)| *given == side).map(|&(_, shape)| shape);
         let value = shape.map(|shape| self.input(shape)).transpose()?;
         self.sides.extend(value.map(|value| (value, side)));
         Ok(value)
@@ -131,6 +137,14 @@ impl<'a> Builder<'a> {
         taken.map_or_else(|| self.input(shape).inspect(|&value| self.sides.push((value, side))), Ok)
     }
 
+    /// What the engine works out from each step's tokens, and feeds to it.
+    pub(crate) fn derived(&mut self, side: Side, width: u32, how: Derived) -> Result<ValueId> {
+        if self.shared.derived.iter().all(|(known, _)| *known != side) {
+            self.shared.derived.push((side, how));
+        }
+        self.fed(side, Shape::floats(RowCount::Tokens, width))
+    }
+
     pub(crate) fn op(&mut self, op: Op) -> Result<ValueId> {
         self.ranks.push(self.rank);
         Ok(self.graph.push(op)?)
@@ -138,8 +152,12 @@ impl<'a> Builder<'a> {
 
     /// A value can leave a stage by one way only, and an input by none.
     pub(crate) fn copy(&mut self, x: ValueId) -> Result<ValueId> {
-        let width = self.shape(x).width;
-        self.op(Op::Slice { x, group: width, start: 0, len: width })
+        self.columns(x, 0..self.shape(x).width)
+    }
+
+    /// Some of each row's values.
+    pub(crate) fn columns(&mut self, x: ValueId, columns: Range<u32>) -> Result<ValueId> {
+        self.op(Op::Slice { x, group: self.shape(x).width, start: columns.start, len: columns.len() as u32 })
     }
 
     /// Embeddings that the engine looks up in the table `name` and feeds, since a graph can look up only token ids.
@@ -201,10 +219,37 @@ impl<'a> Builder<'a> {
         self.declare(source, if multiplied { Weight::matrix } else { Weight::table })
     }
 
-    /// Some rows of a tensor that is looked up.
-    pub(crate) fn table_rows(&mut self, name: &str, shape: [u32; 2], rows: Range<u32>) -> Result<WeightId> {
-        let source = Source::new(self.tensor(name, &shape)?, rows, 0..shape[0]);
-        self.declare(source, Weight::table)
+    /// The tensor `name` in the shape `wanted`. Writers may have merged some of its axes, or split them.
+    pub(crate) fn reshaped(&self, name: &str, wanted: &[u32]) -> Result<Tensor> {
+        let strides = |shape: &[u64]| {
+            BTreeSet::from_iter(
+                (0..=shape.len())
+                    .map(|axes| shape[..axes].iter().fold(1, |n: u64, &axis| n.saturating_mul(axis))),
+            )
+        };
+        let shape = Vec::from_iter(wanted.iter().map(|&axis| u64::from(axis)));
+        let fits = |tensor: &&Tensor| {
+            let [own, other] = [tensor.shape(), &shape].map(strides);
+            tensor.shape() != shape && (own.is_subset(&other) || other.is_subset(&own))
+        };
+        let found = self.file.tensor(name).filter(fits).and_then(|tensor| tensor.reshaped(&shape));
+        found.map_or_else(|| self.tensor(name, wanted), Ok)
+    }
+
+    /// A small tensor that an op looks up, as `rows` rows of `columns`. It is loaded as F32, whatever its encoding.
+    pub(crate) fn floats(&mut self, name: &str, [columns, rows]: [u32; 2]) -> Result<WeightId> {
+        self.declare_floats(Source::new(self.reshaped(name, &[columns, rows])?, 0..rows, 0..columns))
+    }
+
+    /// The same for any part of such a tensor.
+    pub(crate) fn declare_floats(&mut self, source: Source) -> Result<WeightId> {
+        let tensor = &source.tensor;
+        if tensor.encoding() != Encoding::F32
+            && (tensor.encoding().decoder().is_none() || tensor.values() > MOST_DECODED)
+        {
+            return Err(Error::Feature(format!("the tensor {:?} in {}", tensor.name(), tensor.encoding())));
+        }
+        self.declare(source, |_, columns, rows| Weight::table(Encoding::F32, columns, rows))
     }
 
     /// The values `columns` of a vector of `len`.

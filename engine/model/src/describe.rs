@@ -83,7 +83,7 @@ fn check_encoder(model: &Model, architecture: &Architecture, options: &Options) 
     let mut ops = model.stages.iter().flat_map(|stage| stage.graph.ops());
     let is_causal = |op: &Op| match op {
         Op::Attention { window, ahead, .. } => window.is_some() || ahead.is_none(),
-        _ => matches!(op, Op::ShortConv { .. } | Op::DeltaRule { .. }),
+        _ => !op.caches().is_empty(),
     };
     let with = match architecture.task == Task::Causal && ops.any(is_causal) {
         true => "SWA, recurrent or MLA layers",

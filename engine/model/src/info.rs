@@ -51,6 +51,13 @@ pub enum CacheShape {
         /// The sliding window, in an SWA layer.
         window: Option<u32>,
     },
+    /// One head for every few tokens: the keys of an indexer, or compressed KV.
+    Compressed {
+        /// The values in it.
+        head_size: u32,
+        /// The tokens for each.
+        stride: u32,
+    },
     /// Recurrent state.
     Recurrent {
         /// The `f32` values for each sequence.
@@ -122,7 +129,10 @@ impl ModelInfo {
             has_learned_positions: file.tensor(architectures::POSITIONS).is_some(),
             is_reranker: pooling::is_reranker(file),
             blocks: number("block_count"),
-            mtp_blocks: number("nextn_predict_layers"),
+            // Some files state MTP blocks that they neither have nor count.
+            mtp_blocks: model.map_or(number("nextn_predict_layers"), |model| {
+                number("block_count").saturating_sub(model.stages.len() as u32 - 2)
+            }),
             moe_blocks: moe_blocks.len() as u32,
             experts: number("expert_count"),
             experts_used: number("expert_used_count"),
@@ -132,11 +142,9 @@ impl ModelInfo {
 
     /// Whether it has SWA layers or recurrent state, so that a sequence can go back only to a checkpoint.
     pub fn needs_checkpoints(&self) -> bool {
-        self.caches
-            .iter()
-            .flatten()
-            .flatten()
-            .any(|cache| !matches!(cache, CacheShape::Kv { window: None, .. }))
+        self.caches.iter().flatten().flatten().any(|cache| {
+            !matches!(cache, CacheShape::Kv { window: None, .. } | CacheShape::Compressed { .. })
+        })
     }
 }
 
@@ -153,9 +161,10 @@ fn caches(model: &Model) -> Vec<Vec<CacheShape>> {
         let own = caches.filter(|(_, shared)| shared.is_none_or(|id| shared_ids.insert(id)));
         let shapes = own.filter_map(|(cache, _)| match cache.pool.map(|pool| model.pools[pool as usize]) {
             Some(pool) if pool.transient => None,
-            Some(pool) => {
-                Some(CacheShape::Kv { heads: cache.heads, head_size: cache.width, window: pool.window })
-            }
+            Some(pool) => Some(match cache.stride {
+                Some(stride) => CacheShape::Compressed { head_size: cache.width, stride },
+                None => CacheShape::Kv { heads: cache.heads, head_size: cache.width, window: pool.window },
+            }),
             None => Some(CacheShape::Recurrent { values: cache.heads * cache.width }),
         });
         shapes.collect()

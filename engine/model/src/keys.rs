@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use plimsoll_gguf::{FromValue, Header, MetadataError, Value};
+use plimsoll_gguf::{Array, FromValue, Header, MetadataError, Value};
 
 use crate::{Error, Result};
 
@@ -84,6 +84,25 @@ impl<'a> Keys<'a> {
             array.iter().nth(layer as usize).and_then(Value::to).filter(|count| range.contains(count));
         let expected = || format!("from {} to {} for layer {layer}", range.start(), range.end());
         count.ok_or_else(|| self.wrong(key, Value::Array(array), expected()))
+    }
+
+    /// A factor that is given once for all layers, or as an array with one for each. 0 means "not stated".
+    pub(crate) fn factor_of_layer(&self, key: &str, layer: u32) -> Result<Option<f32>> {
+        let Some(Value::Array(array)) = self.find(key)? else { return self.factor(key) };
+        let factor =
+            array.iter().nth(layer as usize).and_then(Value::to).filter(|x: &f32| (0.0..=1e12).contains(x));
+        let wrong = || {
+            self.wrong(key, Value::Array(array), format!("a number that is not negative for layer {layer}"))
+        };
+        Ok(Some(factor.ok_or_else(wrong)?).filter(|&factor| factor != 0.0))
+    }
+
+    /// An array of numbers, which is empty if the key is absent.
+    pub(crate) fn list<T: FromValue<'a>>(&self, key: &str) -> Result<Vec<T>> {
+        let Some(array) = self.find::<Array<'a>>(key)? else { return Ok(Vec::new()) };
+        let wrong =
+            || self.wrong(key, Value::Array(array), format!("an array where each is {}", T::EXPECTED));
+        array.iter().map(Value::to).collect::<Option<_>>().ok_or_else(wrong)
     }
 
     /// A factor, for which 0 also means "not stated".

@@ -6,6 +6,7 @@ mod adapter;
 mod architectures;
 mod blocks;
 mod builder;
+mod derived;
 mod describe;
 mod error;
 mod info;
@@ -25,6 +26,7 @@ use plimsoll_backend_api::graph::ValueId;
 
 pub use adapter::{Adapter, AdapterError};
 pub use architectures::{Canvas, Diffusion};
+pub use derived::{Derived, NGrams};
 pub use describe::{architectures, describe};
 pub use error::Error;
 pub use info::{CacheShape, ModelInfo, Task};

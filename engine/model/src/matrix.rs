@@ -15,7 +15,8 @@ use crate::{Error, Result, Source};
 pub(crate) struct Matrix {
     source: Source,
     experts: u32,
-    bias: Option<Tensor>,
+    /// It comes with the row of the source's tensor that its first value goes with.
+    bias: Option<(Tensor, u32)>,
     /// What some quantizers keep beside a matrix, or beside each expert, to scale its matmul by.
     factor: Option<Tensor>,
     /// What adapters add to it.
@@ -48,8 +49,9 @@ impl Matrix {
         Self { source: Source { routed: false, ..self.source }, ..self }
     }
 
+    /// `bias` has one value for each of its rows.
     pub(crate) fn with_bias(self, bias: Tensor) -> Self {
-        Self { bias: Some(bias), ..self }
+        Self { bias: Some((bias, self.source.rows.start)), ..self }
     }
 
     /// The fewest units of `unit` columns that are whole blocks.
@@ -84,8 +86,15 @@ impl Builder<'_> {
         let updates =
             self.updates(if name == EMBEDDING { LM_HEAD } else { &name }, columns, rows, experts)?;
         let bias = Some(self.name(stem, "bias")).filter(|name| self.has(name));
-        let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?;
+        let bias = bias.map(|name| self.tensor(&name, &shape[1..])).transpose()?.map(|bias| (bias, 0));
         Ok(Matrix { source, experts, bias, factor: None, updates })
+    }
+
+    /// One matrix for each of `groups`, all of which every token uses. The file may have them one under another.
+    pub(crate) fn grouped(&self, stem: &str, columns: u32, rows: u32, groups: u32) -> Result<Matrix> {
+        let tensor = self.reshaped(&self.name(stem, "weight"), &[columns, rows, groups])?;
+        let source = Source::new(tensor, 0..rows, 0..columns);
+        Ok(Matrix { source, experts: groups, bias: None, factor: None, updates: Vec::new() })
     }
 
     /// A convolution's `rows` kernels, each as one row.
@@ -151,12 +160,10 @@ impl Builder<'_> {
 
     fn bias(&mut self, matrix: &Matrix) -> Result<Option<WeightId>> {
         let rows = 0..matrix.experts.max(1);
-        let columns = matrix.source.rows.clone();
-        matrix
-            .bias
-            .clone()
-            .map(|tensor| self.declare(Source::new(tensor, rows, columns), Weight::table))
-            .transpose()
+        let own = &matrix.source.rows;
+        let source =
+            |(tensor, first): (Tensor, u32)| Source::new(tensor, rows, own.start - first..own.end - first);
+        matrix.bias.clone().map(source).map(|source| self.declare(source, Weight::table)).transpose()
     }
 
     /// A linear layer of `rows` outputs, by the matrix `stem`.

@@ -8,7 +8,7 @@ use plimsoll_placement::Role;
 
 use crate::builder::Shared;
 use crate::params::Params;
-use crate::{Diffusion, LongRope, Pooling, Task};
+use crate::{Derived, Diffusion, LongRope, Pooling, Task};
 
 /// The part of a tensor that a weight is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -69,6 +69,24 @@ pub enum Side {
     OnCanvas,
     /// Fed: for each token of the canvas, the embedding that the step before expected there.
     SelfConditioning,
+    /// What an indexer chose, for the layers that have none of their own.
+    Selection,
+    /// The blocks among which later indexers choose.
+    Candidates,
+    /// The step's compressed entries, for the layers that share them.
+    Entries,
+    /// The indexer's keys for those.
+    IndexKeys,
+    /// The weights by which the next block reads its residual streams. Even and odd blocks each have their own.
+    ReadWeights(u32),
+    /// [Derived]: for each token, the position where a block of this many starts that ends at it, for each pair of RoPE.
+    BlockPositions(u32),
+    /// Derived: the factor on each token's queries.
+    QueryScale,
+    /// Derived: the router's offsets that give each token its fixed experts in this block.
+    HashedExperts(u32),
+    /// Derived: each token's n-gram embeddings for this block.
+    NGramEmbeddings(u32),
 }
 
 /// One output of a model's last stage.
@@ -130,10 +148,12 @@ pub struct Model {
     pub vocabulary: u32,
     /// The largest value that passes from one stage to the next.
     pub carried: Shape,
-    /// The values that a stage makes for several later ones. Those that no stage makes are fed.
+    /// The values that a stage makes for several later ones, in each of their shapes. Those that no stage makes are fed.
     pub sides: Vec<(Side, Shape)>,
     /// The tables from which the engine looks up the rows of some fed sides.
     pub host_tables: Vec<(Side, Tensor)>,
+    /// The fed sides that the engine works out from each step's tokens.
+    pub derived: Vec<(Side, Derived)>,
     /// What each output of the last stage is.
     pub outputs: Vec<Output>,
     /// What it does. Unless it is causal, it is fed [`Side::Lookahead`]. An encoder gives no logits.
@@ -154,7 +174,10 @@ pub struct Model {
 
 impl Model {
     pub(crate) fn of(params: &Params<'_>, shared: Shared, stages: Vec<Stage>) -> Self {
-        let Shared { sides, host_tables, outputs } = shared;
+        let Shared { sides, host_tables, derived, outputs } = shared;
+        let passed = stages.iter().filter(|stage| stage.role != Role::Output);
+        let widest =
+            passed.map(|stage| stage.graph[stage.graph.outputs()[0]].width).fold(params.width, u32::max);
         let windows = [None].into_iter().chain(params.swa.as_ref().map(|swa| Some(swa.window)));
         // It may be that every layer has a RoPE of its own.
         let long_rope =
@@ -163,11 +186,12 @@ impl Model {
             architecture: params.keys.architecture.into(),
             trained_context: params.trained_context,
             vocabulary: params.vocabulary,
-            carried: Shape::floats(RowCount::Tokens, params.width),
+            carried: Shape::floats(RowCount::Tokens, widest),
             sides,
             pooling: params.pooling,
             normalizes: params.normalizes,
             host_tables,
+            derived,
             outputs,
             task: params.task,
             long_rope,

@@ -25,12 +25,27 @@ pub(crate) struct Swa {
     pub(crate) rope: Option<Rope>,
 }
 
+/// What an FFN does between its up projection and its down projection.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Glu {
+    /// `activation(gate) · up`.
+    Plain,
+    /// SwiGLU within the bounds that the `swiglu_clamp` keys give.
+    Clamped,
+    /// SiTU, with the soft caps of the gate and of the up projection.
+    Soft([f32; 2]),
+}
+
 pub(crate) struct Params<'a> {
     pub(crate) keys: Keys<'a>,
     /// Without the MTP blocks, which come last and are not staged.
     pub(crate) blocks: u32,
     pub(crate) trained_context: u32,
+    /// Whether the file has tensors for the MTP blocks that it states.
+    pub(crate) has_mtp_tensors: bool,
     pub(crate) vocabulary: u32,
+    /// The rows of the embedding and of the LM head past the vocabulary.
+    pub(crate) padding: u32,
     pub(crate) width: u32,
     pub(crate) key_size: u32,
     pub(crate) value_size: u32,
@@ -44,9 +59,13 @@ pub(crate) struct Params<'a> {
     pub(crate) rope_neox: bool,
     pub(crate) swa: Option<Swa>,
     pub(crate) activation: Activation,
+    /// Whether FFNs and experts have a gate projection.
+    pub(crate) gated_ffn: bool,
+    pub(crate) glu: Glu,
     /// 0 in a dense model.
     pub(crate) experts: u32,
-    pub(crate) experts_used: u32,
+    /// Whether an expert's weight is the root of its logit's softplus.
+    pub(crate) softplus_routing: bool,
     pub(crate) sigmoid_routing: bool,
     pub(crate) normalized_routing: bool,
     /// The names of the norms before the FFN and before the LM head.
@@ -73,7 +92,12 @@ impl<'a> Params<'a> {
     pub(crate) fn read(file: &'a Gguf, keys: Keys<'a>, architecture: &Architecture) -> Result<Self> {
         let all_blocks = keys.get("block_count", None, 1..=Table::MOST_BLOCKS as u32)?;
         let width = keys.get("embedding_length", None, 1..=MAX_DIMENSION)?;
-        let usual_size = width / keys.of_layer("attention.head_count", 0, None, 1..=MOST_HEADS)?;
+        // In a hybrid model, only some layers have heads.
+        let heads =
+            |layer: u32, least: u32| keys.of_layer("attention.head_count", layer, None, least..=MOST_HEADS);
+        let attending = (0..all_blocks).find(|&layer| heads(layer, 0).ok() != Some(0));
+        let usual_size = width / heads(attending.unwrap_or(0), 1)?;
+        let blocks = all_blocks - keys.get("nextn_predict_layers", Some(0), 0..=all_blocks - 1)?;
         let key_size = keys.get("attention.key_length", Some(usual_size), 2..=MOST_HEADS)?;
         let experts = keys.get("expert_count", Some(0), 0..=MAX_EXPERTS)?;
         let embedding = file.tensor(EMBEDDING).ok_or_else(|| Error::MissingTensor(EMBEDDING.into()))?;
@@ -83,7 +107,8 @@ impl<'a> Params<'a> {
             keys,
             task,
             takes_images: task != Task::Diffusion,
-            blocks: all_blocks - keys.get("nextn_predict_layers", Some(0), 0..=all_blocks - 1)?,
+            blocks,
+            has_mtp_tensors: file.tensor(&format!("blk.{blocks}.nextn.eh_proj.weight")).is_some(),
             trained_context: keys.get("context_length", None, 1..=u32::MAX)?.min(1 << 26),
             // A count past the limit becomes a mismatch of shapes.
             vocabulary: embedding
@@ -94,10 +119,9 @@ impl<'a> Params<'a> {
             key_size,
             value_size: keys.get("attention.value_length", Some(usual_size), 1..=MOST_HEADS)?,
             epsilon: keys.get(architecture.epsilon_key, None, 0.0..=1.0)?,
-            rope: Some(Rope::read(keys, key_size, None)?),
+            rope: Rope::read_if_any(keys, key_size)?,
             rope_factors: Some("rope_freqs.weight").filter(|name| file.tensor(name).is_some()),
             experts,
-            experts_used: keys.get("expert_used_count", Some(0), experts.min(1)..=experts)?,
             embedding: Some(embedding.clone()),
             pooling: Pooling::read(keys, architecture.task, is_reranker)?,
             normalizes: keys.find("normalize_embeddings")?.unwrap_or(true),
@@ -108,6 +132,7 @@ impl<'a> Params<'a> {
             logit_scale: 1.0 / keys.factor("logit_scale")?.unwrap_or(1.0),
             ..Self::plain(keys, width)
         };
+        keys.of_layer("expert_used_count", 0, Some(0), experts.min(1)..=experts)?;
         (architecture.configure)(&mut params)?;
         params.read_stated()?;
         Ok(params)
@@ -131,7 +156,11 @@ impl<'a> Params<'a> {
             swa: None,
             activation: Activation::Silu,
             experts: 0,
-            experts_used: 0,
+            gated_ffn: true,
+            glu: Glu::Plain,
+            softplus_routing: false,
+            has_mtp_tensors: false,
+            padding: 0,
             sigmoid_routing: false,
             normalized_routing: true,
             ffn_norm: "ffn_norm",
@@ -156,8 +185,9 @@ impl<'a> Params<'a> {
         let keys = self.keys;
         self.embedding_scale = keys.factor("embedding_scale")?.unwrap_or(self.embedding_scale);
         self.attention_scale = keys.factor("attention.scale")?.unwrap_or(self.attention_scale);
-        // 1 is a softmax, 2 a sigmoid, and 0 is not stated.
-        let function = keys.get("expert_gating_func", Some(0), 0..=2u32)?;
+        // 1 is a softmax, 2 a sigmoid, 4 the root of a softplus, and 0 is not stated.
+        let functions = if self.softplus_routing { 4..=4 } else { 0..=2u32 };
+        let function = keys.get("expert_gating_func", Some(*functions.start()), functions)?;
         self.sigmoid_routing = function == 2 || (function == 0 && self.sigmoid_routing);
         self.normalized_routing = keys.find("expert_weights_norm")?.unwrap_or(self.normalized_routing);
         // The task already follows this key. Reading it checks its type, and marks it as honoured.

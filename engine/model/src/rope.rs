@@ -85,6 +85,14 @@ impl Rope {
         Self { frequencies: (0..rotary / 2).map(frequency).collect(), magnitude: 1.0 }
     }
 
+    /// The model's RoPE, unless it states that it has no rotary dimensions.
+    pub(crate) fn read_if_any(keys: Keys<'_>, head_size: u32) -> Result<Option<Self>> {
+        if keys.find("rope.dimension_count")? == Some(0u32) {
+            return keys.factor("rope.freq_base").map(|_| None);
+        }
+        Self::read(keys, head_size, None).map(Some)
+    }
+
     /// The model's RoPE, with another `base` if there is one.
     pub(crate) fn read(keys: Keys<'_>, head_size: u32, base: Option<f32>) -> Result<Self> {
         let rotary = keys.get("rope.dimension_count", Some(head_size), 2..=head_size)?;

@@ -178,6 +178,9 @@ pub(crate) fn check_tensors<'a>(
         staged
             .extend(model.stages.iter().flat_map(|stage| &stage.sources).map(|source| source.tensor.name()));
         staged.extend(model.host_tables.iter().map(|(_, table)| table.name()));
+        staged.extend(
+            model.derived.iter().filter_map(|(_, derived)| derived.table()).map(|table| table.name()),
+        );
     }
     // An `input_scale` is for rounding a matrix's input to four bits, which is not done here.
     let is_unknown =

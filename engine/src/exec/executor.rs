@@ -6,9 +6,11 @@ use plimsoll_model::{Output, Side};
 use plimsoll_placement::{Bytes, Companion};
 
 use crate::error::StepError;
+use crate::exec::derived::DerivedSide;
 use crate::exec::devices::{DeviceAddress, Devices, after};
 use crate::exec::feed::{Feed, Logits};
 use crate::exec::long_rope::RopeFactors;
+use crate::exec::ngrams::NGramTable;
 use crate::exec::pages::{Pages, UnitCopy};
 use crate::exec::runtime::{Action, Runtime};
 use crate::plan::files::File;
@@ -21,6 +23,8 @@ pub(crate) struct Extras<'a> {
     pub(crate) sides: &'a [(Side, &'a [f32])],
     /// Rows that take the place of the input stage's result, each run with the index of its first token.
     pub(crate) embeddings: &'a [(usize, &'a [f32])],
+    /// With images, 1 for each token of text and 0 for the others.
+    pub(crate) is_text: &'a [f32],
     /// Tokens that get logits, in a step whose feeds ask for none.
     pub(crate) rows: &'a [u32],
     /// For stages with window attention, the tokens in each window.
@@ -42,6 +46,8 @@ pub(crate) struct Executor {
     pub(crate) actions: Vec<Action>,
     pub(crate) pages: Pages,
     pub(crate) long_rope: Option<RopeFactors>,
+    pub(crate) derived: Vec<DerivedSide>,
+    pub(crate) ngrams: Option<NGramTable>,
     pub(crate) caches: Vec<CacheBuffer>,
     pub(crate) fed: Vec<(Side, DeviceAddress)>,
     pub(crate) host_tables: Vec<(Side, Tensor)>,
@@ -157,7 +163,8 @@ impl Executor {
         }
         let pages = self.pages.extend(&spans)?;
         let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
-        if let Err(error) = runtime.step(&self.actions, &step, extras) {
+        let fed = self.feed_derived(runtime, &step, extras);
+        if let Err(error) = fed.and_then(|()| runtime.step(&self.actions, &step, extras)) {
             // A sequence that cannot even go back is emptied.
             let back = |span: &Span| {
                 drop(self.fork(&mut runtime.devices, span.sequence, span.sequence, span.position))

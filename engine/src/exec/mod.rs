@@ -3,6 +3,7 @@
 //! It imports `plan`, and never `load`, which builds it.
 
 pub(crate) mod allocations;
+pub(crate) mod derived;
 pub(crate) mod devices;
 pub(crate) mod diffusion;
 mod draft;
@@ -14,6 +15,7 @@ mod extent;
 pub(crate) mod feed;
 pub(crate) mod integrity;
 pub(crate) mod long_rope;
+pub(crate) mod ngrams;
 pub(crate) mod pages;
 pub(crate) mod platform;
 mod projector;

@@ -1,8 +1,6 @@
 //! The calls on files that differ between Unix and Windows.
 
-#[cfg(windows)]
-use std::fs::File;
-use std::fs::{DirBuilder, Metadata, OpenOptions};
+use std::fs::{DirBuilder, File, Metadata, OpenOptions};
 use std::io;
 #[cfg(unix)]
 pub(crate) use std::os::unix::fs::FileExt;
@@ -22,6 +20,13 @@ pub(crate) fn identity(file: &Metadata) -> [i64; 5] {
 #[cfg(windows)]
 pub(crate) fn identity(file: &Metadata) -> [u64; 2] {
     [file.creation_time(), file.last_write_time()]
+}
+
+/// Says that part of a file is about to be read. It is only a hint, and only Linux is given it.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+pub(crate) fn will_need(file: &File, offset: u64, len: u64) {
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(file, offset, len.try_into().ok(), rustix::fs::Advice::WillNeed);
 }
 
 /// Opens a file to read and write, without following a link or waiting for a pipe. A new one is its owner's alone.

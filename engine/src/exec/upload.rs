@@ -1,17 +1,19 @@
 //! Moves weights from the file to a device, a few megabytes at a time.
 
+use std::io;
+
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Address, ROW_GROUP, Rows};
 use plimsoll_gguf::Tensor;
 use plimsoll_model::Source;
 
-use crate::Result;
 use crate::error::StepError;
 use crate::exec::devices::PlanDevice;
 use crate::exec::extent::Extent;
 use crate::exec::integrity::WeightFiles;
-use crate::exec::platform::FileExt;
+use crate::exec::platform::{FileExt, will_need};
 use crate::plan::files::File;
+use crate::{Error, Result};
 
 /// The bytes of the file that are in memory at once, unless one group of rows is larger. They are part of the
 /// host's reserve.
@@ -47,6 +49,24 @@ impl Uploader {
         shard.check(tensor, bytes)
     }
 
+    /// Reads a row of a table, which has as many `bytes`.
+    pub(crate) fn read_row(&self, file: File, table: &Tensor, row: u64, bytes: &mut [u8]) -> Result<()> {
+        self.read(file, table, row as usize * bytes.len(), bytes)
+    }
+
+    /// Has the system start to read a row of a table.
+    pub(crate) fn read_ahead(&self, file: File, table: &Tensor, row: u64) {
+        let bytes = table.bytes() / (table.values() / table.shape()[0]);
+        will_need(self.files.of(file, table).mapping.file(), table.range().start + row * bytes, bytes);
+    }
+
+    /// The error for a tensor whose values cannot be what they are.
+    pub(crate) fn invalid(&self, file: File, tensor: &Tensor, problem: &str) -> Error {
+        let error =
+            io::Error::new(io::ErrorKind::InvalidData, format!("the tensor {:?} {problem}", tensor.name()));
+        self.files.of(file, tensor).failed(error)
+    }
+
     /// Adds some rows of a table to `sum`, each by its weight. The table is as wide as `sum`.
     pub(crate) fn weighted_rows(
         &self,
@@ -63,7 +83,7 @@ impl Uploader {
             let decoder = encoding.decoder().filter(|_| u64::from(row) < height);
             let decoder =
                 decoder.ok_or_else(|| StepError::NoTableRow { tensor: table.name().into(), row })?;
-            self.read(file, table, row as usize * bytes.len(), &mut bytes)?;
+            self.read_row(file, table, row.into(), &mut bytes)?;
             decoder.decode(&bytes, &mut values);
             sum.iter_mut().zip(&values).for_each(|(sum, value)| *sum += weight * value);
         }
@@ -96,6 +116,30 @@ impl Uploader {
         Ok(())
     }
 
+    /// Loads part of a small tensor as F32.
+    fn upload_decoded(
+        &self,
+        device: &mut PlanDevice,
+        (weight, file, source): (&Weight, File, &Source),
+        address: Address,
+    ) -> Result<()> {
+        let tensor = &source.tensor;
+        let mut bytes = vec![0; tensor.bytes() as usize];
+        let mut all = vec![0.0; tensor.values() as usize];
+        self.read(file, tensor, 0, &mut bytes)?;
+        tensor.encoding().decoder().expect("it was described").decode(&bytes, &mut all);
+        let width = tensor.shape()[0] as u32;
+        let index = |row: u32, column: u32| {
+            if source.transposed { column * width + row } else { row * width + column }
+        };
+        let indices =
+            source.rows.clone().flat_map(|row| source.columns.clone().map(move |column| index(row, column)));
+        let values = Vec::from_iter(indices.map(|index| all[index as usize]));
+        let bytes = bytemuck::cast_slice(&values);
+        let rows = Rows { slot: 0, first: 0, count: weight.rows, stride: weight.row_bytes(), bytes };
+        device.call(|device| device.load_weight(weight, address, &rows))
+    }
+
     /// Puts one matrix of `source` into its own slot of the weight at `address`. Through the mapping, all of a
     /// tensor's experts must come, in order.
     pub(crate) fn upload(
@@ -105,6 +149,9 @@ impl Uploader {
         expert: u32,
         address: Address,
     ) -> Result<()> {
+        if weight.encoding != source.tensor.encoding() {
+            return self.upload_decoded(device, (weight, file, source), address);
+        }
         if source.transposed {
             return self.upload_transposed(device, (weight, file, &source.tensor), address);
         }

@@ -141,7 +141,32 @@ impl Vision {
             (Side::IsText, &step.is_text[..]),
         ];
         sides.retain(|&(side, _)| model.is_fed(side));
-        model.step(runtime, plain, Extras { sides: &sides, embeddings: &embeddings, ..Extras::default() })
+        let starts =
+            |stride: u32| Ok((Side::BlockPositions(stride), self.block_positions(model, feeds, stride)?));
+        let blocks = model.block_strides().map(starts).collect::<Result<Vec<_>>>()?;
+        sides.extend(
+            blocks.iter().filter(|(_, rows)| !rows.is_empty()).map(|(side, rows)| (*side, &rows[..])),
+        );
+        let is_text = &step.is_text;
+        model.step(
+            runtime,
+            plain,
+            Extras { sides: &sides, embeddings: &embeddings, is_text, ..Extras::default() },
+        )
+    }
+
+    /// For each token, M-RoPE's positions of the token `stride - 1` before it. The feeds' images must have been added.
+    fn block_positions(&self, model: &Executor, feeds: &[Feed<'_>], stride: u32) -> Result<Vec<f32>> {
+        let mut positions = Vec::new();
+        for feed in feeds {
+            for end in (model.len(feed.sequence)? + 1..).take(feed.tokens.len()) {
+                let first = end.saturating_sub(stride);
+                let image = self.spans[feed.sequence as usize].iter().rfind(|image| image.start <= first);
+                let place = image.map_or([first; 3], |image| image.place(first));
+                positions.extend(self.config.options.mrope_axes.iter().map(|&axis| place[axis] as f32));
+            }
+        }
+        Ok(positions)
     }
 
     /// Adds a feed that starts at position `start`.

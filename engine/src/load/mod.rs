@@ -19,11 +19,13 @@ use cache_format::cache_format;
 use reuse::obtain;
 
 use crate::exec::allocations::{Allocations, ReuseKey};
+use crate::exec::derived::derived_sides;
 use crate::exec::devices::{DeviceAddress, Devices, PlanDevice};
 use crate::exec::engine::{Engine, Loaded};
 use crate::exec::executor::{CacheBuffer, Executor};
 use crate::exec::integrity::{Mapped, WeightFiles, check_mapped, embedding_tables};
 use crate::exec::long_rope::RopeFactors;
+use crate::exec::ngrams::NGramTable;
 use crate::exec::pages::Pages;
 use crate::exec::runtime::{Action, Runtime, push};
 use crate::exec::stream::{Shard, Streamed, Streamer};
@@ -35,6 +37,7 @@ use crate::plan::component::Component;
 use crate::plan::cut::Target;
 use crate::plan::files::File;
 use crate::plan::layout::{Layout, Placed};
+use crate::plan::ngrams::RowCache;
 use crate::{Error, Result};
 
 /// `old` is given up before anything is allocated, so no device ever holds more than the larger of the two plans.
@@ -251,9 +254,15 @@ impl Loader {
             RopeFactors::read(rope, *file, &Uploader::new(self.files.clone(), false), limits.sequences)
         };
         let long_rope = model.long_rope.as_ref().map(factors).transpose()?;
+        let places = list.ngrams.map(|buffers| buffers.map(|buffer| self.locate((buffer, 0))));
+        let ngrams = RowCache::of(model).zip(places);
+        let ngrams = ngrams.map(|(cache, places)| NGramTable::new(&mut self.devices, *file, cache, places));
+        let ngrams = ngrams.transpose()?;
         let results = list.results.iter().map(|&(at, shape)| (self.locate(at), shape.width as usize));
         Ok(Executor {
             long_rope,
+            derived: derived_sides(model),
+            ngrams,
             kind: *kind,
             file: *file,
             pages: Pages::new(pools, context, limits.sequences, request.checkpoints, recurrent),

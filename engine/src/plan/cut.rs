@@ -157,7 +157,7 @@ impl Cutter<'_> {
                 self.request.streaming == Streaming::On
                     && device == HOST
                     && match *op {
-                        _ if Some(value) == router || has(&|op| matches!(op, Op::Route { .. })) => true,
+                        _ if Some(value) == router || has(&|op| op.router_logits().is_some()) => true,
                         Op::ExpertMatMul { x, .. } if !is_adapters(stage, op) => {
                             !has(&routed) || (ops.contains(&x) && !self.request.may_cache(stage_device))
                         }
@@ -235,9 +235,11 @@ impl Cutter<'_> {
 
 /// The norm by which a graph's MoE router reads the residual stream.
 fn router_start(graph: &Graph) -> Option<ValueId> {
-    let route = graph.nodes().find(|(_, op)| matches!(op, Op::Route { .. }))?.0;
+    let route = graph.nodes().find(|(_, op)| op.router_logits().is_some())?.0;
     let mut chain = std::iter::successors(Some(route), |&value| graph.op(value).values().first().copied());
-    chain.find(|&value| matches!(graph.op(value), Op::RmsNorm { .. } | Op::LayerNorm { .. }))
+    chain.find(|&value| {
+        matches!(graph.op(value), Op::RmsNorm { .. } | Op::GroupedRmsNorm { .. } | Op::LayerNorm { .. })
+    })
 }
 
 /// Cuts each run once more after the last value that another device waits for, if matmuls remain. The devices

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use plimsoll_backend_api::graph::{CacheId, Op};
+use plimsoll_backend_api::graph::{CacheId, Op, ValueId};
 use plimsoll_model::{Pool, Source, Stage};
 use plimsoll_placement::{self as placement, Placing};
 
@@ -40,9 +40,9 @@ impl<'a> Locator<'a> {
                 _ if op.caches().iter().any(lasts) => self.request.cache_device(placing, rank),
                 _ if is_adapters(stage, op) => devices[devices.len() - 1],
                 Op::Add { b, .. } if is_adapters(stage, stage.graph.op(b)) => devices[b.index()],
-                Op::Gate { up: Some(x), .. } | Op::Mix { x, .. } | Op::Scale { x, choices: Some(_), .. } => {
-                    devices[x.index()]
-                }
+                Op::Gate { up: Some(x), .. } | Op::BoundedGate { up: x, .. } => devices[x.index()],
+                Op::Mix { x, .. } | Op::Scale { x, choices: Some(_), .. } => devices[x.index()],
+                Op::Gate { gate, .. } if is_experts(stage, gate) => devices[gate.index()],
                 _ => {
                     let tensors: Vec<&str> =
                         op.weights().iter().map(|id| stage.sources[id.index()].tensor.name()).collect();
@@ -60,4 +60,12 @@ impl<'a> Locator<'a> {
 pub(crate) fn is_adapters(stage: &Stage, op: &Op) -> bool {
     matches!(*op, Op::MatMul { weight, .. } | Op::ExpertMatMul { weight, .. } | Op::Embed { table: weight, .. }
         if stage.sources[weight.index()].adapter.is_some())
+}
+
+/// Whether `value` is what experts gave, perhaps with a scale or an adapter's update.
+fn is_experts(stage: &Stage, value: ValueId) -> bool {
+    match *stage.graph.op(value) {
+        Op::Scale { x, .. } | Op::Add { a: x, .. } => is_experts(stage, x),
+        ref op => matches!(op, Op::ExpertMatMul { .. }),
+    }
 }

@@ -69,6 +69,7 @@ pub(crate) fn is_only_experts(graph: &Graph) -> bool {
                 | Op::Scale { .. }
                 | Op::Add { .. }
                 | Op::Gate { .. }
+                | Op::BoundedGate { .. }
                 | Op::Mix { .. }
         )
     };

@@ -4,16 +4,19 @@ use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
 use plimsoll_placement::{
-    self as placement, Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, SlotClass, Streaming,
+    self as placement, Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Role, SlotClass, Streaming,
 };
 
 use crate::plan::component::Component;
 use crate::plan::cut::{Cut, Piece};
 use crate::plan::files::File;
+use crate::plan::ngrams::{RowCache, history_cost};
 use crate::plan::offload::{Offload, OffloadMode};
 
-/// Each component has this many ids for the caches that its stages share.
-const CACHE_IDS: u8 = 8;
+/// The ids for the caches that stages share: the main model has the first 32, and each further component 8.
+fn cache_id(component: usize, own: u8) -> u8 {
+    if component == 0 { own } else { 24 + 8 * component as u8 + own }
+}
 
 /// Where one weight of a piece lives.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +40,8 @@ pub(crate) struct Buffers {
     pub(crate) offloaded: Vec<Vec<Residence>>,
     /// For each piece, one for each of its caches.
     pub(crate) caches: Vec<Vec<CacheCost>>,
+    /// In the input stage of a model with n-gram embeddings, the host's state for each sequence's last tokens.
+    pub(crate) history: Option<CacheCost>,
     /// For each device, the bytes of weights that one token reads.
     pub(crate) touched: Vec<Bytes>,
 }
@@ -72,6 +77,12 @@ impl Pricer<'_> {
             );
             caches.push(self.caches((number, component), stage, cut, piece, charge));
         }
+        let mut history = None;
+        if let Some(cache) = RowCache::of(&component.model).filter(|_| stage.role == Role::Input) {
+            history = Some(history_cost(self.request));
+            own[HOST].weights += cache.bytes();
+            own[HOST].caches.extend(history);
+        }
         let mut cache_on_gpu = |piece: &Piece| match &piece.offload {
             Some(offload) if offload.mode == OffloadMode::Slots => {
                 self.cached(offload, &mut packed[offload.gpu], &mut own[offload.gpu])
@@ -92,6 +103,7 @@ impl Pricer<'_> {
             weights,
             offloaded,
             caches,
+            history,
             touched: own.iter().map(|charge| charge.touched).collect(),
         }
     }
@@ -150,7 +162,7 @@ impl Pricer<'_> {
             let cost = CacheCost::new(Bytes(unit), units).rounded(lowered.granule());
             match stage.shared_caches[id.index()] {
                 _ if cut.transients.contains_key(&id) => {}
-                Some(shared) => charge.shared_caches.push((number as u8 * CACHE_IDS + shared, cost)),
+                Some(shared) => charge.shared_caches.push((cache_id(number, shared), cost)),
                 None => charge.caches.push(cost),
             }
             cost

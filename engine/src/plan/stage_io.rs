@@ -54,7 +54,13 @@ impl StageIo {
             end += bytes;
             end - bytes
         };
-        let sides = model.sides.iter().map(|&(side, shape)| (side, take(room(shape, limits)))).collect();
+        let mut sides: Vec<(Side, u64)> = Vec::new();
+        for &(side, _) in &model.sides {
+            if sides.iter().all(|(known, _)| *known != side) {
+                let shapes = model.sides.iter().filter(|(other, _)| *other == side);
+                sides.push((side, take(shapes.map(|&(_, shape)| room(shape, limits)).max().unwrap_or(0))));
+            }
+        }
         let weights = model.stages.iter().flat_map(|stage| stage.graph.weights());
         let experts = weights.map(|weight| weight.experts).max().unwrap_or(0);
         let identity = take((4 * u64::from(experts)).next_multiple_of(ALIGNMENT));

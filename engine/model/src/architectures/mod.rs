@@ -2,16 +2,21 @@
 
 mod bert;
 mod deepseek2;
+mod deepseek4;
+mod deepseek41;
 mod diffusion;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
+mod glm5;
 mod gpt_oss;
+mod inkling2;
 mod lfm2;
 mod llama;
 mod mistral3;
 mod qwen;
 mod qwen35;
+mod qwen4;
 
 use plimsoll_backend_api::graph::ValueId;
 
@@ -62,15 +67,21 @@ pub(crate) const DECODER: Architecture = Architecture {
 pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("bert", bert::BERT),
     ("deepseek2", deepseek2::DEEPSEEK2),
+    ("deepseek4", deepseek4::DEEPSEEK4),
+    ("deepseek41", deepseek41::DEEPSEEK41),
     ("diffusion-gemma", diffusion::DIFFUSION_GEMMA),
     ("dream", diffusion::DREAM),
     ("gemma-embedding", gemma3::GEMMA_EMBEDDING),
     ("gemma3", gemma3::GEMMA3),
     ("gemma4", gemma4::GEMMA4),
+    ("glm-dsa", glm5::GLM_DSA),
     ("glm4moe", glm4_moe::GLM4_MOE),
+    ("glm5-next", glm5::GLM5_NEXT),
+    ("glm5next", glm5::GLM5_NEXT),
     ("gpt-oss", gpt_oss::GPT_OSS),
     ("granite", llama::GRANITE),
     ("granitemoe", llama::GRANITE),
+    ("inkling2", inkling2::INKLING2),
     ("lfm2", lfm2::LFM2),
     ("llada", diffusion::LLADA),
     ("llada-moe", diffusion::LLADA_MOE),
@@ -87,6 +98,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("qwen3moe", qwen::QWEN3),
     ("qwen3vl", qwen::QWEN3),
     ("qwen3vlmoe", qwen::QWEN3),
+    ("qwen4exp", qwen4::QWEN4),
     ("rnd1", diffusion::DREAM),
 ];
 

@@ -18,12 +18,16 @@ fn configure(params: &mut Params<'_>) -> Result<()> {
     Ok(())
 }
 
-fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+/// Whether this block has Gated DeltaNet, and not attention.
+pub(super) fn is_recurrent(b: &Builder<'_>) -> Result<bool> {
     let interval = b.params.keys.get("full_attention_interval", Some(4), 1..=u32::MAX)?;
     let layer = b.layer.unwrap_or(0);
     let stated = b.params.keys.flag_of_layer("attention.recurrent_layers", layer)?;
-    let is_recurrent = stated.unwrap_or(!(layer + 1).is_multiple_of(interval));
-    let x = attention_sublayer(b, x, if is_recurrent { gated_delta_net } else { gated_attention })?;
+    Ok(stated.unwrap_or(!(layer + 1).is_multiple_of(interval)))
+}
+
+fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let x = attention_sublayer(b, x, if is_recurrent(b)? { gated_delta_net } else { gated_attention })?;
     ffn_sublayer(b, x)
 }
 
@@ -32,10 +36,13 @@ fn attention_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     ffn_sublayer(b, x)
 }
 
-/// The query projection gives each head a query, and then a sigmoid gate on that head's output.
 fn gated_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    let gqa = Gqa::read(b)?;
-    let Gqa { key_size, value_size, .. } = gqa;
+    gated_heads(b, x, &Gqa::read(b)?)
+}
+
+/// The query projection gives each head a query, and then a sigmoid gate on that head's output.
+pub(super) fn gated_heads(b: &mut Builder<'_>, x: ValueId, gqa: &Gqa<'_>) -> Result<ValueId> {
+    let Gqa { key_size, value_size, .. } = *gqa;
     let group = key_size + value_size;
     let weights = gqa.qkv_weights(b, group)?;
     gqa.each_shard(b, |b, shard| {

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use plimsoll_backend_api::graph::{Cache, Op, RowCount, Shape, ValueId};
 
-use super::rms_norm_groups;
+use super::{Selection, rms_norm_groups};
 use crate::builder::Builder;
 use crate::matrix::Matrix;
 use crate::params::MOST_HEADS;
@@ -33,6 +33,8 @@ pub(crate) struct Gqa<'a> {
     pub(crate) value_size: u32,
     /// Whether other blocks of its pool use the same KV cache. Tensor parallelism does not split such a block.
     pub(crate) shares_cache: bool,
+    /// Makes it sparse.
+    pub(crate) selection: Option<Selection>,
     window: Option<u32>,
     rope: Option<&'a Rope>,
     /// The name of the tensor of RoPE's frequency factors.
@@ -56,6 +58,7 @@ impl<'a> Gqa<'a> {
             key_size: swa_head_size.unwrap_or(params.key_size),
             value_size: swa_head_size.unwrap_or(params.value_size),
             shares_cache: false,
+            selection: None,
             window: swa.map(|swa| swa.window),
             rope: swa_rope.or(params.rope.as_ref()),
             rope_factors: params.rope_factors.filter(|_| swa_rope.is_none()),
@@ -143,7 +146,8 @@ impl Shard<'_> {
         let side = if is_symmetric { Side::WindowLookahead } else { Side::Lookahead };
         let ahead = is_bidirectional.then(|| b.fed(side, lookahead)).transpose()?;
         let scale = b.params.attention_scale;
-        b.op(Op::Attention { q, k, v: Some(v), keys, values, value_size, scale, window, sinks, ahead })
+        let dense = Op::Attention { q, k, v: Some(v), keys, values, value_size, scale, window, sinks, ahead };
+        b.op(self.gqa.selection.map_or(Ok(dense.clone()), |selection| selection.restrict(dense))?)
     }
 }
 

@@ -2,16 +2,24 @@
 //! hyperparameters, and finds its optional tensors by whether the file has them.
 
 mod attention;
+mod compressed;
 mod ffn;
+mod indexer;
+mod mla;
+pub(crate) mod ngrams;
 mod norm;
 mod recurrent;
+pub(crate) mod streams;
 
 use plimsoll_backend_api::graph::{Op, RowCount, Shape, ValueId};
 
 pub(crate) use attention::{Gqa, apply_rope, attention};
-pub(crate) use ffn::{dense_ffn, experts, ffn_sublayer, plain_ffn, router_weights, top_k};
-pub(crate) use norm::{layer_norm, rms_norm, rms_norm_groups};
-pub(crate) use recurrent::{gated_delta_net, gated_short_conv};
+pub(crate) use compressed::{CompressedAttention, Compressor};
+pub(crate) use ffn::{dense_ffn, experts, ffn, ffn_sublayer, plain_ffn, router_weights, top_k};
+pub(crate) use indexer::{Indexer, Selection, at_block_start};
+pub(crate) use mla::{low_rank_queries, mla};
+pub(crate) use norm::{grouped_rms_norm, layer_norm, rms_norm, rms_norm_groups};
+pub(crate) use recurrent::{Convolution, delta_net, gated_delta_net, gated_short_conv, kimi_delta_attention};
 
 use crate::architectures::Outputs;
 use crate::builder::Builder;
@@ -27,7 +35,7 @@ pub(crate) fn token_embeddings(b: &mut Builder<'_>) -> Result<ValueId> {
 
 /// Looks the tokens up in the table `name`. `tied` says that the LM head multiplies by it too.
 pub(crate) fn embed(b: &mut Builder<'_>, name: &str, tied: bool) -> Result<ValueId> {
-    let table = b.table(name, &[b.params.width, b.params.vocabulary], tied)?;
+    let table = b.table(name, &[b.params.width, b.params.vocabulary + b.params.padding], tied)?;
     b.look_up(table, b.params.embedding_scale)
 }
 
@@ -39,8 +47,13 @@ pub(crate) fn decoder_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> 
 
 /// A decoder's head: the final RMSNorm and the LM head.
 pub(crate) fn decoder_head(b: &mut Builder<'_>, x: ValueId) -> Result<Outputs> {
-    let all_states = b.options.all_states;
     let normed = rms_norm(b, x, b.params.output_norm)?;
+    normed_head(b, normed)
+}
+
+/// A decoder's head, from the final hidden states on.
+pub(crate) fn normed_head(b: &mut Builder<'_>, normed: ValueId) -> Result<Outputs> {
+    let all_states = b.options.all_states;
     if b.params.task == Task::Encoder {
         return pooling::encoder_head(b, normed, |_, x| Ok(x));
     }
@@ -56,7 +69,8 @@ pub(crate) fn decoder_head(b: &mut Builder<'_>, x: ValueId) -> Result<Outputs> {
 /// The logits, by the weights `own` or else the model's.
 pub(crate) fn lm_head(b: &mut Builder<'_>, x: ValueId, own: Option<&str>) -> Result<ValueId> {
     let stem = own.unwrap_or(if b.has(LM_HEAD) { "output" } else { "token_embd" });
-    let weights = b.matrix(stem, b.params.width, b.params.vocabulary, 0)?;
+    let weights = b.matrix(stem, b.params.width, b.params.vocabulary + b.params.padding, 0)?;
+    let weights = weights.rows(&(0..b.params.vocabulary), 1);
     let x = b.project_scaled(x, weights, b.params.logit_scale)?;
     b.params.keys.factor("final_logit_softcapping")?.map_or(Ok(x), |cap| b.op(Op::SoftCap { x, cap }))
 }

@@ -27,3 +27,9 @@ pub(crate) fn layer_norm(b: &mut Builder<'_>, x: ValueId, stem: &str) -> Result<
     let bias = b.optional_vector(&b.name(stem, "bias"), width, 0..width)?;
     b.op(Op::LayerNorm { x, gains, bias, epsilon: b.params.epsilon })
 }
+
+/// Norms each run of `group` values with gains of its own.
+pub(crate) fn grouped_rms_norm(b: &mut Builder<'_>, x: ValueId, stem: &str, group: u32) -> Result<ValueId> {
+    let gains = b.floats(&b.name(stem, "weight"), [b.shape(x).width, 1])?;
+    b.op(Op::GroupedRmsNorm { x, group, gains, epsilon: b.params.epsilon })
+}

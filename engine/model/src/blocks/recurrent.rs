@@ -4,38 +4,70 @@
 use std::ops::Range;
 
 use plimsoll_backend_api::graph::{Activation, Op, ValueId};
+use plimsoll_gguf::Tensor;
 
 use super::rms_norm_groups;
-use crate::Result;
 use crate::builder::Builder;
 use crate::matrix::Matrix;
 use crate::params::MOST_HEADS;
+use crate::{Result, Source};
 
-/// A causal depthwise convolution of each channel over the last few tokens.
-struct Convolution {
-    name: String,
-    taps: u32,
-    channels: u32,
+/// A causal depthwise convolution of each channel over the last few tokens, with its bias if the file has one.
+pub(crate) struct Convolution {
+    weights: Tensor,
+    bias: Option<Tensor>,
+    pub(crate) taps: u32,
+    /// The tokens from one tap to the next.
+    pub(crate) dilation: u32,
+    /// Each token's own additions to the taps.
+    pub(crate) dynamic: Option<ValueId>,
+    /// If the input is added to the result, the scale of that sum.
+    pub(crate) residual: Option<f32>,
 }
 
 impl Convolution {
     /// The tensor `stem`, whose number of taps is under `key`.
-    fn read(b: &Builder<'_>, stem: &str, key: &str, channels: u32) -> Result<Self> {
-        Ok(Self { name: b.name(stem, "weight"), taps: b.params.keys.get(key, None, 2..=64)?, channels })
+    pub(crate) fn read(b: &Builder<'_>, stem: &str, key: &str, channels: u32) -> Result<Self> {
+        let taps = b.params.keys.get(key, None, 2..=64)?;
+        let weights = b.reshaped(&b.name(stem, "weight"), &[taps, channels])?;
+        let bias = Some(b.name(stem, "bias")).filter(|name| b.has(name));
+        let bias = bias.map(|name| b.tensor(&name, &[channels])).transpose()?;
+        Ok(Self { weights, bias, taps, dilation: 1, dynamic: None, residual: None })
     }
 
     /// `x` has the channels from `first` on.
-    fn apply(&self, b: &mut Builder<'_>, x: ValueId, first: u32) -> Result<ValueId> {
+    pub(crate) fn apply(&self, b: &mut Builder<'_>, x: ValueId, first: u32) -> Result<ValueId> {
+        let Self { dilation, dynamic, residual, .. } = *self;
         let width = b.shape(x).width;
-        let taps = b.table_rows(&self.name, [self.taps, self.channels], first..first + width)?;
-        let state = b.state(self.taps - 1, width)?;
-        b.op(Op::ShortConv { x, taps, state })
+        let channels = first..first + width;
+        let taps = b.declare_floats(Source::new(self.weights.clone(), channels.clone(), 0..self.taps))?;
+        let bias =
+            self.bias.clone().map(|bias| b.declare_floats(Source::new(bias, 0..1, channels))).transpose()?;
+        let state = b.state((self.taps - 1) * dilation, width)?;
+        b.op(match (bias, dilation, dynamic, residual) {
+            (None, 1, None, None) => Op::ShortConv { x, taps, state },
+            _ => {
+                let scale = residual.unwrap_or(1.0);
+                Op::Convolve { x, taps, state, dilation, bias, dynamic, residual: residual.is_some(), scale }
+            }
+        })
+    }
+
+    /// The same, and then SiLU.
+    pub(crate) fn activated(&self, b: &mut Builder<'_>, x: ValueId, first: u32) -> Result<ValueId> {
+        let gate = self.apply(b, x, first)?;
+        b.op(Op::Gate { gate, up: None, activation: Activation::Silu })
     }
 }
 
 /// Gated DeltaNet: a short convolution, the gated delta rule, and a normed and gated output.
 pub(crate) fn gated_delta_net(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    let layer = DeltaNet::read(b)?;
+    delta_net(b, x, Activation::Silu)
+}
+
+/// The same with any activation of the output's gate.
+pub(crate) fn delta_net(b: &mut Builder<'_>, x: ValueId, activation: Activation) -> Result<ValueId> {
+    let layer = DeltaNet::read(b, activation)?;
     let DeltaNet { size, key_heads, heads, .. } = layer;
     let step = layer.output.column_step(size);
     if b.options.tensor_split.is_none() || !key_heads.is_multiple_of(step) || !heads.is_multiple_of(key_heads)
@@ -66,6 +98,7 @@ struct DeltaNet {
     size: u32,
     key_heads: u32,
     heads: u32,
+    activation: Activation,
     convolution: Convolution,
     to_qkv: Matrix,
     to_gate: Matrix,
@@ -75,7 +108,7 @@ struct DeltaNet {
 }
 
 impl DeltaNet {
-    fn read(b: &Builder<'_>) -> Result<Self> {
+    fn read(b: &Builder<'_>, activation: Activation) -> Result<Self> {
         let width = b.params.width;
         let count = |key: &str| b.params.keys.get(key, None, 1..=MOST_HEADS);
         let size = count("ssm.state_size")?;
@@ -83,15 +116,20 @@ impl DeltaNet {
         let heads = count("ssm.time_step_rank")?;
         let channels = (2 * key_heads + heads) * size;
         let bias = b.tensor(&b.name("ssm_dt", "bias"), &[heads])?;
+        let [to_qkv, to_gate] =
+            b.matrices("attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", heads * size)], width, 0)?;
+        let [to_strength, to_decay] =
+            b.matrices("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], width, 0)?;
         Ok(Self {
             size,
             key_heads,
             heads,
+            activation,
             convolution: Convolution::read(b, "ssm_conv1d", "ssm.conv_kernel", channels)?,
-            to_qkv: b.matrix("attn_qkv", width, channels, 0)?,
-            to_gate: b.matrix("attn_gate", width, heads * size, 0)?,
-            to_decay: b.matrix("ssm_alpha", width, heads, 0)?.with_bias(bias),
-            to_strength: b.matrix("ssm_beta", width, heads, 0)?,
+            to_qkv,
+            to_gate,
+            to_decay: to_decay.with_bias(bias),
+            to_strength,
             output: b.matrix("ssm_out", heads * size, width, 0)?,
         })
     }
@@ -99,8 +137,7 @@ impl DeltaNet {
     /// Some of the heads, where those of the queries, the keys and the values are numbered in that order.
     fn convolved(&self, b: &mut Builder<'_>, x: ValueId, heads: &Range<u32>) -> Result<ValueId> {
         let raw = b.project(x, self.to_qkv.rows(heads, self.size), None)?;
-        let gate = self.convolution.apply(b, raw, heads.start * self.size)?;
-        b.op(Op::Gate { gate, up: None, activation: Activation::Silu })
+        self.convolution.activated(b, raw, heads.start * self.size)
     }
 
     /// What the value heads `own` add to the result. `qkv` has them, after `key_heads` queries and keys.
@@ -120,9 +157,48 @@ impl DeltaNet {
         let epsilon = b.params.epsilon;
         let mixed = b.op(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon })?;
         let up = Some(rms_norm_groups(b, mixed, "ssm_norm", self.size)?);
-        let gated = b.op(Op::Gate { gate, up, activation: Activation::Silu })?;
+        let gated = b.op(Op::Gate { gate, up, activation: self.activation })?;
         b.project(gated, self.output.columns(own, self.size), None)
     }
+}
+
+/// Kimi delta attention (KDA): a delta rule with a decay for each channel. That and the output's gate have low rank.
+pub(crate) fn kimi_delta_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+    let width = b.params.width;
+    let size = b.params.keys.get("kda.head_dim", None, 1..=MOST_HEADS)?;
+    let floor = b.params.keys.find::<f32>("kda.gate_lower_bound")?.filter(|floor| floor.is_finite());
+    let heads = b.count("attention.head_count", None, 1..=MOST_HEADS)?;
+    let inner = heads * size;
+    let to_qkv =
+        b.matrices("attn_qkv", ["attn_q", "attn_k", "attn_v"].map(|stem| (stem, inner)), width, 0)?;
+    let to_decay =
+        b.matrix("ssm_f_b", size, inner, 0)?.with_bias(b.tensor(&b.name("ssm_dt", "bias"), &[inner])?);
+    let to_gate = b.matrix("ssm_g_b", size, inner, 0)?;
+    let to_strength = b.matrix("ssm_beta", width, heads, 0)?;
+    let output = b.matrix("attn_output", inner, width, 0)?;
+    let low_decay = b.linear(x, "ssm_f_a", size)?;
+    let low_gate = b.linear(x, "ssm_g_a", size)?;
+    let parts = b.sharded(heads, output.column_step(size), |b, own| {
+        let strength = b.project(x, to_strength.rows(own, 1), None)?;
+        let mut qkv = None;
+        for (weights, stem) in to_qkv.iter().zip(["ssm_conv1d_q", "ssm_conv1d_k", "ssm_conv1d_v"]) {
+            let raw = b.project(x, weights.rows(own, size), None)?;
+            let next =
+                Convolution::read(b, stem, "ssm.conv_kernel", inner)?.activated(b, raw, own.start * size)?;
+            qkv = Some(qkv.map_or(Ok(next), |a| b.op(Op::Join { a, b: next, groups: 1 }))?);
+        }
+        let qkv = qkv.expect("it has three parts");
+        let decay = b.project(low_decay, to_decay.rows(own, size), None)?;
+        let rates = b.vector(b.name("ssm_a", "").trim_end_matches('.'), heads, own.clone())?;
+        let state = b.state(own.len() as u32, size * size)?;
+        let mixed =
+            b.op(Op::ChannelDeltaRule { qkv, decay, strength, rates, state, epsilon: 1e-6, floor })?;
+        let up = Some(rms_norm_groups(b, mixed, "ssm_norm", size)?);
+        let gate = b.project(low_gate, to_gate.rows(own, size), None)?;
+        let gated = b.op(Op::Gate { gate, up, activation: Activation::Sigmoid })?;
+        b.project(gated, output.columns(own, size), None)
+    })?;
+    b.sum(parts)
 }
 
 /// A short convolution between two gates.

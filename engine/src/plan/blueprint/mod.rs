@@ -34,7 +34,7 @@ pub(crate) enum Contents {
     Mapped(File, Source),
     /// Weights at their offsets.
     Weights(Vec<(u64, Weight, File, Source)>),
-    /// The slots of streamed experts.
+    /// The slots of streamed experts, or of a table's rows.
     Slots,
 }
 
@@ -126,6 +126,8 @@ pub(crate) struct TaskList<'a> {
     pub(crate) scratch: Vec<Option<usize>>,
     /// The buffers of its caches.
     pub(crate) caches: Vec<usize>,
+    /// With n-gram embeddings, the buffers of each sequence's last tokens and of the cached rows.
+    pub(crate) ngrams: Option<[usize; 2]>,
     /// Where the sides that no stage makes are to be written.
     pub(crate) fed: Vec<(Side, BufferOffset)>,
     /// The outputs of the last stage.

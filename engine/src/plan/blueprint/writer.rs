@@ -13,6 +13,7 @@ use super::{Blueprint, BufferOffset, Choices, Contents, Stream, Task, TaskList};
 use crate::plan::component::Component;
 use crate::plan::cut::Piece;
 use crate::plan::layout::Placed;
+use crate::plan::ngrams::RowCache;
 use crate::plan::offload::{Offload, OffloadMode};
 use crate::plan::price::Residence;
 use crate::plan::stage_io::StageValue;
@@ -93,6 +94,12 @@ impl<'a, 'b> Writer<'a, 'b> {
         let packed: Vec<Option<usize>> = (placed.buffers.packed.iter().enumerate())
             .map(|(device, &bytes)| self.blueprint.add_if_any(device, bytes, Contents::Weights(Vec::new())))
             .collect();
+        if let Some((history, cache)) = placed.buffers.history.zip(RowCache::of(&self.component.model)) {
+            let contents = Contents::Cache { pool: None, unit: history.unit.0 };
+            let history = self.blueprint.add(HOST, history.at(self.context), contents);
+            self.list.caches.push(history);
+            self.list.ngrams = Some([history, self.blueprint.add(HOST, cache.bytes(), Contents::Slots)]);
+        }
         // Every place where each value is, the one where it was made first.
         let mut places: HashMap<ValueId, Vec<BufferOffset>> = HashMap::new();
         for input in stage.graph.inputs() {
@@ -290,6 +297,6 @@ fn routed(piece: &Piece, bindings: &Bindings<BufferOffset>) -> Option<Choices<Bu
         .outputs()
         .iter()
         .zip(&bindings.outputs)
-        .find(|(output, _)| matches!(graph.op(**output), Op::Route { .. }))?;
+        .find(|(output, _)| graph.op(**output).router_logits().is_some())?;
     Some(Choices { at, shape: graph[output] })
 }
