@@ -5,6 +5,7 @@
 
 #include <llama.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { DECIMAL = 10 };
 
@@ -22,6 +23,7 @@ static inline struct llama_model *load_on_host(const char *file) {
     struct llama_model_params on_host = llama_model_default_params();
     on_host.devices = none;
     on_host.n_gpu_layers = 0;
+    on_host.load_mtp = true;
     return llama_model_load_from_file(file, on_host);
 }
 
@@ -31,6 +33,14 @@ static inline struct llama_context_params plain_context(uint32_t tokens) {
     plain.n_threads = plain.n_threads_batch = 1;
     plain.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     return plain;
+}
+
+// Adds a token of sequence 0 whose logits are wanted. Gives its index in the batch, or a negative number.
+static inline int32_t add_token(struct llama_batch_ext *batch, const char *token, llama_pos position) {
+    const int32_t index = llama_batch_ext_add_token(batch, 0, (llama_token)strtol(token, NULL, DECIMAL));
+    const bool sound = index >= 0 && llama_batch_ext_set_pos(batch, index, &position) &&
+                       llama_batch_ext_set_output_logits(batch, index, true);
+    return sound ? index : -1;
 }
 
 // Writes one row of the last step's logits.

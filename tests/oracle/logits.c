@@ -14,28 +14,24 @@
 
 #include "host.h"
 
-enum { CONTEXT = 512, STEP = 16, LEAST_IMAGE_TOKENS = 8 };
+enum { CONTEXT = 512, STEP = 16, LEAST_IMAGE_TOKENS = 8, MOST_IMAGE_TOKENS = 4096 };
 
 // Runs `count` tokens from `position` on, and prints their rows.
 static bool step(struct llama_context *context, char *const *tokens, int count, llama_pos *position) {
-    struct llama_batch batch = llama_batch_init(count, 0, 1);
-    batch.n_tokens = count;
-    for (int row = 0; row < count; row++) {
-        batch.token[row] = (llama_token)strtol(tokens[row], NULL, DECIMAL);
-        batch.pos[row] = (*position)++;
-        batch.n_seq_id[row] = 1;
-        *batch.seq_id[row] = 0;
-        batch.logits[row] = 1;
+    struct llama_batch_ext *batch = llama_batch_ext_init(context);
+    bool sound = true;
+    for (int row = 0; sound && row < count; row++) {
+        sound = add_token(batch, tokens[row], (*position)++) >= 0;
     }
-    bool sound = llama_decode(context, batch) == 0;
+    sound = sound && llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0;
     for (int row = 0; sound && row < count; row++) {
         sound = write_row(context, row, stdout);
     }
-    llama_batch_free(batch);
+    llama_batch_ext_free(batch);
     return sound;
 }
 
-// Gemma 4's models with per-layer embeddings are causal within an image, which llama.cpp learnt after b9222.
+// Gemma 4's models with per-layer embeddings are causal within an image. llama.cpp does not know a seeded one for such.
 static bool is_small_gemma(const struct llama_model *model) {
     char width[STEP];
     return llama_model_meta_val_str(model, "gemma4.embedding_length_per_layer_input", width, sizeof width) > 0 &&
@@ -47,20 +43,24 @@ static bool show_chunk(struct llama_context *context, mtmd_context *projector, c
     if (!is_small_gemma(llama_get_model(context))) {
         return mtmd_helper_eval_chunk_single(projector, context, chunk, *position, 0, CONTEXT, false, position) == 0;
     }
-    if (mtmd_encode_chunk(projector, chunk) != 0) {
-        return false;
+    const size_t width = (size_t)llama_model_n_embd(llama_get_model(context));
+    struct llama_batch_ext *batch = llama_batch_ext_init(context);
+    bool sound = mtmd_encode_chunk(projector, chunk) == 0;
+    for (size_t row = 0; sound && row < mtmd_input_chunk_get_n_tokens(chunk); row++, (*position)++) {
+        const struct llama_embd embedding = {mtmd_get_output_embd(projector) + row * width, 1, width};
+        sound = llama_batch_ext_set_pos(batch, llama_batch_ext_add_embd(batch, 0, embedding), position);
     }
-    const struct llama_batch batch = {.n_tokens = (int32_t)mtmd_input_chunk_get_n_tokens(chunk),
-                                      .embd = mtmd_get_output_embd(projector)};
-    *position += batch.n_tokens;
-    return llama_decode(context, batch) == 0;
+    sound = sound && llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0;
+    llama_batch_ext_free(batch);
+    return sound;
 }
 
 // Runs an image from `position` on, without the markers that llama.cpp would put around it.
 static bool show(struct llama_context *context, mtmd_context *projector, const char *file, llama_pos *position) {
-    mtmd_bitmap *bitmap = projector ? mtmd_helper_bitmap_init_from_file(projector, file) : NULL;
+    const mtmd_helper_init_opt usual = mtmd_helper_init_opt_default();
+    mtmd_bitmap *bitmap = projector ? mtmd_helper_bitmap_init_from_file(projector, file, false, usual).bitmap : NULL;
     const mtmd_bitmap *bitmaps[] = {bitmap};
-    const mtmd_input_text text = {.text = mtmd_default_marker()};
+    const mtmd_input_text text = {.text = mtmd_default_marker(), .text_len = strlen(mtmd_default_marker())};
     mtmd_input_chunks *chunks = mtmd_input_chunks_init();
     bool sound = bitmap && mtmd_tokenize(projector, chunks, &text, bitmaps, 1) == 0;
     for (size_t index = 0; sound && index < mtmd_input_chunks_size(chunks); index++) {
@@ -80,6 +80,7 @@ static mtmd_context *open_projector(const char *file, const struct llama_model *
     plain.use_gpu = plain.warmup = plain.print_timings = false;
     plain.n_threads = 1;
     plain.image_min_tokens = LEAST_IMAGE_TOKENS;
+    plain.image_max_tokens = MOST_IMAGE_TOKENS;
     plain.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     return mtmd_init_from_file(file, model, plain);
 }

@@ -12,13 +12,14 @@
 enum { CONTEXT = 512 };
 
 // `state` is NULL for the model itself.
-static bool feed(struct llama_context *context, llama_token token, llama_pos position, float *state) {
-    int32_t one = 1;
-    int8_t wanted = 1;
-    llama_seq_id sequence = 0;
-    llama_seq_id *sequences = &sequence;
-    const struct llama_batch batch = {1, &token, state, &position, &one, &sequences, &wanted};
-    return llama_decode(context, batch) == 0;
+static bool feed(struct llama_context *context, const char *token, llama_pos position, const float *state) {
+    struct llama_batch_ext *batch = llama_batch_ext_init(context);
+    const struct llama_embd row = {state, 1, (size_t)llama_model_n_embd(llama_get_model(context))};
+    const bool sound = add_token(batch, token, position) == 0 &&
+                       (!state || llama_batch_ext_set_embd_state(batch, 0, row)) &&
+                       llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch) == 0;
+    llama_batch_ext_free(batch);
+    return sound;
 }
 
 int main(int argc, char **argv) {
@@ -41,7 +42,7 @@ int main(int argc, char **argv) {
     float *zeros = calloc((size_t)llama_model_n_embd(model), sizeof(float));
     bool sound = whole && block && zeros;
     for (int position = 0; sound && position < argc - 2; position++) {
-        const llama_token token = (llama_token)strtol(argv[2 + position], NULL, DECIMAL);
+        const char *token = argv[2 + position];
         sound = feed(block, token, position, position == 0 ? zeros : llama_get_embeddings_ith(whole, 0)) &&
                 write_row(block, 0, stdout) && feed(whole, token, position, NULL);
     }

@@ -200,27 +200,17 @@ impl Contents {
             .name()
             .bytes()
             .fold(self.seed, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
-        // llama.cpp b9222 norms after Gemma 4's projection, and not before it. If that only repeats its input, with
-        // some signs changed, the two are the same.
-        if let (true, &[columns, rows]) = (tensor.name() == "mm.input_projection.weight", tensor.shape())
-            && rows == 2 * columns
-        {
-            let sign = |row: u64| if row.is_multiple_of(3) { -1.0 } else { 1.0 };
-            let value =
-                |at: u64| if at % columns == at / columns % columns { sign(at / columns) } else { 0.0 };
-            return (0..tensor.values()).map(value).collect();
-        }
         let (size, centre) = match tensor.shape() {
             _ if tensor.name().ends_with(".bias") => (0.3, 0.0),
             _ if tensor.name().ends_with(".ssm_a") => (0.2, -0.25),
-            // llama.cpp b9222 clamps an input in place, so the matmuls that share one must share its bounds.
-            _ if tensor.name().ends_with(".input_min") => (0.0, -1.4),
-            _ if tensor.name().ends_with(".input_max") => (0.0, 1.6),
+            _ if tensor.name().ends_with(".input_min") => (0.3, -1.4),
+            _ if tensor.name().ends_with(".input_max") => (0.3, 1.6),
             _ if tensor.name().ends_with(".output_min") => (0.4, -1.5),
             _ if tensor.name().ends_with(".output_max") => (0.4, 1.5),
             // Gemma 4 does not scale its scores, so its gains do.
             [_] if tensor.name().contains("attn_q_norm") => (0.1, 0.3),
             [_] => (0.5, 1.0),
+            _ if tensor.name().ends_with("norm.weight") => (0.5, 1.0),
             _ if tensor.name() == "v.position_embd.weight" => (1.0, 0.0),
             [rows, columns, channels, _] => ((3.0 / (rows * columns * channels) as f32).sqrt(), 0.0),
             shape => ((3.0 / shape[0] as f32).sqrt(), 0.0),

@@ -1,11 +1,12 @@
-//! The seeded models against llama.cpp.
+//! The seeded models against llama.cpp 1.0.
 
+use std::collections::BTreeMap;
 use std::process::Command;
 use std::{env, fs};
 
 use plimsoll_tests::{Spec, VOCABULARY, floats, relative_error};
-use serde_json::{Map, Value};
 
+use crate::peer::{LLAMA_CPP, RECORD, percentile};
 use crate::sandbox::{Sandbox, token_list};
 
 const ROW: usize = VOCABULARY as usize;
@@ -13,58 +14,77 @@ const ROW: usize = VOCABULARY as usize;
 const TOKENS: u32 = 80;
 /// What the recording keeps: the first logits at a few positions.
 const RECORDED: ([usize; 3], usize) = ([13, 47, 79], 12);
+const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/end_to_end/llama_cpp_logits.json");
 
-fn median(mut errors: Vec<f64>) -> f64 {
-    errors.sort_by(f64::total_cmp);
-    errors[errors.len() / 2]
+/// The gallery. `PLIMSOLL_ORACLE_MODELS` narrows it to the names that start with one of its words.
+fn models() -> Vec<(String, Spec)> {
+    let mut models = Spec::gallery();
+    if let Ok(starts) = env::var("PLIMSOLL_ORACLE_MODELS") {
+        models.retain(|(name, _)| starts.split_whitespace().any(|start| name.starts_with(start)));
+        assert!(!models.is_empty(), "no model's name starts with any of {starts:?}");
+    }
+    models
 }
 
 fn sample(logits: &[f32]) -> Vec<Vec<f32>> {
     RECORDED.0.iter().map(|position| logits[position * ROW..][..RECORDED.1].to_vec()).collect()
 }
 
-/// `PLIMSOLL_ORACLE` names `oracle/logits.c`, built. `PLIMSOLL_ORACLE_RECORD` names a file for a new recording.
-///
-/// A tie in a router can go either way, so it is the median position that counts.
+fn recording() -> BTreeMap<String, Vec<Vec<f32>>> {
+    serde_json::from_slice(&fs::read(RECORDING).unwrap()).unwrap()
+}
+
+/// A tie in a router can go either way, so the worst tenth of the positions does not count.
 #[test]
 fn every_architecture_agrees_with_llama_cpp_in_one_batch_and_token_by_token() {
-    let Some(oracle) = env::var_os("PLIMSOLL_ORACLE") else {
-        return eprintln!("skipped: PLIMSOLL_ORACLE is not set; .ci/oracle builds it");
+    let Some(oracle) = env::var_os(LLAMA_CPP) else {
+        return eprintln!("skipped: {LLAMA_CPP} is not set; .ci/oracle builds it");
     };
-    let mut recording = Vec::new();
-    for (name, spec) in Spec::gallery() {
+    let mut recording = recording();
+    let mut failures = Vec::new();
+    for (name, spec) in models() {
         let sandbox = Sandbox::new(&spec);
         let output = Command::new(&oracle)
             .arg(sandbox.path("m.gguf"))
             .args(token_list(TOKENS).split(','))
             .output()
             .unwrap();
-        assert!(output.status.success(), "{name}: {}", String::from_utf8_lossy(&output.stderr));
+        if !output.status.success() {
+            failures.push(format!("{name}: {}", String::from_utf8_lossy(&output.stderr)));
+            continue;
+        }
         let expected = floats(&output.stdout);
         for flags in ["-ub 80", "-ub 1"] {
             let found = sandbox.logits(TOKENS, flags).0;
-            assert_eq!(found.len(), expected.len());
-            let error = median(
-                found.chunks(ROW).zip(expected.chunks(ROW)).map(|(a, b)| relative_error(a, b)).collect(),
-            );
-            eprintln!("{name} {flags}: {:.3}%", 100.0 * error);
-            assert!(error < 0.003, "{name} {flags}: {error}");
+            let [median, ninetieth] = [50, 90].map(|share| 100.0 * percentile(&found, &expected, share));
+            let line =
+                format!("{name} {flags}: {median:.3}% at the median, {ninetieth:.3}% at the 90th percentile");
+            eprintln!("{line}");
+            let agrees = median < 0.3 && ninetieth < 1.0;
+            failures.extend((!agrees).then_some(line));
         }
-        recording.push(format!("{name:?}: {:.4?}", sample(&expected)));
+        recording.insert(name, sample(&expected));
     }
-    if let Some(path) = env::var_os("PLIMSOLL_ORACLE_RECORD") {
-        fs::write(path, format!("{{\n{}\n}}\n", recording.join(",\n"))).unwrap();
+    if env::var_os(RECORD).is_some() {
+        let gallery = Spec::gallery();
+        recording.retain(|name, _| gallery.iter().any(|(own, _)| own == name));
+        let lines = Vec::from_iter(recording.iter().map(|(name, rows)| format!("{name:?}: {rows:.4?}")));
+        fs::write(RECORDING, format!("{{\n{}\n}}\n", lines.join(",\n"))).unwrap();
     }
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
-/// The recording is of llama.cpp b9222.
 #[test]
 fn every_architecture_agrees_with_a_recording_of_llama_cpp() {
-    let recording: Map<String, Value> = serde_json::from_str(include_str!("llama_cpp_logits.json")).unwrap();
-    for (name, spec) in Spec::gallery() {
-        let expected: Vec<Vec<f32>> = serde_json::from_value(recording[&name].clone()).unwrap();
+    if env::var_os(RECORD).is_some() {
+        return eprintln!("skipped: the recording is being rewritten");
+    }
+    let recording = recording();
+    for (name, spec) in models() {
+        let expected = recording.get(&name).unwrap_or_else(|| panic!("run `.ci/oracle record {name}`"));
         let found = sample(&Sandbox::new(&spec).logits(TOKENS, "").0);
-        let error = median(found.iter().zip(&expected).map(|(a, b)| relative_error(a, b)).collect());
-        assert!(error < 0.003, "{name}: {error}");
+        let mut errors = Vec::from_iter(found.iter().zip(expected).map(|(a, b)| relative_error(a, b)));
+        errors.sort_by(f64::total_cmp);
+        assert!(errors[1] < 0.003, "{name}: {errors:?}");
     }
 }

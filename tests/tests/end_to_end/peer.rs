@@ -12,18 +12,25 @@ const ROW: usize = VOCABULARY as usize;
 /// The logits that a recording keeps of each of its rows.
 const RECORDED: usize = 8;
 
-/// The variable that names `oracle/logits.c`, built against llama.cpp b9222.
+/// The variable that names `oracle/logits.c`, built against llama.cpp 1.0.
 pub const LLAMA_CPP: &str = "PLIMSOLL_ORACLE";
 /// The one that names `oracle/reference.py`, for transformers 5.27.
 pub const TRANSFORMERS: &str = "PLIMSOLL_TRANSFORMERS";
+/// The one that has recordings made anew.
+pub const RECORD: &str = "PLIMSOLL_PEER_RECORD";
 
-/// A tie in a router can go either way, so the worst tenth of the rows does not count.
-pub fn error(found: &[f32], expected: &[f32]) -> f64 {
+/// The error that `share` percent of the rows are within.
+pub fn percentile(found: &[f32], expected: &[f32], share: usize) -> f64 {
     assert_eq!(found.len(), expected.len());
     let mut errors =
         Vec::from_iter(found.chunks(ROW).zip(expected.chunks(ROW)).map(|(a, b)| relative_error(a, b)));
     errors.sort_by(f64::total_cmp);
-    errors[errors.len() * 9 / 10]
+    errors[errors.len() * share / 100]
+}
+
+/// A tie in a router can go either way, so the worst tenth of the rows does not count.
+pub fn error(found: &[f32], expected: &[f32]) -> f64 {
+    percentile(found, expected, 90)
 }
 
 fn sample(logits: &[f32]) -> Vec<f32> {
@@ -31,7 +38,7 @@ fn sample(logits: &[f32]) -> Vec<f32> {
     (1..=4).flat_map(|part| &logits[(rows * part).div_ceil(4) * ROW - ROW..][..RECORDED]).copied().collect()
 }
 
-/// `arguments` are the peer's, in the sandbox. With `PLIMSOLL_PEER_RECORD` set, the recording is made anew.
+/// `arguments` are the peer's, in the sandbox.
 #[track_caller]
 pub fn assert_agrees(peer: &str, name: &str, sandbox: &Sandbox, arguments: &str, found: &[f32]) {
     let recording =
@@ -45,7 +52,7 @@ pub fn assert_agrees(peer: &str, name: &str, sandbox: &Sandbox, arguments: &str,
         let error = error(found, &expected);
         eprintln!("{name}: {:.3}%", 100.0 * error);
         assert!(error < 0.003, "{name}: {error}");
-        if env::var_os("PLIMSOLL_PEER_RECORD").is_some() {
+        if env::var_os(RECORD).is_some() {
             fs::write(&recording, format!("{:.4?}\n", sample(&expected))).unwrap();
         }
     }
