@@ -43,9 +43,8 @@ impl AdapterSpec {
             let name = tensor.name();
             let shapes = match *tensor.shape() {
                 _ if model.is_unread(name) => continue,
-                _ if !name.ends_with(".weight") || name.contains("conv1d") || name.contains(".conv.") => {
-                    continue;
-                }
+                _ if !name.ends_with(".weight") => continue,
+                _ if ["conv1d", ".conv.", "norm."].iter().any(|part| name.contains(part)) => continue,
                 [width, tokens] if is_table(name) => [vec![self.rank, tokens], vec![self.rank, width]],
                 [columns] if name.contains("gate_inp_shexp") => {
                     [vec![columns, self.rank], vec![self.rank, 1]]

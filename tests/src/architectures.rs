@@ -1,9 +1,17 @@
 //! The keys and tensors of each architecture, as llama.cpp's converter writes them.
 
 mod bert;
+mod family;
+mod gemma;
+mod lfm2;
+mod llama;
+mod qwen;
 
 use plimsoll_gguf::{Encode, Encoding, Metadata, TensorSpec};
 
+use self::family::Family;
+pub use self::family::set_keys;
+pub(crate) use self::family::{FAMILIES, SHAPE_MATRICES, shape_header};
 use crate::{Spec, VOCABULARY};
 
 /// The size of a Gated DeltaNet head, and how many key heads and value heads there are.
@@ -14,30 +22,49 @@ const MLA: [u32; 3] = [64, 32, 96];
 
 struct Header<'a> {
     spec: &'a Spec,
+    vocabulary: u32,
+    /// The size of an attention head.
+    head: u32,
     metadata: Metadata,
     tensors: Vec<TensorSpec>,
+    /// The block whose tensors are being added.
+    block: u32,
     /// What the names of the tensors start with.
     prefix: String,
 }
 
 pub(crate) fn header(spec: &Spec) -> (Metadata, Vec<TensorSpec>) {
-    let mut header = Header { spec, metadata: Metadata::new(), tensors: Vec::new(), prefix: String::new() };
-    header.metadata.set("general.architecture", spec.architecture);
+    let mut header = Header::new(spec);
     header.common_keys();
     if header.is("bert nomic-bert modern-bert") {
         header.bert();
         return (header.metadata, header.tensors);
     }
-    header.own_keys();
-    header.ends();
-    for block in 0..spec.blocks {
-        header.prefix = format!("blk.{block}.");
-        if header.is("gemma4") { header.gemma4_block(block) } else { header.block(block) }
-    }
-    (header.metadata, header.tensors)
+    (Family::of(spec.architecture).keys)(&mut header);
+    header.finish()
 }
 
-impl Header<'_> {
+impl<'a> Header<'a> {
+    fn new(spec: &'a Spec) -> Self {
+        let mut metadata = Metadata::new();
+        metadata.set("general.architecture", spec.architecture);
+        let vocabulary = VOCABULARY as u32;
+        let head = spec.width / spec.heads;
+        Self { spec, vocabulary, head, metadata, tensors: Vec::new(), block: 0, prefix: String::new() }
+    }
+
+    /// Adds the tensors, once the keys are set.
+    fn finish(mut self) -> (Metadata, Vec<TensorSpec>) {
+        let family = Family::of(self.spec.architecture);
+        (family.ends)(&mut self);
+        for block in 0..self.spec.blocks {
+            self.block = block;
+            self.prefix = format!("blk.{block}.");
+            (family.block)(&mut self);
+        }
+        (self.metadata, self.tensors)
+    }
+
     fn is(&self, names: &str) -> bool {
         let like = match self.spec.architecture {
             "dream" | "qwen2vl" => "qwen2",
@@ -45,6 +72,7 @@ impl Header<'_> {
             "qwen3vlmoe" | "llada-moe" | "rnd1" => "qwen3moe",
             "diffusion-gemma" => "gemma4",
             "gemma-embedding" => "gemma3",
+            "lfm2moe" => "lfm2",
             other => other,
         };
         names.split(' ').any(|name| name == self.spec.architecture || name == like)
@@ -59,10 +87,6 @@ impl Header<'_> {
         if self.has_extras("gemma4") && self.spec.experts == 0 { 32 } else { 0 }
     }
 
-    fn head(&self) -> u32 {
-        self.spec.width / self.spec.heads
-    }
-
     fn key(&mut self, name: &str, value: impl Encode) -> &mut Self {
         self.metadata.set(format!("{}.{name}", self.spec.architecture), value);
         self
@@ -70,7 +94,8 @@ impl Header<'_> {
 
     fn tensor(&mut self, name: &str, shape: &[u32]) {
         let plain = shape.len() == 1
-            || ["gate_inp", ".bias", "conv1d", ".conv."].iter().any(|part| name.contains(part));
+            || !name.ends_with(".weight")
+            || ["gate_inp", "norm", "conv1d", ".conv."].iter().any(|part| name.contains(part));
         let encoding = if plain { Encoding::F32 } else { self.spec.encoding };
         let shape = shape.iter().map(|&n| n.into());
         let tensor =
@@ -102,7 +127,7 @@ impl Header<'_> {
 
     fn own_keys(&mut self) {
         let spec = self.spec;
-        let head = self.head();
+        let head = self.head;
         if self.is("granite granitemoe") {
             self.key("embedding_scale", 3f32).key("attention.scale", 0.1f32);
             self.key("residual_scale", 0.6f32).key("logit_scale", 2f32);
@@ -193,7 +218,7 @@ impl Header<'_> {
     /// Odd blocks have full attention, with half as many KV heads of twice the size.
     fn gemma4_keys(&mut self) {
         let spec = self.spec;
-        let head = self.head();
+        let head = self.head;
         let own = self.layer_input();
         self.key("attention.sliding_window", 12u32).key("embedding_length_per_layer_input", own);
         self.key("attention.shared_kv_layers", if own > 0 { spec.blocks.saturating_sub(2) } else { 0 });
@@ -217,7 +242,7 @@ impl Header<'_> {
     fn deepseek_keys(&mut self) {
         let [latent, rotary, rank] = MLA;
         let spec = self.spec;
-        let head = self.head();
+        let head = self.head;
         self.key("vocab_size", VOCABULARY as u32).key("rope.dimension_count", rotary);
         if spec.unsplit {
             self.key("attention.head_count_kv", spec.heads);
@@ -246,7 +271,7 @@ impl Header<'_> {
     fn mla(&mut self) {
         let [latent, rotary, rank] = MLA;
         let &Spec { width, heads, extras, .. } = self.spec;
-        let head = self.head();
+        let head = self.head;
         if extras {
             self.weight("attn_q_a", &[width, rank], false);
             self.weight("attn_q_a_norm", &[rank], false);
@@ -266,8 +291,8 @@ impl Header<'_> {
 
     fn gemma4_block(&mut self, block: u32) {
         let Spec { width, heads, kv_heads, hidden, experts, extras, .. } = *self.spec;
-        let head = self.head() << (block % 2);
-        let kv = self.head() * kv_heads;
+        let head = self.head << (block % 2);
+        let kv = self.head * kv_heads;
         self.weight("attn_q", &[width, heads * head], false);
         self.weight("attn_k", &[width, kv], false);
         self.weight("attn_output", &[heads * head, width], false);
@@ -305,8 +330,8 @@ impl Header<'_> {
 
     fn ends(&mut self) {
         let width = self.spec.width;
-        let vocabulary = VOCABULARY as u32;
-        let pairs = self.head() / 2;
+        let vocabulary = self.vocabulary;
+        let pairs = self.head / 2;
         self.weight("token_embd", &[width, vocabulary], false);
         self.weight(if self.is("lfm2") { "token_embd_norm" } else { "output_norm" }, &[width], false);
         if !self.spec.tied {
@@ -338,9 +363,7 @@ impl Header<'_> {
         let Spec { width, hidden, experts, extras, .. } = *self.spec;
         let recurrent = !(block + 1).is_multiple_of(if extras || self.is("lfm2") { 2 } else { 4 });
         if recurrent && self.is("lfm2") {
-            self.weight("shortconv.in_proj", &[width, 3 * width], false);
-            self.weight("shortconv.conv", &[3, width], false);
-            self.weight("shortconv.out_proj", &[width, width], false);
+            self.short_conv();
         } else if recurrent && self.is("qwen35 qwen35moe") {
             self.delta_rule();
         } else if self.is("deepseek2") {
@@ -376,9 +399,10 @@ impl Header<'_> {
 
     fn attention(&mut self) {
         let width = self.spec.width;
-        let head = self.head();
+        let head = self.head;
         let kv = head * self.spec.kv_heads;
-        let queries = if self.is("qwen35 qwen35moe") { 2 * width } else { width };
+        let inner = head * self.spec.heads;
+        let queries = if self.is("qwen35 qwen35moe qwen3next") { 2 * inner } else { inner };
         let biased = self.is("qwen2 gpt-oss") || self.has_extras("llama glm4moe");
         let parts: &[(&str, u32)] = if self.is("phi3") {
             &[("attn_qkv", queries + 2 * kv)]
@@ -386,8 +410,10 @@ impl Header<'_> {
             &[("attn_q", queries), ("attn_k", kv), ("attn_v", kv)]
         };
         parts.iter().for_each(|&(stem, rows)| self.weight(stem, &[width, rows], biased));
-        self.weight("attn_output", &[width, width], self.is("gpt-oss") || self.has_extras("llama"));
-        if self.is("qwen3 qwen3moe qwen35 qwen35moe gemma3 lfm2") || self.has_extras("glm4moe") {
+        self.weight("attn_output", &[inner, width], self.is("gpt-oss") || self.has_extras("llama"));
+        if self.is("qwen3 qwen3moe qwen35 qwen35moe qwen3next gemma3 lfm2 muse-glimmer")
+            || self.has_extras("glm4moe")
+        {
             ["attn_q_norm", "attn_k_norm"].into_iter().for_each(|stem| self.weight(stem, &[head], false));
         }
         if self.is("gpt-oss") {
@@ -395,18 +421,39 @@ impl Header<'_> {
         }
     }
 
-    fn delta_rule(&mut self) {
-        let [size, key_heads, heads] = DELTA;
+    fn short_conv(&mut self) {
         let width = self.spec.width;
-        let channels = (2 * key_heads + heads) * size;
+        self.weight("shortconv.in_proj", &[width, 3 * width], false);
+        self.weight("shortconv.conv", &[self.size("shortconv.l_cache"), width], false);
+        self.weight("shortconv.out_proj", &[width, width], false);
+    }
+
+    /// The channels of its convolution, those of them that are values, and the value heads.
+    fn delta_rule_sizes(&self) -> [u32; 3] {
+        let inner = self.size("ssm.inner_size");
+        [
+            inner + 2 * self.size("ssm.group_count") * self.size("ssm.state_size"),
+            inner,
+            self.size("ssm.time_step_rank"),
+        ]
+    }
+
+    fn delta_rule(&mut self) {
+        let [channels, inner, heads] = self.delta_rule_sizes();
         for (stem, rows) in
-            [("attn_qkv", channels), ("attn_gate", heads * size), ("ssm_alpha", heads), ("ssm_beta", heads)]
+            [("attn_qkv", channels), ("attn_gate", inner), ("ssm_alpha", heads), ("ssm_beta", heads)]
         {
-            self.weight(stem, &[width, rows], false);
+            self.weight(stem, &[self.spec.width, rows], false);
         }
-        self.weight("ssm_conv1d", &[4, channels], false);
-        self.weight("ssm_norm", &[size], false);
-        self.weight("ssm_out", &[heads * size, width], false);
+        self.delta_rule_core();
+    }
+
+    /// All that follows its input projections.
+    fn delta_rule_core(&mut self) {
+        let [channels, inner, heads] = self.delta_rule_sizes();
+        self.weight("ssm_conv1d", &[self.size("ssm.conv_kernel"), channels], false);
+        self.weight("ssm_norm", &[inner / heads], false);
+        self.weight("ssm_out", &[inner, self.spec.width], false);
         ["ssm_a", "ssm_dt.bias"].into_iter().for_each(|name| self.tensor(name, &[heads]));
     }
 

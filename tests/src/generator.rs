@@ -119,7 +119,8 @@ impl Spec {
             ("qwen35moe-factors", Self { architecture: "qwen35moe", factors: true, ..Self::mixtral() }),
             ("deepseek2-unsplit", Self { architecture: "deepseek2", unsplit: true, ..Self::mixtral() }),
         ];
-        bases.flat_map(both).chain(rare.map(|(name, spec)| (name.into(), spec))).collect()
+        let families = architectures::FAMILIES.iter().flat_map(|family| (family.models)());
+        bases.flat_map(both).chain(rare.map(|(name, spec)| (name.into(), spec))).chain(families).collect()
     }
 
     /// One model for each kind of vision projector, by name.

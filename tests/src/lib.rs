@@ -12,17 +12,20 @@ mod projectors;
 mod rig;
 #[cfg(unix)]
 pub mod sandbox;
+mod shapes;
 
 use plimsoll_gguf::Encoding;
 
 pub use adapters::AdapterSpec;
 pub use agreement::{Agreed, Agreement, Divergences, Finding, Mode};
+pub use architectures::set_keys;
 pub use divergence::{allowed_divergence, divergence};
 pub use generator::{Contents, Spec, VOCABULARY};
 pub use images::{assert_projectors_agree, logits_after_text};
 pub use mtp::with_mtp;
 pub use projectors::{ProjectorSpec, png};
 pub use rig::Rig;
+pub use shapes::{Mix, Shape};
 
 /// Says that a test is skipped because its device is missing.
 ///

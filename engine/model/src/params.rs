@@ -58,6 +58,8 @@ pub(crate) struct Params<'a> {
     /// Whether RoPE is NeoX style, which pairs dimension `i` with `i + n/2` and not with `i + 1`.
     pub(crate) rope_neox: bool,
     pub(crate) swa: Option<Swa>,
+    /// The sliding window of a file that states none, or 0.
+    pub(crate) usual_window: u32,
     pub(crate) activation: Activation,
     /// Whether FFNs and experts have a gate projection.
     pub(crate) gated_ffn: bool,
@@ -86,6 +88,8 @@ pub(crate) struct Params<'a> {
     pub(crate) attention_scale: f32,
     pub(crate) residual_scale: f32,
     pub(crate) logit_scale: f32,
+    /// The soft cap on the logits of a file that states none.
+    pub(crate) usual_logit_cap: Option<f32>,
 }
 
 impl<'a> Params<'a> {
@@ -154,6 +158,7 @@ impl<'a> Params<'a> {
             long_rope: None,
             rope_neox: true,
             swa: None,
+            usual_window: 0,
             activation: Activation::Silu,
             experts: 0,
             gated_ffn: true,
@@ -177,6 +182,7 @@ impl<'a> Params<'a> {
             attention_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
+            usual_logit_cap: None,
         }
     }
 
@@ -210,7 +216,7 @@ impl<'a> Params<'a> {
         rope: Option<Rope>,
     ) -> Result<()> {
         const PATTERN: &str = "attention.sliding_window_pattern";
-        let window = self.keys.get("attention.sliding_window", Some(0), 0..=u32::MAX)?;
+        let window = self.keys.get("attention.sliding_window", Some(self.usual_window), 0..=u32::MAX)?;
         let windowed = |block: u32| match self.keys.flag_of_layer(PATTERN, block)? {
             Some(flag) => Ok(flag),
             None => {

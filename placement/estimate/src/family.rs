@@ -43,7 +43,7 @@ impl Family {
             "qwen35" | "qwen35moe" | "qwen3next" => Self { interval: Some(4), ..plain },
             "gemma2" => windowed(2, Some(4096)),
             "gpt-oss" => windowed(2, None),
-            "afmoe" | "cohere2" | "exaone-moe" | "exaone4" | "olmo2" => windowed(4, None),
+            "afmoe" | "cohere2" | "exaone-moe" | "exaone4" | "muse-glimmer" | "olmo2" => windowed(4, None),
             "llama4" => windowed(4, Some(8192)),
             "smallthinker" => Self { full_first: true, ..windowed(4, None) },
             "gemma3n" => Self { first_shared_kv_layer: Some(20), ..windowed(5, None) },

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use plimsoll_engine::{Files, Gguf, Message, Text};
 use plimsoll_gguf::{Encoding, Metadata, TensorSpec, Value, Writer};
-use plimsoll_tests::{Contents, ProjectorSpec, Spec, encode, png, relative_error, with_mtp};
+use plimsoll_tests::{Contents, ProjectorSpec, Spec, encode, png, relative_error, set_keys, with_mtp};
 
 use crate::library::{host, settings_of};
 use crate::sandbox::{Sandbox, token_ids};
-use crate::unread::{header, logits, seeded, set_keys, with_keys};
+use crate::unread::{header, logits, seeded, with_keys};
 
 /// A model whose values stay as they are when its tensors get other names.
 struct Rewritten {

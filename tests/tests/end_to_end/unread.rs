@@ -1,33 +1,15 @@
 //! Every key and tensor is honoured, is known to change nothing, or refuses the load by name.
 
 use plimsoll_engine::Gguf;
-use plimsoll_gguf::{Encoding, Metadata, TensorSpec};
+use plimsoll_gguf::{Encoding, TensorSpec};
 use plimsoll_model::{Error, Options, describe, describe_mtp, describe_projector};
-use plimsoll_tests::{Contents, ProjectorSpec, Spec, relative_error, with_mtp};
+use plimsoll_tests::{Contents, ProjectorSpec, Spec, relative_error, set_keys, with_mtp};
 
 use crate::sandbox::Sandbox;
 
 /// The gallery's model of this name.
 pub fn seeded(name: &str) -> Spec {
     Spec::gallery().into_iter().find(|(known, _)| known == name).unwrap().1
-}
-
-/// Sets keys that are written as `key=value`, with the type that each value looks like. `-` removes one.
-pub fn set_keys(metadata: &mut Metadata, prefix: &str, keys: &str) {
-    for (key, value) in keys.split_whitespace().map(|entry| entry.split_once('=').unwrap()) {
-        let key = format!("{prefix}{key}");
-        match (value.parse::<u32>(), value.parse::<f32>(), value.parse::<bool>()) {
-            (Ok(count), ..) => metadata.set(key, count),
-            (_, Ok(number), _) => metadata.set(key, number),
-            (.., Ok(flag)) => metadata.set(key, flag),
-            _ if value == "-" => metadata.remove(&key),
-            _ => match value.strip_prefix('[').and_then(|list| list.strip_suffix(']')) {
-                Some(list) => metadata
-                    .set(key, Vec::from_iter(list.split_terminator(',').map(|n| n.parse::<i32>().unwrap()))),
-                None => metadata.set(key, value),
-            },
-        };
-    }
 }
 
 /// A model with other keys under its architecture's name.
@@ -75,6 +57,9 @@ fn no_architecture_passes_over_a_key_or_a_tensor() {
         assert!(problem(&spec.contents()).is_none(), "{name}");
         for key in ["rope.twist=2", "attention.clamp_kqv=8.0", "attn_logit_softcapping=50.0", "num_loops=2"] {
             let whole = format!("{name}.{}", key.split_once('=').unwrap().0);
+            if whole == "gemma2.attn_logit_softcapping" {
+                continue;
+            }
             assert_names(problem(&with_keys(&spec, key)), &whole);
         }
         for tensor in
@@ -103,6 +88,7 @@ fn a_known_key_is_refused_where_it_would_not_be_honoured() {
         ("gemma4-moe", "expert_weights_scale=2.5"),
         ("qwen35", "ssm.v_head_reordered=false"),
         ("gemma3", "attention.causal=false"),
+        ("gemma2", "attention.causal=false"),
         ("lfm2", "attention.causal=false"),
         ("qwen35", "attention.causal=false"),
         ("deepseek2-moe", "attention.causal=false"),

@@ -18,14 +18,20 @@ pub(super) const GEMMA_EMBEDDING: Architecture = Architecture { task: Task::Enco
 const BLOCKS_OF_27B: u32 = 62;
 
 fn configure(params: &mut Params<'_>) -> Result<()> {
+    configure_scales(params, BLOCKS_OF_27B)?;
+    let base = params.keys.factor("rope.freq_base_swa")?.unwrap_or(10_000.0);
+    params.read_swa(6, None, Some(Rope::plain(params.key_size, base)))
+}
+
+/// GeGLU, and the scales of the embeddings and of the scores.
+pub(super) fn configure_scales(params: &mut Params<'_>, blocks_of_27b: u32) -> Result<()> {
     params.activation = Activation::Gelu;
     params.embedding_scale = (params.width as f32).sqrt();
-    if params.blocks == BLOCKS_OF_27B {
+    if params.blocks == blocks_of_27b {
         let heads = params.keys.of_layer("attention.head_count", 0, None, 1..=MOST_HEADS)?;
         params.attention_scale = (heads as f32 / params.width as f32).sqrt();
     }
-    let base = params.keys.factor("rope.freq_base_swa")?.unwrap_or(10_000.0);
-    params.read_swa(6, None, Some(Rope::plain(params.key_size, base)))
+    Ok(())
 }
 
 fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {

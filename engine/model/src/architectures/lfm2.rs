@@ -1,4 +1,4 @@
-//! LFM2: a layer with no KV heads has a gated short convolution in place of attention.
+//! LFM2, dense or MoE: a layer with no KV heads has a gated short convolution in place of attention.
 
 use plimsoll_backend_api::graph::ValueId;
 
@@ -12,6 +12,7 @@ pub(super) const LFM2: Architecture = Architecture { configure, block, ..DECODER
 
 fn configure(params: &mut Params<'_>) -> Result<()> {
     params.output_norm = "token_embd_norm";
+    params.sigmoid_routing = true;
     params.read_uniform_swa()
 }
 

@@ -5,6 +5,7 @@ mod deepseek2;
 mod deepseek4;
 mod deepseek41;
 mod diffusion;
+mod gemma2;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -13,10 +14,13 @@ mod gpt_oss;
 mod inkling2;
 mod lfm2;
 mod llama;
+mod minimax_m2;
 mod mistral3;
+mod muse_glimmer;
 mod qwen;
 mod qwen35;
 mod qwen4;
+mod smollm3;
 
 use plimsoll_backend_api::graph::ValueId;
 
@@ -72,6 +76,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("diffusion-gemma", diffusion::DIFFUSION_GEMMA),
     ("dream", diffusion::DREAM),
     ("gemma-embedding", gemma3::GEMMA_EMBEDDING),
+    ("gemma2", gemma2::GEMMA2),
     ("gemma3", gemma3::GEMMA3),
     ("gemma4", gemma4::GEMMA4),
     ("glm-dsa", glm5::GLM_DSA),
@@ -83,11 +88,14 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("granitemoe", llama::GRANITE),
     ("inkling2", inkling2::INKLING2),
     ("lfm2", lfm2::LFM2),
+    ("lfm2moe", lfm2::LFM2),
     ("llada", diffusion::LLADA),
     ("llada-moe", diffusion::LLADA_MOE),
     ("llama", llama::LLAMA),
+    ("minimax-m2", minimax_m2::MINIMAX_M2),
     ("mistral3", mistral3::MISTRAL3),
     ("modern-bert", bert::MODERN_BERT),
+    ("muse-glimmer", muse_glimmer::MUSE_GLIMMER),
     ("nomic-bert", bert::NOMIC_BERT),
     ("phi3", llama::PHI3),
     ("qwen2", qwen::QWEN2),
@@ -100,6 +108,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("qwen3vlmoe", qwen::QWEN3),
     ("qwen4exp", qwen4::QWEN4),
     ("rnd1", diffusion::DREAM),
+    ("smollm3", smollm3::SMOLLM3),
 ];
 
 /// The table's row for `name`.

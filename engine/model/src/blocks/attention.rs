@@ -15,14 +15,7 @@ use crate::{Error, Result, Side, Task};
 
 /// QKV projections, QK norms if the file has them, RoPE, attention, and the output projection.
 pub(crate) fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
-    let gqa = Gqa::read(b)?;
-    let weights = gqa.qkv_weights(b, gqa.key_size)?;
-    gqa.each_shard(b, |b, shard| {
-        let [q, k, v] = shard.project_all(b, x, &weights)?;
-        let q = shard.norm_and_rope(b, q, "attn_q_norm")?;
-        let k = shard.norm_and_rope(b, k, "attn_k_norm")?;
-        shard.attend(b, [q, k, v])
-    })
+    Gqa::read(b)?.attention(b, x)
 }
 
 /// The shape of one block's attention.
@@ -35,7 +28,9 @@ pub(crate) struct Gqa<'a> {
     pub(crate) shares_cache: bool,
     /// Makes it sparse.
     pub(crate) selection: Option<Selection>,
-    window: Option<u32>,
+    /// The soft cap on its scores.
+    pub(crate) cap: Option<f32>,
+    pub(crate) window: Option<u32>,
     rope: Option<&'a Rope>,
     /// The name of the tensor of RoPE's frequency factors.
     rope_factors: Option<&'static str>,
@@ -59,10 +54,24 @@ impl<'a> Gqa<'a> {
             value_size: swa_head_size.unwrap_or(params.value_size),
             shares_cache: false,
             selection: None,
+            cap: None,
             window: swa.map(|swa| swa.window),
             rope: swa_rope.or(params.rope.as_ref()),
             rope_factors: params.rope_factors.filter(|_| swa_rope.is_none()),
         })
+    }
+
+    /// For an architecture in which some layers have no positions (NoPE). This one has RoPE as the file says, or else
+    /// if that is `usual`.
+    pub(crate) fn with_rope_pattern(self, b: &Builder<'_>, usual: bool) -> Result<Self> {
+        let stated = b.params.keys.flag_of_layer("attention.rope_pattern", b.layer.unwrap_or(0))?;
+        Ok(Self { rope: self.rope.filter(|_| stated.unwrap_or(usual)), ..self })
+    }
+
+    /// As [`attention`], for a block that has changed some of the fields.
+    pub(crate) fn attention(&self, b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+        let weights = self.qkv_weights(b, self.key_size)?;
+        self.each_shard(b, |b, shard| shard.usual_heads(b, x, &weights))
     }
 
     /// The KV pool of its cache: 0 for full attention, and 1 for SWA.
@@ -120,33 +129,92 @@ impl Shard<'_> {
         Ok([self.project(b, x, q)?, self.project(b, x, k)?, self.project(b, x, v)?])
     }
 
+    /// The heads' results: the projections, QK norms if the file has them, RoPE and attention.
+    pub(crate) fn usual_heads(
+        &self,
+        b: &mut Builder<'_>,
+        x: ValueId,
+        weights: &[Matrix; 3],
+    ) -> Result<ValueId> {
+        let [q, k, v] = self.project_all(b, x, weights)?;
+        let q = self.norm_and_rope(b, q, "attn_q_norm")?;
+        let k = self.norm_and_rope(b, k, "attn_k_norm")?;
+        self.attend(b, [q, k, v])
+    }
+
+    /// This shard's heads of queries or keys that were computed for all of them.
+    pub(crate) fn own_heads(&self, b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+        let group = b.shape(x).width;
+        let unit = group / self.gqa.kv_heads;
+        let len = self.kv_heads.len() as u32 * unit;
+        if len == group {
+            Ok(x)
+        } else {
+            b.op(Op::Slice { x, group, start: self.kv_heads.start * unit, len })
+        }
+    }
+
+    pub(crate) fn rope(&self, b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+        apply_rope(b, x, self.gqa.key_size, self.gqa.rope, self.gqa.rope_factors)
+    }
+
     /// Applies the QK norm `norm` to each head if the file has it, and then RoPE.
     pub(crate) fn norm_and_rope(&self, b: &mut Builder<'_>, x: ValueId, norm: &str) -> Result<ValueId> {
-        let Gqa { key_size, rope, rope_factors, .. } = *self.gqa;
+        let key_size = self.gqa.key_size;
         let x = if b.has(&b.name(norm, "weight")) { rms_norm_groups(b, x, norm, key_size)? } else { x };
-        apply_rope(b, x, key_size, rope, rope_factors)
+        self.rope(b, x)
     }
 
     /// Writes `k` and `v` to the KV cache and attends over it, with attention sinks if the file has them.
     pub(crate) fn attend(&self, b: &mut Builder<'_>, [q, k, v]: [ValueId; 3]) -> Result<ValueId> {
-        let Gqa { heads, kv_heads, key_size, value_size, window, shares_cache, .. } = *self.gqa;
+        let Gqa { heads, kv_heads, key_size, value_size, window, shares_cache, cap, .. } = *self.gqa;
         let pool = self.gqa.pool();
         let count = self.kv_heads.len() as u32;
         let shared = shares_cache.then_some(2 * pool as u8);
         let keys = b.paged_cache(Cache::paged(pool, b.options.keys, count, key_size), shared)?;
         let values = Cache::paged(pool, b.options.values, count, value_size);
-        let values = Some(b.paged_cache(values, shared.map(|id| id + 1))?);
+        let values = b.paged_cache(values, shared.map(|id| id + 1))?;
+        let scale = b.params.attention_scale;
+        let is_bidirectional = b.params.task != Task::Causal || b.options.images.looks_ahead(window);
+        if cap.is_some() {
+            if is_bidirectional {
+                let name = b.params.keys.architecture;
+                return Err(Error::Feature(format!("{name}.attention.causal = false with a soft cap")));
+            }
+            return b.op(Op::BiasedAttention {
+                q,
+                k,
+                v,
+                keys,
+                values,
+                scale,
+                window,
+                cap,
+                relative: None,
+                distances: None,
+                sinks: None,
+            });
+        }
 
         let group = heads / kv_heads;
         let own_heads = self.kv_heads.start * group..self.kv_heads.end * group;
         let sinks = b.optional_vector(&b.name("attn_sinks", "weight"), heads, own_heads)?;
-        let is_bidirectional = b.params.task != Task::Causal || b.options.images.looks_ahead(window);
         let lookahead = Shape::floats(RowCount::Tokens, 1);
         let is_symmetric = b.params.task == Task::Encoder && window.is_some();
         let side = if is_symmetric { Side::WindowLookahead } else { Side::Lookahead };
         let ahead = is_bidirectional.then(|| b.fed(side, lookahead)).transpose()?;
-        let scale = b.params.attention_scale;
-        let dense = Op::Attention { q, k, v: Some(v), keys, values, value_size, scale, window, sinks, ahead };
+        let dense = Op::Attention {
+            q,
+            k,
+            v: Some(v),
+            keys,
+            values: Some(values),
+            value_size,
+            scale,
+            window,
+            sinks,
+            ahead,
+        };
         b.op(self.gqa.selection.map_or(Ok(dense.clone()), |selection| selection.restrict(dense))?)
     }
 }

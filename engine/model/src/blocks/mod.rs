@@ -72,7 +72,8 @@ pub(crate) fn lm_head(b: &mut Builder<'_>, x: ValueId, own: Option<&str>) -> Res
     let weights = b.matrix(stem, b.params.width, b.params.vocabulary + b.params.padding, 0)?;
     let weights = weights.rows(&(0..b.params.vocabulary), 1);
     let x = b.project_scaled(x, weights, b.params.logit_scale)?;
-    b.params.keys.factor("final_logit_softcapping")?.map_or(Ok(x), |cap| b.op(Op::SoftCap { x, cap }))
+    let cap = b.params.keys.factor("final_logit_softcapping")?.or(b.params.usual_logit_cap);
+    cap.map_or(Ok(x), |cap| b.op(Op::SoftCap { x, cap }))
 }
 
 pub(crate) fn residual(b: &mut Builder<'_>, x: ValueId, change: ValueId) -> Result<ValueId> {
