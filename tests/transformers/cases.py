@@ -154,6 +154,7 @@ CASES = [
         wrap("mistral3", text("mistral", sliding_window=None), PIXTRAL, tie_word_embeddings=False),
         "tekken",
     ),
+    Case("smollm3", "SmolLM3ForCausalLM", text("smollm3", num_hidden_layers=5, rope_theta=5e3)),
     Case("qwen2", "Qwen2ForCausalLM", text("qwen2", **yarn(), tie_word_embeddings=True), "qwen2"),
     Case("qwen3", "Qwen3ForCausalLM", text("qwen3", rope_theta=1e6), "qwen2"),
     Case("qwen3-fp8", "Qwen3ForCausalLM", text("qwen3"), "qwen2", ("fp8",)),

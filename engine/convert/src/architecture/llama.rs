@@ -1,4 +1,4 @@
-//! Llama, Mistral and Ministral, and Mixtral, which GGUF treats as a Llama with experts.
+//! Llama, Mistral, Ministral and SmolLM3, and Mixtral, which GGUF treats as a Llama with experts.
 
 use super::attention::{Attention, note_window};
 use super::ffn::{Experts, Ffn, NUMBERED};
@@ -56,6 +56,19 @@ pub(crate) const MIXTRAL: Class = Class {
     layers: mixtral,
 };
 
+pub(crate) const SMOL_LM_3: Class = Class {
+    class: "SmolLM3ForCausalLM",
+    model_type: "smollm3",
+    name: "smollm3",
+    defaults: &[
+        r#"{"vocab_size": 128256, "hidden_size": 2048, "num_hidden_layers": 36, "num_attention_heads": 16,
+            "num_key_value_heads": 4, "max_position_embeddings": 32768, "rope_theta": 2e6,
+            "tie_word_embeddings": true}"#,
+        LLAMA_DEFAULTS,
+    ],
+    layers: smollm3,
+};
+
 /// Moves every layer, with `ffn` for its FFN.
 pub(crate) fn layers(
     model: &mut Decoder,
@@ -85,6 +98,14 @@ fn ministral3(model: &mut Decoder) -> Result<(), Error> {
         model.set("attention.temperature_scale", growth);
         model.set("rope.scaling.original_context_length", rope.original_context()?);
     }
+    dense(model)
+}
+
+/// llama.cpp takes every fourth layer to have no RoPE, whatever the file says.
+fn smollm3(model: &mut Decoder) -> Result<(), Error> {
+    let has_rope = Vec::from_iter((1..=model.layers).map(|number| u64::from(number % 4 != 0)));
+    model.config.only("no_rope_layers", has_rope)?;
+    model.config.only("no_rope_layer_interval", 4)?;
     dense(model)
 }
 

@@ -47,12 +47,13 @@ struct Class {
     layers: fn(&mut Decoder) -> Result<(), Error>,
 }
 
-static CLASSES: [&Class; 26] = [
+static CLASSES: [&Class; 27] = [
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MINISTRAL,
     &llama::MINISTRAL_3,
     &llama::MIXTRAL,
+    &llama::SMOL_LM_3,
     &qwen::QWEN_2,
     &qwen::QWEN_25_VL,
     &qwen::QWEN_3,

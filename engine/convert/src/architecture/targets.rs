@@ -10,7 +10,7 @@ use super::{CLASSES, attention, qwen35};
 use crate::view::View;
 
 /// Those whose classes go through [`llama::layers`](super::llama::layers).
-const INTERLEAVED_ROPE: [&str; 4] = ["llama", "mistral3", "granite", "granitemoe"];
+const INTERLEAVED_ROPE: [&str; 5] = ["llama", "mistral3", "smollm3", "granite", "granitemoe"];
 
 /// What a conversion did to a module's matrix.
 pub(crate) enum Target {
