@@ -55,8 +55,12 @@ pub(crate) fn compare(found: &[f32], expected: &[f32], shape: Shape, share: f64,
     let width = shape.row_bytes() as usize / 4;
     let mut squares = 0.0;
     for (row, (found, expected)) in found.chunks(width).zip(expected.chunks(width)).enumerate() {
-        if shape.element == Element::Choice {
-            compare_choices(found, expected, share).map_err(|stop| stop.within(format!("row {row}")))?;
+        if shape.element != Element::Float {
+            let compared = match shape.element {
+                Element::Choice => compare_choices(found, expected, share),
+                _ => compare_indices(found, expected),
+            };
+            compared.map_err(|stop| stop.within(format!("row {row}")))?;
             continue;
         }
         let size = root_mean_square(expected).max(if width < ENOUGH { typical } else { 0.0 });
@@ -74,10 +78,18 @@ pub(crate) fn compare(found: &[f32], expected: &[f32], shape: Shape, share: f64,
     let error = (squares / expected.len() as f64).sqrt();
     let size = root_mean_square(expected);
     require!(
-        expected.len() < 2 * ENOUGH || error <= share * size,
+        shape.element == Element::Index || expected.len() < 2 * ENOUGH || error <= share * size,
         "no value is far off, but together they are off by {:.1e} of their size, and {share:.1e} is allowed",
         error / size
     );
+    Ok(())
+}
+
+fn compare_indices(found: &[f32], expected: &[f32]) -> Checked {
+    for (place, (got, wanted)) in found.iter().zip(expected).enumerate() {
+        let [got, wanted] = [got, wanted].map(|index| index.to_bits());
+        require!(got == wanted, "place {place}: expected index {wanted}, got {got}");
+    }
     Ok(())
 }
 

@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use plimsoll_backend_api::Encoding;
+use plimsoll_backend_api::graph::NO_INDEX;
 
 /// Makes one row of an input, given its number of elements.
 pub(crate) trait Fill: Fn(&mut Rng, usize) -> Vec<f32> + 'static {}
@@ -35,6 +36,40 @@ pub(crate) fn whole(unit: f32) -> impl Fill {
         let unit = if rng.bool() { unit } else { -unit / 2.0 };
         let value = |index: usize| [127.0, -3.0].get(index % 32).copied().unwrap_or(rng.i8(-63..=63).into());
         (0..len).map(value).map(|x| x * unit).collect()
+    }
+}
+
+/// Whole numbers over `±most`.
+pub(crate) fn up_to(most: i8) -> impl Fill {
+    move |rng: &mut Rng, len| (0..len).map(|_| rng.i8(-most..=most).into()).collect()
+}
+
+/// Small whole numbers that a cache in `encoding` holds exactly: each block has the extremes that make its scale 1.
+pub(crate) fn levels(encoding: Encoding) -> impl Fill {
+    let extremes = match encoding {
+        Encoding::Q8_0 => [127.0, -127.0],
+        Encoding::Q5_0 | Encoding::Q5_1 => [-16.0, 15.0],
+        _ => [-8.0, 7.0],
+    };
+    move |rng: &mut Rng, len| {
+        let mut values = up_to(7)(rng, len);
+        for block in values.chunks_exact_mut(32) {
+            block[..2].copy_from_slice(&extremes);
+            rng.shuffle(block);
+        }
+        values
+    }
+}
+
+/// Rows as an indexer makes them: distinct numbers below `among` in rising order, and sometimes too few.
+pub(crate) fn selection(among: u32) -> impl Fill {
+    move |rng: &mut Rng, len| {
+        let mut indices = Vec::from_iter(0..among);
+        rng.shuffle(&mut indices);
+        indices.truncate(if rng.u8(..4) == 0 { rng.usize(..len) } else { len });
+        indices.sort_unstable();
+        indices.resize(len, NO_INDEX);
+        indices.into_iter().map(f32::from_bits).collect()
     }
 }
 

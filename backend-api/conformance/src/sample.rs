@@ -68,6 +68,12 @@ impl Sample {
         self.input_of(shape, data::choices(among.into_iter().collect()))
     }
 
+    /// An input that selects up to `count` of the first `among` entries or blocks for each token.
+    pub(crate) fn selection(&mut self, [count, among]: [u32; 2]) -> ValueId {
+        let shape = Shape { rows: RowCount::Tokens, width: count, element: Element::Index };
+        self.input_of(shape, data::selection(among))
+    }
+
     fn weight_from(&mut self, weight: Weight, bytes: impl FnOnce(&mut Rng, usize) -> Vec<u8>) -> WeightId {
         let count = weight.columns * weight.rows * weight.experts.max(1);
         self.weights.push(bytes(&mut self.rng, count as usize));

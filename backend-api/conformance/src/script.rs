@@ -105,9 +105,9 @@ impl Script {
 
 /// The widest window of the ops that use `pool`.
 fn window(graph: &Graph, pool: u32) -> Option<u32> {
-    let windows = graph.ops().iter().filter_map(|op| match *op {
-        Op::Attention { keys, window, .. } if graph[keys].pool == Some(pool) => Some(window),
-        _ => None,
+    let windows = graph.ops().iter().flat_map(|op| {
+        let pooled = op.caches().into_iter().filter(|&cache| graph[cache].pool == Some(pool));
+        pooled.map(|cache| graph.window(op, cache))
     });
     windows.collect::<Option<Vec<u32>>>()?.into_iter().max()
 }

@@ -10,6 +10,10 @@ use crate::data::{around, clear_of_ties, noise, whole};
 use crate::sample::Sample;
 use crate::script::{Spans, batches, ragged, span};
 
+pub(super) const CACHE_TYPES: [Encoding; 4] = [F32, F16, Q8_0, Q4_0];
+/// A complete backend need not have these.
+pub(super) const RARE_CACHE_TYPES: [Encoding; 4] = [BF16, Q4_1, Q5_0, Q5_1];
+
 /// One layer's attention.
 #[derive(Clone, Copy)]
 pub(super) struct Layer {
@@ -28,7 +32,7 @@ impl Layer {
         Self { shape: [2, 1, 32, 32], keys: F16, values: Some(F16), window: None, sinks: None, pool: 0 };
 
     /// The op, with inputs whose scores are neither flat nor decided by one key.
-    fn op(self, sample: &mut Sample) -> Op {
+    pub(super) fn op(self, sample: &mut Sample) -> Op {
         let Self { shape: [heads, kv_heads, key_size, value_size], window, pool, .. } = self;
         let q = sample.input(heads * key_size, whole(1.0 / 32.0));
         let k = sample.input(kv_heads * key_size, clear_of_ties(self.keys));
@@ -40,6 +44,27 @@ impl Layer {
             self.sinks.map(|encoding| sample.weight_of(Weight::table(encoding, heads, 1), around(1.5, 2.0)));
         let scale = 2.5 / (key_size as f32).sqrt();
         Op::Attention { q, k, v, keys, values, value_size, scale, window, sinks, ahead: None }
+    }
+
+    /// The same as an [`Op::BiasedAttention`]. A position bias is given as its features and its distances.
+    pub(super) fn biased(
+        self,
+        sample: &mut Sample,
+        cap: Option<f32>,
+        bias: Option<[u32; 2]>,
+        sunk: bool,
+    ) -> Op {
+        let Op::Attention { q, k, v: Some(v), keys, values: Some(values), scale, window, .. } =
+            self.op(sample)
+        else {
+            unreachable!("it is not MLA")
+        };
+        let heads = self.shape[0];
+        let relative = bias.map(|[features, _]| sample.input(heads * features, noise(1.0)));
+        let distances =
+            bias.map(|[rows, columns]| sample.weight_of(Weight::table(F32, columns, rows), noise(1.0)));
+        let sinks = sunk.then(|| sample.input(heads, around(1.5, 2.0)));
+        Op::BiasedAttention { q, k, v, keys, values, scale, window, cap, relative, distances, sinks }
     }
 
     pub(super) fn build(self, sample: &mut Sample) {
@@ -58,13 +83,35 @@ fn sharer(mut op: Op, wider: Option<u32>) -> Op {
 }
 
 /// A prefill that crosses a page, lone tokens, and short runs.
-fn short() -> Spans {
+pub(super) fn short() -> Spans {
     ragged(&[[1, 0, 0], [34, 2, 0], [1, 0, 0], [1, 1, 1], [3, 0, 5]])
 }
 
 /// Several tiles of queries and of keys, and steps that end on a page's edge.
 fn long() -> Spans {
     ragged(&[[1, 0, 0], [31, 2, 1], [1, 1, 1], [95, 0, 33], [70, 0, 0], [1, 0, 0], [1, 0, 1], [3, 9, 0]])
+}
+
+/// 17 sequences, of three tokens each.
+pub(super) fn crowd() -> Spans {
+    let all = |position, len| (0..17).rev().map(|sequence| span(sequence, position, len)).collect();
+    vec![all(0, 2), all(2, 1)]
+}
+
+/// Sequences that go back, or start again, over what they have stored.
+pub(super) fn rewound() -> Spans {
+    let steps = [
+        [(0, 0, 40), (1, 0, 35)],
+        [(0, 33, 1), (1, 0, 2)],
+        [(2, 0, 33), (0, 20, 3)],
+        [(1, 2, 1), (0, 23, 1)],
+    ];
+    steps.map(|step| step.map(|(sequence, position, len)| span(sequence, position, len)).to_vec()).to_vec()
+}
+
+/// `prefill` steps of 420 tokens and then a few short ones, with that number.
+pub(super) fn long_past(prefill: usize) -> (Spans, usize) {
+    (ragged(&[vec![[0, 0, 420]; prefill], vec![[0, 0, 1], [2, 0, 1], [0, 0, 9]]].concat()), prefill)
 }
 
 pub(super) fn add(cases: &mut Cases) {
@@ -108,11 +155,11 @@ pub(super) fn add(cases: &mut Cases) {
         let steps = ragged(&[[70, 0, 0], [1, 2, 0], [131, 0, 67], [65, 0, 0], [1, 1, 1], [5, 0, 1]]);
         add(format!("usual-heads-{size}-{keys}-{values}"), steps, layer, true);
     }
-    let types = [F32, F16, Q8_0, Q4_0];
+    let types = CACHE_TYPES;
     for (keys, values) in types
         .into_iter()
         .flat_map(|keys| types.map(|values| (keys, values)))
-        .chain([BF16, Q4_1, Q5_0, Q5_1].map(|rare| (rare, rare)))
+        .chain(RARE_CACHE_TYPES.map(|rare| (rare, rare)))
     {
         let layer = Layer { shape: [4, 2, 64, 64], keys, values: Some(values), ..plain };
         add(format!("keys-{keys}-values-{values}"), short(), layer, types.contains(&keys));
@@ -138,20 +185,36 @@ pub(super) fn add(cases: &mut Cases) {
         );
     }
     add("mla-576-512".into(), short(), Layer { shape: [3, 1, 576, 512], values: None, ..plain }, true);
-    let crowd = |position, len| (0..17).rev().map(|sequence| span(sequence, position, len)).collect();
-    add("17-sequences".into(), vec![crowd(0, 2), crowd(2, 1)], plain, true);
-    let rewound = [
-        [(0, 0, 40), (1, 0, 35)],
-        [(0, 33, 1), (1, 0, 2)],
-        [(2, 0, 33), (0, 20, 3)],
-        [(1, 2, 1), (0, 23, 1)],
-    ];
-    let rewound =
-        rewound.map(|step| step.map(|(sequence, position, len)| span(sequence, position, len)).to_vec());
-    add("rewound-and-restarted".into(), rewound.to_vec(), plain, true);
+    add("17-sequences".into(), crowd(), plain, true);
+    add("rewound-and-restarted".into(), rewound(), plain, true);
+    biases(cases);
     several_ops(cases);
     looking_ahead(cases);
     cases.graph("Attention/scores-past-65504", short(), large_scores);
+}
+
+fn biases(cases: &mut Cases) {
+    let plain = Layer { shape: [4, 2, 32, 40], ..Layer::PLAIN };
+    let usual = |size: u32| Layer { shape: [4, 2, size, size], ..plain };
+    // Enough queries for a kernel of prefill.
+    let many = || ragged(&[[70, 0, 0], [1, 2, 0], [1, 0, 0]]);
+    let quantized = Layer { shape: [3, 1, 32, 32], keys: Q8_0, values: Some(Q4_0), ..plain };
+    let variants = [
+        ("no-option", short(), plain, None, None, false),
+        ("cap", short(), plain, Some(1.5), None, false),
+        ("position-bias", long(), Layer::PLAIN, None, Some([3, 45]), false),
+        ("sinks", short(), plain, None, None, true),
+        ("all-in-a-window", short(), Layer { window: Some(9), ..quantized }, Some(2.0), Some([5, 7]), true),
+        ("usual-heads-64-cap-and-sinks", many(), usual(64), Some(1.5), None, true),
+        ("usual-heads-128-position-bias", many(), usual(128), None, Some([16, 512]), true),
+        ("usual-heads-256-cap", many(), Layer { window: Some(40), ..usual(256) }, Some(50.0), None, false),
+    ];
+    for (name, steps, layer, cap, bias, sunk) in variants {
+        cases.graph(format!("BiasedAttention/{name}"), steps, move |sample| {
+            let op = layer.biased(sample, cap, bias, sunk);
+            sample.output(op, Tolerance::HALF);
+        });
+    }
 }
 
 fn several_ops(cases: &mut Cases) {
@@ -180,11 +243,11 @@ fn several_ops(cases: &mut Cases) {
     });
     for (keys, size) in [(F16, 64), (Q8_0, 32)] {
         // A window of one stores the past cheaply. The sink must count once however the past is cut up.
-        let mut steps = ragged(&[[[0, 0, 420]; 10].as_slice(), &[[0, 0, 1], [2, 0, 1], [0, 0, 9]]].concat());
+        let (mut steps, prefill) = long_past(10);
         steps.push(vec![span(0, 1023, 1)]);
         cases.graph(format!("Attention/long-context-{keys}"), steps, move |sample| {
             sample.program_ops = 1;
-            sample.prefill = 10;
+            sample.prefill = prefill;
             let op = Layer {
                 shape: [2, 1, size, size],
                 keys,

@@ -134,7 +134,7 @@ impl<'a> Chain<'a> {
         self.end(Op::SoftCap { x, cap: 5.0 });
     }
 
-    pub(super) fn recurrent(&mut self) {
+    fn recurrent(&mut self) {
         let x = self.sample.input(128, noise(1.0));
         let gate = self.sample.input(64, noise(2.0));
         let op = convolution(self.sample, x, 4, F32);

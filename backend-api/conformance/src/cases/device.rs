@@ -74,10 +74,6 @@ pub(super) fn add_programs(cases: &mut Cases) {
         sample.queued = true;
         Layer::PLAIN.build(sample);
     });
-    cases.add("programs/pages-moved-as-bytes", |subject| moved(subject, |sample| Layer::PLAIN.build(sample)));
-    cases.add("programs/state-moved-as-bytes", |subject| {
-        moved(subject, |sample| Chain::new(sample, 0, Tolerance::FLOAT_CHAIN).recurrent())
-    });
     cases.add("programs/two-that-take-turns", |subject| {
         let mut first = one_matmul().start(subject, &usual_steps())?;
         subject.device.reopen()?;
@@ -194,9 +190,7 @@ fn imported(subject: &mut Subject) -> Checked {
 }
 
 /// The engine copies pages and state, so each unit must lie whole at its own offset.
-fn moved(subject: &mut Subject, build: fn(&mut Sample)) -> Checked {
-    let mut sample = Sample::new();
-    build(&mut sample);
+pub(super) fn moved(subject: &mut Subject, sample: Sample) -> Checked {
     let mut trial = sample.start(subject, &ragged(&[[34, 2, 5], [1, 3, 1]]))?;
     trial.submit(subject, 0)?;
     let sequences = trial.script.limits.sequences;

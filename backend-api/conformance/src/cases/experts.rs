@@ -202,6 +202,37 @@ fn routing(cases: &mut Cases) {
             sample.output(top(logits, 4), Tolerance::FLOAT);
         }
     });
+    cases.graph("SoftplusRoute/every-option", batches(&[1, 9]), |sample| {
+        for (experts, count) in [(1, 1), (9, 4), (384, 6)] {
+            let logits = sample.input(experts, spaced(4.0));
+            let bias = Some(sample.vector(experts, noise(0.5)));
+            let offsets = Some(sample.input(experts, noise(0.5)));
+            for (normalize, bias, offsets) in
+                [(false, None, None), (true, bias, None), (false, bias, offsets)]
+            {
+                sample
+                    .output(Op::SoftplusRoute { logits, count, normalize, bias, offsets }, Tolerance::FLOAT);
+            }
+        }
+    });
+    cases.graph("SoftplusRoute/experts-fixed-by-offsets", batches(&[1, 9]), |sample| {
+        let logits = sample.input(12, spaced(4.0));
+        let fixed =
+            |rng: &mut Rng, len| spaced(6.0)(rng, len).iter().map(|x| 100.0 * x.max(0.0).floor()).collect();
+        let offsets = Some(sample.input(12, fixed));
+        sample.output(
+            Op::SoftplusRoute { logits, count: 5, normalize: true, bias: None, offsets },
+            Tolerance::FLOAT,
+        );
+    });
+    // The exponentials of the first overflow, and those of the others leave nothing beside 1.
+    cases.graph("SoftplusRoute/large-logits", batches(&[3]), |sample| {
+        for centre in [200.0, -10.0, -30.0] {
+            let logits = sample.input(16, around(centre, 3.0));
+            let op = Op::SoftplusRoute { logits, count: 4, normalize: true, bias: None, offsets: None };
+            sample.output(op, Tolerance::FLOAT);
+        }
+    });
     cases.add("Route/NaN-chooses-experts-that-exist", not_a_number);
 }
 

@@ -1,14 +1,19 @@
 //! The list of cases. Most have one kind of op, so that what a backend lacks hides nothing that it has.
 
 mod attention;
+mod caches;
 mod chains;
+mod convolution;
 mod device;
 mod experts;
 mod extensions;
+mod index;
 mod matmul;
 mod memory;
 mod recurrent;
 mod rows;
+mod sparse;
+mod streams;
 
 use plimsoll_backend_api::Encoding::{self, BF16, F16, F32};
 
@@ -26,6 +31,11 @@ fn encodings() -> impl Iterator<Item = Encoding> {
 /// One token, a few, and more than a tile, from one sequence and from several.
 fn usual_steps() -> Spans {
     ragged(&[[1, 0, 0], [0, 0, 1], [2, 1, 1], [20, 0, 15]])
+}
+
+/// As few tokens as show a size or an encoding at work.
+fn few_steps() -> Spans {
+    ragged(&[[11, 0, 2], [1, 0, 1]])
 }
 
 type Check = Box<dyn Fn(&mut Subject) -> Checked>;
@@ -70,10 +80,15 @@ pub(crate) fn all() -> Vec<Case> {
     let mut cases = Cases::default();
     device::add_buffers(&mut cases);
     rows::add(&mut cases);
+    streams::add(&mut cases);
     matmul::add(&mut cases);
     experts::add(&mut cases);
     attention::add(&mut cases);
+    index::add(&mut cases);
+    sparse::add(&mut cases);
     recurrent::add(&mut cases);
+    convolution::add(&mut cases);
+    caches::add(&mut cases);
     chains::add(&mut cases);
     device::add_programs(&mut cases);
     memory::add(&mut cases);

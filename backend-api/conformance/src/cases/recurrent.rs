@@ -16,7 +16,11 @@ pub(super) fn convolution(sample: &mut Sample, x: ValueId, taps: u32, encoding: 
     Op::ShortConv { x, taps: sample.weight_of(Weight::table(encoding, taps, width), noise(1.0)), state }
 }
 
-/// Its heads range from one that hardly forgets to one that forgets at once.
+/// The heads range from one that hardly forgets to one that forgets at once.
+fn spread_rates(_: &mut Rng, len: usize) -> Vec<f32> {
+    [-0.02, -0.3, -1.0, -4.0].into_iter().cycle().take(len).collect()
+}
+
 pub(super) fn delta_rule(
     sample: &mut Sample,
     qkv: ValueId,
@@ -27,10 +31,41 @@ pub(super) fn delta_rule(
     let size = sample.graph[qkv].width / (2 * key_heads + heads);
     let decay = sample.input(heads, gates);
     let strength = sample.input(heads, gates);
-    let each = |_: &mut Rng, len| [-0.02, -0.3, -1.0, -4.0].into_iter().cycle().take(len).collect();
-    let rates = sample.weight_of(Weight::table(rates, heads, 1), each);
+    let rates = sample.weight_of(Weight::table(rates, heads, 1), spread_rates);
     let state = sample.cache(Cache::state(heads, size * size));
     Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon: 1e-6 }
+}
+
+pub(super) fn channel_delta_rule(
+    sample: &mut Sample,
+    [heads, size]: [u32; 2],
+    floor: Option<f32>,
+    gates: impl Fill + Copy,
+) -> Op {
+    let qkv = sample.input(3 * heads * size, noise(1.0));
+    let decay = sample.input(heads * size, gates);
+    let strength = sample.input(heads, gates);
+    let rates = sample.vector(heads, spread_rates);
+    let state = sample.cache(Cache::state(heads, size * size));
+    Op::ChannelDeltaRule { qkv, decay, strength, rates, state, epsilon: 1e-6, floor }
+}
+
+pub(super) fn scan(
+    sample: &mut Sample,
+    [heads, groups, head_size, state_size]: [u32; 4],
+    steps: impl Fill,
+) -> Op {
+    let xbc = sample.input(heads * head_size + 2 * groups * state_size, noise(1.0));
+    let steps = sample.input(heads, steps);
+    let rates = sample.vector(heads, spread_rates);
+    let skips = sample.vector(heads, noise(2.0));
+    let state = sample.cache(Cache::state(heads, head_size * state_size));
+    Op::SelectiveScan { xbc, steps, rates, skips, state, groups, state_size }
+}
+
+/// Gates whose exponentials overflow, or leave nothing beside 1.
+fn extreme(rng: &mut Rng, len: usize) -> Vec<f32> {
+    (0..len).map(|_| [100.0, 30.0, 2.0, -8.0, -100.0][rng.usize(..5)]).collect()
 }
 
 pub(super) fn mild(rng: &mut Rng, len: usize) -> Vec<f32> {
@@ -43,7 +78,7 @@ pub(super) fn steps() -> Spans {
 }
 
 /// Sequence 1 starts afresh twice, over state that it has left.
-fn restarts() -> Spans {
+pub(super) fn restarts() -> Spans {
     vec![
         vec![span(0, 0, 3), span(1, 0, 5)],
         vec![span(1, 0, 1), span(0, 3, 1)],
@@ -52,7 +87,42 @@ fn restarts() -> Spans {
     ]
 }
 
+fn channel_delta_rules(cases: &mut Cases) {
+    let mut add = |name: &str, steps: Spans, shape: [u32; 2], gates: fn(&mut Rng, usize) -> Vec<f32>| {
+        cases.graph(format!("ChannelDeltaRule/{name}"), steps, move |sample| {
+            for floor in [None, Some(-5.0)] {
+                let op = channel_delta_rule(sample, shape, floor, gates);
+                sample.output(op, Tolerance::HALF);
+            }
+        });
+    };
+    add("heads-4-size-32", steps(), [4, 32], mild);
+    add("heads-2-size-128", batches(&[5, 1]), [2, 128], mild);
+    add("restarts", restarts(), [2, 32], mild);
+    add("long-prefill", batches(&[70, 1]), [2, 32], mild);
+    add("large-gates", steps(), [2, 32], extreme);
+}
+
+fn scans(cases: &mut Cases) {
+    let mut add = |name: &str, steps: Spans, shape: [u32; 4], gates: fn(&mut Rng, usize) -> Vec<f32>| {
+        cases.graph(format!("SelectiveScan/{name}"), steps, move |sample| {
+            let op = scan(sample, shape, gates);
+            sample.output(op, Tolerance::FLOAT);
+        });
+    };
+    add("heads-4-in-2-size-32-state-16", steps(), [4, 2, 32, 16], mild);
+    add("heads-8-in-1-size-4-state-22", steps(), [8, 1, 4, 22], mild);
+    add("heads-2-in-2-size-64-state-128", batches(&[5, 1]), [2, 2, 64, 128], mild);
+    add("heads-4-in-2-size-80-state-128", batches(&[5, 1]), [4, 2, 80, 128], mild);
+    add("heads-1-in-1-size-32-state-256", batches(&[5, 1]), [1, 1, 32, 256], mild);
+    add("restarts", restarts(), [2, 1, 32, 16], mild);
+    add("long-prefill", batches(&[70, 1]), [2, 1, 32, 16], mild);
+    add("large-steps", steps(), [4, 1, 32, 16], extreme);
+}
+
 pub(super) fn add(cases: &mut Cases) {
+    channel_delta_rules(cases);
+    scans(cases);
     let mut add = |name: String, steps: Spans, taps: u32, width: u32, encoding: Encoding| {
         cases
             .graph(format!("ShortConv/{name}"), steps, move |sample| {

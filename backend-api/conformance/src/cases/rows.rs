@@ -72,6 +72,11 @@ pub(super) fn add(cases: &mut Cases) {
             sample.output(Op::Temperature { x, growth, period }, Tolerance::FLOAT);
         }
     });
+    each_width(cases, "Dot/groups", |sample, width, [a, b]| {
+        for group in [width, width / 3, 3] {
+            sample.output(Op::Dot { a, b, group, scale: -0.7 }, Tolerance::FLOAT);
+        }
+    });
     gates(cases);
     norms(cases);
     layer_norms(cases);
@@ -90,6 +95,14 @@ pub(super) fn add(cases: &mut Cases) {
 }
 
 fn gates(cases: &mut Cases) {
+    for (soft, name) in [(false, "clamped"), (true, "soft")] {
+        each_width(cases, &format!("BoundedGate/{name}"), move |sample, _, [gate, up]| {
+            // With the last, an exponential overflows on the way to tanh.
+            for (gate_bound, up_bound) in [(2.0, 1.0), (4.0, 25.0), (0.01, 0.02)] {
+                sample.output(Op::BoundedGate { gate, up, gate_bound, up_bound, soft }, Tolerance::FLOAT);
+            }
+        });
+    }
     for &activation in Activation::ALL {
         each_width(cases, &format!("Gate/{activation:?}"), move |sample, _, [gate, up]| {
             sample.output(Op::Gate { gate, up: Some(up), activation }, Tolerance::FLOAT);
@@ -111,6 +124,21 @@ fn gates(cases: &mut Cases) {
 }
 
 fn norms(cases: &mut Cases) {
+    each_width(cases, "GroupedRmsNorm/groups", |sample, width, [x, _]| {
+        let gains = sample.vector(width, around(1.0, 0.8));
+        for (group, epsilon) in [(width, 1e-6), (width / 3, 0.5)] {
+            sample.output(Op::GroupedRmsNorm { x, group, gains, epsilon }, Tolerance::FLOAT);
+        }
+    });
+    each_width(cases, "ClipNorm/above-and-below-the-bound", |sample, width, [x, _]| {
+        let gains = Some(sample.vector(width, around(1.0, 0.8)));
+        for (group, gains) in [(width, None), (width / 3, gains)] {
+            // This is about the length of a group.
+            let bound = (3.0 * group as f32).sqrt();
+            sample.output(Op::ClipNorm { x, group, gains, bound }, Tolerance::FLOAT);
+            sample.output(Op::ClipNorm { x, group, gains, bound: 0.1 }, Tolerance::FLOAT);
+        }
+    });
     each_width(cases, "RmsNorm/without-gains", |sample, width, [x, _]| {
         sample.output(Op::RmsNorm { x, group: width, gains: None, epsilon: 0.0 }, Tolerance::FLOAT);
         sample.output(Op::RmsNorm { x, group: width / 3, gains: None, epsilon: 0.5 }, Tolerance::FLOAT);
@@ -169,6 +197,25 @@ fn rope(
 }
 
 fn ropes(cases: &mut Cases) {
+    // Only the end of each head is rotated, and a result is rotated back.
+    cases.graph("Rope/256-pairs-with-zero-and-negative-frequencies", batches(&[1, 5]), |sample| {
+        let x = sample.input(2 * 512, noise(1.0));
+        let own = Some(sample.input(256, around(20.0, 20.0)));
+        for (sign, positions) in [(1.0, None), (-1.0, None), (-1.0, own)] {
+            let frequency = |pair: i32| if pair < 224 { 0.0 } else { sign * 0.8f32.powi(pair - 224) };
+            let frequencies = (0..256).map(frequency).collect();
+            let op = Op::Rope {
+                x,
+                head_size: 512,
+                frequencies,
+                halves: false,
+                factors: None,
+                magnitude: 1.0,
+                positions,
+            };
+            sample.output(op, Tolerance::FLOAT);
+        }
+    });
     for (neox, order) in [(false, "pairs"), (true, "neox")] {
         cases.graph(format!("Rope/{order}"), usual_steps(), move |sample| {
             for shape in [[2, 1], [64, 32], [81, 10], [256, 100]] {
