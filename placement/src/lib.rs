@@ -23,6 +23,7 @@ mod pick;
 mod place;
 mod request;
 mod resolve;
+mod row_cache;
 mod search;
 mod settings;
 mod slots;
@@ -47,6 +48,7 @@ pub use overrides::{KvOverride, KvValue, MetadataOverrides};
 pub use pick::merge_twins;
 pub use place::{Budget, Placement, fits, place};
 pub use request::{Request, divide};
+pub use row_cache::RowCache;
 pub use settings::{
     CacheType, GpuId, HostMemory, MemoryMode, PoolingType, RopeScaling, Settings, Streaming, Workload,
 };

@@ -25,6 +25,21 @@ fn is_table(name: &str) -> bool {
     name.ends_with("token_embd.weight")
 }
 
+/// Parts of the names of weights that no adapter changes.
+const NOT_MATRICES: [&str; 11] = [
+    "conv1d",
+    ".conv.",
+    "_conv.",
+    "norm.",
+    "_ape.",
+    "rel_bias.",
+    "tid2eid.",
+    "res_query.",
+    "_clip.",
+    "engram_gate.",
+    "attn_output_a.",
+];
+
 impl AdapterSpec {
     /// In F32, with a rank that is a multiple of nothing.
     pub const ODD: Self = Self { rank: 5, encoding: Encoding::F32, seed: 7 };
@@ -44,7 +59,7 @@ impl AdapterSpec {
             let shapes = match *tensor.shape() {
                 _ if model.is_unread(name) => continue,
                 _ if !name.ends_with(".weight") => continue,
-                _ if ["conv1d", ".conv.", "norm."].iter().any(|part| name.contains(part)) => continue,
+                _ if NOT_MATRICES.iter().any(|part| name.contains(part)) => continue,
                 [width, tokens] if is_table(name) => [vec![self.rank, tokens], vec![self.rank, width]],
                 [columns] if name.contains("gate_inp_shexp") => {
                     [vec![columns, self.rank], vec![self.rank, 1]]
@@ -75,8 +90,11 @@ impl Contents {
         all
     }
 
-    /// Gemma 4 has key and value weights even in its shared KV layers.
+    /// Gemma 4 has key and value weights even in its shared KV layers. A table of n-grams is read on the host.
     fn is_unread(&self, name: &str) -> bool {
+        if name.starts_with("per_layer_token_embd") && self.find("per_layer_model_proj.weight").is_none() {
+            return true;
+        }
         let count =
             |key: &str| self.metadata.get(&format!("gemma4.{key}")).and_then(|own| own.to()).unwrap_or(0u32);
         let mut shared = count("block_count") - count("attention.shared_kv_layers")..count("block_count");
@@ -94,7 +112,9 @@ impl Contents {
         if adapters.iter().all(|(adapter, _)| adapter.find("output.weight.lora_a").is_none()) {
             untied.truncate(self.tensors.len());
         }
-        let widened = untied.iter().map(|(own, _)| TensorSpec::new(own.name(), own.shape(), Encoding::F32));
+        let wide =
+            |own: &TensorSpec| if own.encoding() == Encoding::I32 { Encoding::I32 } else { Encoding::F32 };
+        let widened = untied.iter().map(|(own, _)| TensorSpec::new(own.name(), own.shape(), wide(own)));
         let mut writer =
             Writer::new(File::create(path)?, &self.metadata, &widened.collect::<Result<Vec<_>, _>>()?)?;
         for (tensor, source) in &untied {
@@ -102,7 +122,7 @@ impl Contents {
             for (adapter, scale) in adapters {
                 self.merge(tensor, &mut values, adapter, STRENGTH * scale);
             }
-            writer.write_data(&encode(Encoding::F32, &values))?;
+            writer.write_data(&encode(wide(tensor), &values))?;
         }
         writer.finish().map(drop)
     }

@@ -1,11 +1,16 @@
 //! The keys and tensors of each architecture, as llama.cpp's converter writes them.
 
 mod bert;
+mod deepseek4;
 mod family;
 mod gemma;
+mod glm5;
+mod inkling2;
 mod lfm2;
 mod llama;
 mod qwen;
+mod qwen4;
+mod streams;
 
 use plimsoll_gguf::{Encode, Encoding, Metadata, TensorSpec};
 

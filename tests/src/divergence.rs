@@ -49,8 +49,9 @@ impl Contents {
     /// The values of one tensor as its encoding holds them.
     pub(crate) fn decoded(&self, tensor: &TensorSpec) -> Vec<f32> {
         let mut values = self.values(tensor);
-        let bytes = encode(tensor.encoding(), &values);
-        tensor.encoding().decoder().expect("a codec").decode(&bytes, &mut values);
+        if let Some(decoder) = tensor.encoding().decoder() {
+            decoder.decode(&encode(tensor.encoding(), &values), &mut values);
+        }
         values
     }
 }

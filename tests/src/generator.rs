@@ -136,6 +136,7 @@ impl Spec {
             ("qwen2vl", of("qwen2vl", false, Self::llama())),
             ("qwen2vl-extras", of("qwen2vl", true, Self::llama())),
             ("qwen35-extras", of("qwen35", true, Self::llama())),
+            ("qwen4exp", of("qwen4exp", false, Self::mixtral())),
             ("qwen3vl", of("qwen3vl", false, Self::llama())),
             ("qwen3vlmoe", of("qwen3vlmoe", false, Self::mixtral())),
         ];
@@ -201,7 +202,15 @@ impl Contents {
             .name()
             .bytes()
             .fold(self.seed, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
+        // Hash routing gives each token consecutive experts of the first six.
+        if let (Encoding::I32, &[used, _]) = (tensor.encoding(), tensor.shape()) {
+            return (0..tensor.values()).map(|at| ((at / used * 5 + at % used) % 6) as f32).collect();
+        }
         let (size, centre) = match tensor.shape() {
+            _ if tensor.name().ends_with("_clip.weight") => (0.5, 1.0),
+            _ if ["_ape.", "engram_gate.", "_res_query."].iter().any(|part| tensor.name().contains(part)) => {
+                (1.5, 0.0)
+            }
             _ if tensor.name().ends_with(".bias") => (0.3, 0.0),
             _ if tensor.name().ends_with(".ssm_a") => (0.2, -0.25),
             _ if tensor.name().ends_with(".input_min") => (0.3, -1.4),

@@ -47,6 +47,9 @@ pub fn noise(rng: &mut fastrand::Rng, count: usize, size: f32) -> Vec<f32> {
 /// # Panics
 /// If it has no codec, or they are not whole blocks.
 pub fn encode(encoding: Encoding, values: &[f32]) -> Vec<u8> {
+    if encoding == Encoding::I32 {
+        return values.iter().flat_map(|&x| (x as i32).to_le_bytes()).collect();
+    }
     let mut bytes = vec![0; values.len() / encoding.block_values() * encoding.block_bytes()];
     encoding.codec().expect("a codec").encode(values, &mut bytes);
     bytes

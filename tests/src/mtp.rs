@@ -6,8 +6,16 @@ use crate::{Contents, Spec};
 
 /// Three blocks and an MTP block, which has its `own` embedding, norm and LM head or else the model's.
 pub fn with_mtp((architecture, experts): (&'static str, u32), own: bool) -> Contents {
-    let mut contents = Spec { architecture, experts, extras: true, tied: !own, ..Spec::llama() }.contents();
+    // With its extras, GLM 5's last block would have no indexer.
+    let is_glm5 = ["glm-dsa", "glm5-next"].contains(&architecture);
+    let mut contents =
+        Spec { architecture, experts, extras: !is_glm5, tied: !own && !is_glm5, ..Spec::llama() }.contents();
+    contents.tensors.retain(|tensor| !tensor.name().starts_with("blk.3.hc_"));
     contents.metadata.set(format!("{architecture}.nextn_predict_layers"), 1u32);
+    if is_glm5 {
+        // Past the top-k, llama.cpp's MTP blocks and these do not read the same positions.
+        contents.metadata.set(format!("{architecture}.attention.indexer.top_k"), 128u32);
+    }
     let shapes: [(&str, &[u64]); 6] = [
         ("eh_proj", &[256, 128]),
         ("enorm", &[128]),

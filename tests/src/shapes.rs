@@ -133,6 +133,8 @@ fn write_random(contents: &Contents, path: &Path) -> Result<(), Error> {
                 _ => (0.0, 0.02),
             };
             bytes.extend((0..count).flat_map(|_| (centre + size * bell(&mut rng)).to_le_bytes()));
+        } else if encoding == Encoding::I32 {
+            bytes = crate::encode(encoding, &contents.values(tensor));
         } else {
             // Large embeddings keep tokens distinct, and so spread them over the experts.
             let embedding = name.starts_with("token_embd");

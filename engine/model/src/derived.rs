@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use plimsoll_gguf::Tensor;
+use plimsoll_placement::{Bytes, RowCache};
 
 /// How the rows of a fed side follow from the tokens.
 #[derive(Clone, Debug)]
@@ -57,10 +58,12 @@ pub struct NGrams {
 }
 
 impl NGrams {
-    /// The most tokens in an n-gram.
-    pub const LONGEST: usize = 16;
+    /// The cache of the table's rows.
+    pub fn cache(&self) -> RowCache {
+        RowCache::new(self.table.values() / self.table.shape()[0], Bytes(self.table.bytes()))
+    }
 
-    /// Each head's row for the last of `tokens`, which are all of a text or at least [`LONGEST`](Self::LONGEST).
+    /// Each head's row for the last of `tokens`, which are all of a text or at least [`RowCache::HISTORY`].
     pub fn rows<'a>(&'a self, tokens: &'a [u32]) -> impl Iterator<Item = u64> + 'a {
         let starts_text = |token: &u32| self.padding_restarts && *token == self.padding;
         let earlier = tokens.iter().rev().skip(1).take_while(move |token| !starts_text(token));

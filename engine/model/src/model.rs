@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use plimsoll_backend_api::graph::{Graph, RowCount, Shape, ValueId};
 use plimsoll_gguf::Tensor;
-use plimsoll_placement::Role;
+use plimsoll_placement::{Role, RowCache};
 
 use crate::builder::Shared;
 use crate::params::Params;
@@ -173,6 +173,13 @@ pub struct Model {
 }
 
 impl Model {
+    /// The cache for its table of n-gram embeddings, if it has one. All its n-gram layers share that table.
+    pub fn row_cache(&self) -> Option<RowCache> {
+        self.derived
+            .iter()
+            .find_map(|(_, how)| if let Derived::NGrams(own) = how { Some(own.cache()) } else { None })
+    }
+
     pub(crate) fn of(params: &Params<'_>, shared: Shared, stages: Vec<Stage>) -> Self {
         let Shared { sides, host_tables, derived, outputs } = shared;
         let passed = stages.iter().filter(|stage| stage.role != Role::Output);

@@ -58,7 +58,10 @@ pub fn describe_mtp(file: &Gguf, options: &Options) -> Result<Model> {
     let head = b.finish_head(vec![(Output::Logits, logits), (Output::States, states)])?;
 
     let model = Model::of(&params, shared, vec![input, block, head]);
-    let is_elsewhere = |name: &str| unread::in_block(name).is_none_or(|(block, _)| block != layer);
+    // The block may do without its indexer.
+    let is_elsewhere = |name: &str| {
+        unread::in_block(name).is_none_or(|(block, stem)| block != layer || stem.starts_with("indexer"))
+    };
     unread::check_tensors(file, [&model], is_elsewhere)?;
     Ok(model)
 }

@@ -2,12 +2,12 @@
 
 use plimsoll_backend_api::Step;
 use plimsoll_model::NGrams;
+use plimsoll_placement::RowCache;
 
 use crate::Result;
 use crate::exec::devices::{DeviceAddress, Devices, after};
 use crate::exec::upload::Uploader;
 use crate::plan::files::File;
-use crate::plan::ngrams::{HISTORY_BYTES, RowCache};
 
 /// The tokens whose rows are asked of the disk together, and held on the heap.
 const TOKENS_AT_ONCE: usize = 64;
@@ -47,8 +47,8 @@ impl NGramTable {
         is_text: &[f32],
     ) -> Result<Vec<Text>> {
         let each = step.placed_spans().map(|(first, span)| {
-            let history = after(self.history, u64::from(span.sequence) * HISTORY_BYTES);
-            let earlier = NGrams::LONGEST.min(span.position as usize);
+            let history = after(self.history, u64::from(span.sequence) * 4 * RowCache::HISTORY as u64);
+            let earlier = RowCache::HISTORY.min(span.position as usize);
             let mut tokens = vec![0; earlier];
             devices.read(history, bytemuck::cast_slice_mut(&mut tokens))?;
             let token =
@@ -56,7 +56,7 @@ impl NGramTable {
             tokens.extend((first..first + span.len as usize).map(token));
             devices.write(
                 history,
-                bytemuck::cast_slice(&tokens[tokens.len().saturating_sub(NGrams::LONGEST)..]),
+                bytemuck::cast_slice(&tokens[tokens.len().saturating_sub(RowCache::HISTORY)..]),
             )?;
             Ok(Text { tokens, earlier })
         });

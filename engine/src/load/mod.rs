@@ -37,7 +37,6 @@ use crate::plan::component::Component;
 use crate::plan::cut::Target;
 use crate::plan::files::File;
 use crate::plan::layout::{Layout, Placed};
-use crate::plan::ngrams::RowCache;
 use crate::{Error, Result};
 
 /// `old` is given up before anything is allocated, so no device ever holds more than the larger of the two plans.
@@ -255,7 +254,7 @@ impl Loader {
         };
         let long_rope = model.long_rope.as_ref().map(factors).transpose()?;
         let places = list.ngrams.map(|buffers| buffers.map(|buffer| self.locate((buffer, 0))));
-        let ngrams = RowCache::of(model).zip(places);
+        let ngrams = model.row_cache().zip(places);
         let ngrams = ngrams.map(|(cache, places)| NGramTable::new(&mut self.devices, *file, cache, places));
         let ngrams = ngrams.transpose()?;
         let results = list.results.iter().map(|&(at, shape)| (self.locate(at), shape.width as usize));

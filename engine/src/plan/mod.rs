@@ -10,7 +10,6 @@ pub(crate) mod files;
 pub(crate) mod images;
 pub(crate) mod layout;
 mod locate;
-pub(crate) mod ngrams;
 pub(crate) mod offload;
 pub(crate) mod overrides;
 mod price;

@@ -4,13 +4,13 @@ use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
 use plimsoll_placement::{
-    self as placement, Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Role, SlotClass, Streaming,
+    self as placement, Bytes, CacheCost, Charge, GpuSlotClass, HOST, HostMemory, Role, RowCache, SlotClass,
+    Streaming,
 };
 
 use crate::plan::component::Component;
 use crate::plan::cut::{Cut, Piece};
 use crate::plan::files::File;
-use crate::plan::ngrams::{RowCache, history_cost};
 use crate::plan::offload::{Offload, OffloadMode};
 
 /// The ids for the caches that stages share: the main model has the first 32, and each further component 8.
@@ -78,8 +78,8 @@ impl Pricer<'_> {
             caches.push(self.caches((number, component), stage, cut, piece, charge));
         }
         let mut history = None;
-        if let Some(cache) = RowCache::of(&component.model).filter(|_| stage.role == Role::Input) {
-            history = Some(history_cost(self.request));
+        if let Some(cache) = component.model.row_cache().filter(|_| stage.role == Role::Input) {
+            history = Some(RowCache::history(self.request));
             own[HOST].weights += cache.bytes();
             own[HOST].caches.extend(history);
         }

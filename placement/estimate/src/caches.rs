@@ -8,9 +8,10 @@ use crate::family::Family;
 use crate::keys::{Keys, MOST};
 use crate::names::{is_recurrent, stem};
 use crate::scratch::floats;
+use crate::sparse::Sparse;
 
 /// The positions in a page of keys or values.
-const PAGE: u32 = 32;
+pub(crate) const PAGE: u32 = 32;
 
 /// The caches of each of a decoder's `blocks`, whose residual stream has `width` values.
 pub(crate) fn caches(
@@ -29,7 +30,9 @@ pub(crate) fn caches(
         None if state.is_empty() => return Err(keys.missing("attention.head_count")),
         None => vec![0; count],
     };
-    let sizes = HeadSizes::new(keys, count, width, heads.as_deref().unwrap_or(&kv_heads))?;
+    let mut sizes = HeadSizes::new(keys, count, width, heads.as_deref().unwrap_or(&kv_heads))?;
+    sizes.mla = sizes.mla.or(family.compresses.then(|| sizes.full[0][0]));
+    let sparse = Sparse::new(keys, count, request)?;
     let windows = windows(keys, family, count)?;
     let shared = keys.within("attention.shared_kv_layers", 0..=count as u64 - 1)?;
     let first_shared_kv_layer =
@@ -58,6 +61,7 @@ pub(crate) fn caches(
             let units = request.states();
             caches.extend(state.iter().map(|&unit| CacheCost::new(unit, units)));
         }
+        caches.extend(sparse.caches(index, tensors)?);
         Ok(caches)
     };
     blocks.iter().enumerate().map(block).collect()
@@ -120,7 +124,7 @@ impl HeadSizes {
     }
 }
 
-fn encoding(cache_type: CacheType) -> Encoding {
+pub(crate) fn encoding(cache_type: CacheType) -> Encoding {
     Encoding::from_name(&cache_type.to_string()).unwrap_or(Encoding::F32)
 }
 
@@ -148,8 +152,8 @@ fn state(keys: Keys<'_>, width: u64, heads: u64) -> Result<Vec<Bytes>, Error> {
         [floats(width) * (kernel - 1), Bytes::ZERO]
     } else if let Some(head) = stated("kda.head_dim")? {
         // Queries, keys and values each have a convolution.
-        let kernel = stated("ssm.conv_kernel")?.unwrap_or(4);
-        [floats(heads * head) * 3 * (kernel - 1), floats(heads * head) * head]
+        let convolution = floats(heads * head) * (stated("ssm.conv_kernel")?.unwrap_or(4) - 1);
+        return Ok(vec![convolution, convolution, convolution, floats(heads * head) * head]);
     } else if let Some(size) = stated("ssm.state_size")? {
         // The gated delta rule uses Mamba's keys: its key heads are the groups, and its values the inner size.
         let inner = keys.require("ssm.inner_size", 1..=MOST)?;

@@ -26,6 +26,9 @@ pub(crate) struct Family {
     pub(crate) interval: Option<u64>,
     /// The layers from this one on are shared KV layers, which read the caches of earlier ones.
     pub(crate) first_shared_kv_layer: Option<usize>,
+    /// Whether it has DeepSeek V4's attention, where each key is its value and compressed entries join the window. Its
+    /// files count an MTP block only if they have it.
+    pub(crate) compresses: bool,
 }
 
 impl Family {
@@ -40,8 +43,9 @@ impl Family {
             "diffusion-gemma" | "diffusion_gemma" | "dream" | "llada" | "llada-moe" | "rnd1" => {
                 Self { task: Task::Diffusion, ..plain }
             }
-            "qwen35" | "qwen35moe" | "qwen3next" => Self { interval: Some(4), ..plain },
+            "qwen35" | "qwen35moe" | "qwen3next" | "qwen4exp" => Self { interval: Some(4), ..plain },
             "gemma2" => windowed(2, Some(4096)),
+            "deepseek4" | "deepseek41" => Self { compresses: true, ..windowed(0, None) },
             "gpt-oss" => windowed(2, None),
             "afmoe" | "cohere2" | "exaone-moe" | "exaone4" | "muse-glimmer" | "olmo2" => windowed(4, None),
             "llama4" => windowed(4, Some(8192)),

@@ -10,6 +10,7 @@ mod keys;
 mod names;
 mod projector;
 mod scratch;
+mod sparse;
 mod stages;
 mod summary;
 

@@ -77,7 +77,7 @@ pub fn role(tensor_name: &str) -> &'static str {
         _ if LOOKUPS.contains(&stem) => "embedding",
         _ if stem.contains("exps") => "experts",
         _ if starts(&RECURRENT) => "recurrent",
-        _ if starts(&["attn_", "cross_attn_", "indexer.", "rope_"]) => "attention",
+        _ if starts(&["attn_", "cross_attn_", "indexer", "rope_"]) => "attention",
         _ if starts(&["ffn", "channel_mix_", "exp_probs_"]) => "feed-forward",
         _ if starts(&["output", "cls", "dense_"]) => "output",
         _ => "other",

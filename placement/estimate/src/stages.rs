@@ -1,7 +1,7 @@
 //! Sorts a model's tensors into stages, and prices them.
 
 use plimsoll_gguf::{Gguf, Tensor};
-use plimsoll_placement::{Bytes, Outline, Part, Request, Role, Table};
+use plimsoll_placement::{Bytes, Outline, Part, Request, Role, RowCache, Table};
 
 use crate::Error;
 use crate::caches::caches;
@@ -22,7 +22,7 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
     let keys = model_keys(model)?;
     let family = Family::of(keys.architecture);
     let task = task(keys, family)?;
-    let sorted = Sorted::new(model, keys, request.companions.mtp)?;
+    let sorted = Sorted::new(model, keys, family, request.companions.mtp)?;
     let context = keys.require("context_length", 1..=u32::MAX.into())?;
     let width = keys.require("embedding_length", 1..=MOST)?;
     let ubatch = u64::from(request.ubatch);
@@ -35,7 +35,8 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
     let logits = floats(own_head.or(tied).map_or(0, rows)) * predicted;
     // What is looked up for each layer travels beside the residual stream, through every block.
     let per_layer = sorted.lookups.iter().filter(|table| table.name().starts_with("per_layer_"));
-    let carried = floats(width) + per_layer.map(|table| floats(row(table))).sum();
+    let streams = keys.count("hyper_connection.count")?.unwrap_or(1).max(1);
+    let carried = floats(width) * streams + per_layer.map(|table| floats(row(table))).sum();
 
     let mut table = Table::new(keys.architecture, context as u32);
     table.unstaged = sorted.unstaged;
@@ -48,6 +49,13 @@ pub fn tabulate(model: &Gguf, request: &Request) -> Result<Table, Error> {
         input.parts.push(part);
     }
     input.parts.extend(sorted.input.iter().copied().map(dense));
+    if let Some(ngrams) = sorted.ngrams {
+        let mut cache =
+            Part::dense(ngrams.name(), RowCache::new(rows(ngrams), Bytes(ngrams.bytes())).bytes());
+        cache.touched = Bytes::ZERO;
+        input.parts.push(cache);
+        input.caches.push(RowCache::history(request));
+    }
     // The input is always on the host, and so are the logits in the end.
     input.scratch = (carried + widest_matmul(&sorted.input, 0)) * ubatch + logits;
     table.push(input.price(request));
@@ -118,6 +126,8 @@ fn task(keys: Keys<'_>, family: Family) -> Result<Task, Error> {
 #[derive(Default)]
 struct Sorted<'a> {
     lookups: Vec<&'a Tensor>,
+    /// A table of n-gram embeddings, which stays in the file.
+    ngrams: Option<&'a Tensor>,
     input: Vec<&'a Tensor>,
     ropes: Vec<&'a Tensor>,
     /// The blocks that a load runs. There is at least one.
@@ -129,13 +139,18 @@ struct Sorted<'a> {
 }
 
 impl<'a> Sorted<'a> {
-    fn new(model: &'a Gguf, keys: Keys<'_>, mtp: bool) -> Result<Self, Error> {
+    fn new(model: &'a Gguf, keys: Keys<'_>, family: Family, mtp: bool) -> Result<Self, Error> {
         let counts = 1..=Table::MOST_BLOCKS as u64;
         let decoder = keys.within("decoder_block_count", counts.clone())?;
         let count = keys.require("block_count", counts)?.max(decoder.unwrap_or(0));
         let mut sorted = Self { blocks: vec![Vec::new(); count as usize], ..Self::default() };
+        let has_ngrams = keys.count("ple.ngram_size")?.is_some();
         for tensor in model.tensors() {
             match site(tensor.name()) {
+                Site::Lookup if has_ngrams && tensor.name().starts_with("per_layer_") => {
+                    sorted.ngrams = Some(tensor);
+                    sorted.unstaged += Bytes(tensor.bytes());
+                }
                 Site::Lookup => sorted.lookups.push(tensor),
                 Site::Input => sorted.input.push(tensor),
                 Site::Rope if sorted.ropes.len() < MOST_ROPES => sorted.ropes.push(tensor),
@@ -147,8 +162,8 @@ impl<'a> Sorted<'a> {
 
         let predicts = |block: &&Vec<&Tensor>| block.iter().any(|t| stem(t.name()).starts_with("nextn."));
         let nextn = match keys.within("nextn_predict_layers", 0..=count - 1)? {
-            Some(stated) => stated as usize,
-            None => sorted.blocks[1..].iter().rev().take_while(predicts).count(),
+            Some(stated) if !family.compresses => stated as usize,
+            _ => sorted.blocks[1..].iter().rev().take_while(predicts).count(),
         };
         sorted.drafts = mtp && nextn > 0;
         let unused = sorted.blocks.split_off(count as usize - nextn + usize::from(sorted.drafts));

@@ -2,10 +2,19 @@
 
 use plimsoll_gguf::{Encoding, Metadata, TensorSpec, Value};
 
-use super::{Header, gemma, lfm2, llama, qwen};
+use super::{Header, deepseek4, gemma, glm5, inkling2, lfm2, llama, qwen, qwen4};
 use crate::{Shape, Spec};
 
-pub(crate) const FAMILIES: &[Family] = &[gemma::FAMILY, lfm2::FAMILY, llama::FAMILY, qwen::FAMILY];
+pub(crate) const FAMILIES: &[Family] = &[
+    deepseek4::FAMILY,
+    gemma::FAMILY,
+    glm5::FAMILY,
+    inkling2::FAMILY,
+    lfm2::FAMILY,
+    llama::FAMILY,
+    qwen::FAMILY,
+    qwen4::FAMILY,
+];
 
 /// The encoding that marks a shape's matrices, until they are given their own.
 pub(crate) const SHAPE_MATRICES: Encoding = Encoding::F16;

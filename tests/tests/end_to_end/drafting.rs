@@ -10,7 +10,8 @@ use plimsoll_tests::{Contents, Spec, floats, with_mtp};
 use crate::library::{host, settings};
 use crate::sandbox::{Sandbox, token_ids, token_list};
 
-const WITH_MTP: [(&str, u32); 3] = [("qwen35", 0), ("qwen35moe", 6), ("glm4moe", 6)];
+const WITH_MTP: [(&str, u32); 5] =
+    [("qwen35", 0), ("qwen35moe", 6), ("glm-dsa", 6), ("glm5-next", 6), ("glm4moe", 6)];
 
 /// Prompt lookup is off unless `flags` turn it on, so that each source of drafts is seen alone.
 pub fn load(model: &Contents, drafter: Option<&Contents>, flags: &[(&str, &str)]) -> Result<Engine, Error> {
@@ -162,7 +163,7 @@ fn the_mtp_block_proposes_what_llama_cpps_does() {
     let Some(oracle) = env::var_os("PLIMSOLL_ORACLE_MTP") else {
         return eprintln!("skipped: PLIMSOLL_ORACLE_MTP is not set; .ci/oracle builds it");
     };
-    for (family, own) in WITH_MTP[..2].iter().flat_map(|&family| [(family, false), (family, true)]) {
+    for (family, own) in WITH_MTP[..4].iter().flat_map(|&family| [(family, false), (family, true)]) {
         let sandbox = Sandbox::empty();
         let model = with_mtp(family, own);
         model.write(&sandbox.path("m.gguf")).unwrap();

@@ -37,6 +37,7 @@ mod projectors;
 mod same_bits;
 mod scheduling;
 mod sharing;
+mod sparse;
 mod stored;
 mod streaming;
 mod unread;

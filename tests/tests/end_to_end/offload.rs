@@ -45,6 +45,7 @@ fn tensor_parallelism_splits_each_layer_by_the_shares() {
             // MLA layers stay whole, and two key heads, or a small state, do not split so.
             let whole =
                 ["qwen35", "lfm2", "deepseek2", "gemma4"].iter().any(|family| name.starts_with(family));
+            let whole = whole || crate::sparse::FAMILIES.iter().any(|family| name.starts_with(family));
             assert!(whole || bytes(&plan, 1, "kv") == 3 * bytes(&plan, 2, "kv"), "{name}: {plan}");
         }
     }

@@ -10,10 +10,8 @@ use crate::peer::{LLAMA_CPP, RECORD, percentile};
 use crate::sandbox::{Sandbox, token_list};
 
 const ROW: usize = VOCABULARY as usize;
-/// Several times the longest window of a seeded model.
-const TOKENS: u32 = 80;
-/// What the recording keeps: the first logits at a few positions.
-const RECORDED: ([usize; 3], usize) = ([13, 47, 79], 12);
+/// The recording keeps this many logits, at three positions.
+const RECORDED: usize = 12;
 const RECORDING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/end_to_end/llama_cpp_logits.json");
 
 /// The gallery. `PLIMSOLL_ORACLE_MODELS` narrows it to the names that start with one of its words.
@@ -26,8 +24,14 @@ fn models() -> Vec<(String, Spec)> {
     models
 }
 
+/// Several times the model's longest window, selection or compressed block.
+fn tokens(spec: &Spec) -> u32 {
+    if spec.architecture == "deepseek4" { 300 } else { 80 }
+}
+
 fn sample(logits: &[f32]) -> Vec<Vec<f32>> {
-    RECORDED.0.iter().map(|position| logits[position * ROW..][..RECORDED.1].to_vec()).collect()
+    let len = logits.len() / ROW;
+    [len / 6, len * 3 / 5 - 1, len - 1].map(|position| logits[position * ROW..][..RECORDED].to_vec()).into()
 }
 
 fn recording() -> BTreeMap<String, Vec<Vec<f32>>> {
@@ -46,7 +50,7 @@ fn every_architecture_agrees_with_llama_cpp_in_one_batch_and_token_by_token() {
         let sandbox = Sandbox::new(&spec);
         let output = Command::new(&oracle)
             .arg(sandbox.path("m.gguf"))
-            .args(token_list(TOKENS).split(','))
+            .args(token_list(tokens(&spec)).split(','))
             .output()
             .unwrap();
         if !output.status.success() {
@@ -54,8 +58,8 @@ fn every_architecture_agrees_with_llama_cpp_in_one_batch_and_token_by_token() {
             continue;
         }
         let expected = floats(&output.stdout);
-        for flags in ["-ub 80", "-ub 1"] {
-            let found = sandbox.logits(TOKENS, flags).0;
+        for flags in ["-ub 300", "-ub 1"] {
+            let found = sandbox.logits(tokens(&spec), flags).0;
             let [median, ninetieth] = [50, 90].map(|share| 100.0 * percentile(&found, &expected, share));
             let line =
                 format!("{name} {flags}: {median:.3}% at the median, {ninetieth:.3}% at the 90th percentile");
@@ -82,7 +86,7 @@ fn every_architecture_agrees_with_a_recording_of_llama_cpp() {
     let recording = recording();
     for (name, spec) in models() {
         let expected = recording.get(&name).unwrap_or_else(|| panic!("run `.ci/oracle record {name}`"));
-        let found = sample(&Sandbox::new(&spec).logits(TOKENS, "").0);
+        let found = sample(&Sandbox::new(&spec).logits(tokens(&spec), "").0);
         let mut errors = Vec::from_iter(found.iter().zip(expected).map(|(a, b)| relative_error(a, b)));
         errors.sort_by(f64::total_cmp);
         assert!(errors[1] < 0.003, "{name}: {errors:?}");

@@ -33,7 +33,8 @@ pub fn slow_host(sandbox: &Sandbox) {
 #[test]
 fn every_architecture_streams_with_its_fewest_slots_and_with_slots_on_a_gpu() {
     for (name, spec) in Spec::gallery().into_iter().filter(|(_, spec)| spec.experts > 0) {
-        let mut sandbox = Sandbox::new(&Spec { experts: 12, ..spec });
+        let spec = Spec { experts: 12, ..spec };
+        let mut sandbox = Sandbox::new(&spec);
         let flags = "-c 64 -ub 3 --stream-experts on";
         let expected = sandbox.logits(30, "-c 64 -ub 3").0;
         let least =
@@ -49,7 +50,10 @@ fn every_architecture_streams_with_its_fewest_slots_and_with_slots_on_a_gpu() {
         slow_host(&sandbox);
         let dense =
             bytes(&sandbox.gpus("64M").logits(3, &format!("{flags} -cmoe --budget Sim0=0")).1, 1, "total");
-        let gpus = format!("{},bandwidth=9000G", dense + 2_500_000);
+        let contents = spec.contents();
+        let experts = contents.tensors.iter().filter(|tensor| tensor.name().ends_with("_exps.weight"));
+        let room = experts.map(|tensor| tensor.bytes()).sum::<u64>() * 3 / 5;
+        let gpus = format!("{},bandwidth=9000G", dense + room);
         let (logits, plan) = sandbox.gpus(&gpus).logits(30, &format!("{flags} --budget CPU={least}"));
         let cached = plan["expert_slots"].as_array().unwrap().iter().any(|slots| slots["device"] == "Sim0");
         assert!(cached && relative_error(&logits, &expected) < 1e-3, "{name}: {plan}");

@@ -20,6 +20,7 @@ pub(super) fn configure(params: &mut Params<'_>) -> Result<()> {
     params.value_size = keys.get("attention.value_length_mla", Some(params.value_size), 1..=MOST_HEADS)?;
     params.rope_neox = false;
     params.takes_images = false;
+    params.attention_scale = 1.0 / (params.key_size as f32).sqrt();
     // YaRN's gain goes on all of each score here, and not on the rotary dimensions alone.
     if let Some(rope) = &mut params.rope {
         let stated = keys.factor("rope.scaling.yarn_log_multiplier")?;
@@ -27,7 +28,7 @@ pub(super) fn configure(params: &mut Params<'_>) -> Result<()> {
             rope.magnitude = keys.factor("rope.scaling.attn_factor")?.unwrap_or(1.0);
         }
         let gain = 1.0 + stated.unwrap_or(0.0) * scale(keys)?.ln();
-        params.attention_scale = (rope.magnitude * gain).powi(2) / (params.key_size as f32).sqrt();
+        params.attention_scale *= (rope.magnitude * gain).powi(2);
     }
     params.sigmoid_routing = params.vocabulary == GLM_VOCABULARY;
     params.normalized_routing = false;

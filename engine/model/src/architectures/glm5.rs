@@ -48,8 +48,15 @@ fn has_indexer(params: &Params<'_>, layer: u32) -> Result<bool> {
     // GLM 5.2's first files do not state its pattern. It is the first with a context of a million tokens.
     let is_unstated = params.keys.architecture == "glm-dsa" && params.trained_context >= 1 << 20;
     let usual = !is_unstated || layer < 2 || layer % 4 == 2;
-    Ok(layer >= params.blocks
-        || params.keys.flag_of_layer("attention.indexer.types", layer)?.unwrap_or(usual))
+    if layer >= params.blocks {
+        return Ok(block_size(params)? == 1);
+    }
+    Ok(params.keys.flag_of_layer("attention.indexer.types", layer)?.unwrap_or(usual))
+}
+
+/// The positions that an indexer chooses together.
+fn block_size(params: &Params<'_>) -> Result<u32> {
+    params.keys.get("attention.indexer.kpool", Some(1), 1..=PAGE_TOKENS)
 }
 
 fn plain_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
@@ -70,7 +77,7 @@ fn head(b: &mut Builder<'_>, x: ValueId) -> Result<Outputs> {
 fn sparse_mla(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let params = b.params;
     let layer = b.layer.unwrap_or(0);
-    let block = params.keys.get("attention.indexer.kpool", Some(1), 1..=PAGE_TOKENS)?;
+    let block = block_size(params)?;
     let tail = params.keys.find("attention.indexer.kpool_select_tail")?.unwrap_or(true);
     mla(b, x, |b, low| {
         let blocks = if has_indexer(params, layer)? {
@@ -79,6 +86,9 @@ fn sparse_mla(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
                 b.give(Side::Selection, own);
             }
             own
+        } else if layer >= params.blocks {
+            // The MTP block goes back a few positions at every step, which pooled keys cannot. It reads them all.
+            return Ok(None);
         } else {
             let no_source =
                 || Error::Feature(format!("block {layer}, which has no earlier indexer to follow,"));

@@ -2,6 +2,7 @@
 //! a model, and a token reads a few rows of it, so it stays in the file.
 
 use plimsoll_backend_api::graph::{Activation, MAX_DIMENSION, Op, ValueId};
+use plimsoll_placement::RowCache;
 
 use super::streams;
 use crate::builder::Builder;
@@ -12,7 +13,7 @@ const TABLE: &str = "per_layer_token_embd.weight";
 
 /// The most tokens in an n-gram.
 pub(crate) fn longest(params: &Params<'_>) -> Result<u32> {
-    params.keys.get("ple.ngram_size", None, 2..=NGrams::LONGEST as u32)
+    params.keys.get("ple.ngram_size", None, 2..=RowCache::HISTORY as u32)
 }
 
 /// This block's embeddings, if it has any. The hash constants of all such blocks lie end to end.

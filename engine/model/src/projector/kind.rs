@@ -38,7 +38,7 @@ impl Kind {
             Self::Gemma4 => &["gemma4"],
             Self::Idefics3 => &["llama"],
             Self::Qwen25 => &["qwen2vl"],
-            Self::Qwen3 => &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"],
+            Self::Qwen3 => &["qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"],
         }
     }
 

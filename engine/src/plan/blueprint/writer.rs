@@ -13,7 +13,6 @@ use super::{Blueprint, BufferOffset, Choices, Contents, Stream, Task, TaskList};
 use crate::plan::component::Component;
 use crate::plan::cut::Piece;
 use crate::plan::layout::Placed;
-use crate::plan::ngrams::RowCache;
 use crate::plan::offload::{Offload, OffloadMode};
 use crate::plan::price::Residence;
 use crate::plan::stage_io::StageValue;
@@ -94,7 +93,7 @@ impl<'a, 'b> Writer<'a, 'b> {
         let packed: Vec<Option<usize>> = (placed.buffers.packed.iter().enumerate())
             .map(|(device, &bytes)| self.blueprint.add_if_any(device, bytes, Contents::Weights(Vec::new())))
             .collect();
-        if let Some((history, cache)) = placed.buffers.history.zip(RowCache::of(&self.component.model)) {
+        if let Some((history, cache)) = placed.buffers.history.zip(self.component.model.row_cache()) {
             let contents = Contents::Cache { pool: None, unit: history.unit.0 };
             let history = self.blueprint.add(HOST, history.at(self.context), contents);
             self.list.caches.push(history);
