@@ -35,10 +35,12 @@ impl Capabilities for GpuCapabilities {
     fn inlines(&self, graph: &Graph, &Inlining { reader, operand, siblings, .. }: &Inlining<'_>) -> bool {
         match (graph.op(reader), graph.op(operand)) {
             (&Op::Add { b, .. }, Op::RmsNorm { .. }) => operand == b,
-            (&Op::Attention { v, keys, value_size, .. }, rope @ &Op::Rope { head_size, .. }) => {
-                head_size == if v == Some(operand) { value_size } else { graph[keys].width }
+            (reader, rope @ &Op::Rope { head_size, .. }) => graph.attending(reader).is_some_and(|own| {
+                [Some(own.q), Some(own.k), own.v].contains(&Some(operand))
+                    && head_size
+                        == if own.v == Some(operand) { own.value_size } else { graph[own.keys].width }
                     && siblings.iter().all(|&sibling| is_same_rope(rope, graph.op(sibling)))
-            }
+            }),
             _ => false,
         }
     }

@@ -122,9 +122,23 @@ impl CacheLayout {
             Q4_0 | Q4_1 => (4, (encoding == Q4_1).into()),
             _ => return Err(Error::unsupported(format!("a cache cannot be kept in {encoding}"))),
         };
-        let (positions, width) = if pool.is_some() { (PAGE, width.next_multiple_of(8)) } else { (1, width) };
-        let head_bytes = positions * width / encoding.block_values() as u32 * encoding.block_bytes() as u32;
-        Ok(Self(records::Cache { pages: 0, heads, width, head_bytes, bits, variant }))
+        let width = if pool.is_some() { width.next_multiple_of(8) } else { width };
+        let head_values = cache.unit_entries() * width;
+        let bytes = head_values / encoding.block_values() as u32 * encoding.block_bytes() as u32;
+        let head_bytes = if pool.is_some() { bytes.next_multiple_of(CHUNK as u32) } else { bytes };
+        let pool = pool.unwrap_or_default();
+        let shift = cache.stride.map_or(0, u32::ilog2);
+        Ok(Self(records::Cache {
+            pages: 0,
+            heads,
+            width,
+            head_values,
+            head_bytes,
+            bits,
+            variant,
+            pool,
+            shift,
+        }))
     }
 
     pub(crate) fn unit_bytes(self) -> u64 {

@@ -135,8 +135,18 @@ fn supports(graph: &Graph, op: &Op) -> Result<()> {
         Op::Rope { ref frequencies, .. } => {
             within("a rotary dimension count", 2 * frequencies.len(), 2 * MAX_PAIRS)?
         }
-        Op::DeltaRule { state, .. } => within("heads", graph[state].width.isqrt() as usize, MAX_DELTA)?,
-        Op::Attention { .. } => run::AttentionShape::of(graph, op).check()?,
+        Op::DeltaRule { state, .. } | Op::ChannelDeltaRule { state, .. } => {
+            within("heads", graph[state].width.isqrt() as usize, MAX_DELTA)?
+        }
+        Op::SelectiveScan { state_size, .. } => within("a state size", state_size as usize, MAX_DELTA)?,
+        Op::Attention { .. }
+        | Op::BiasedAttention { .. }
+        | Op::SparseAttention { .. }
+        | Op::CompressedAttention { .. } => run::AttentionShape::of(graph, op).check()?,
+        Op::Index { .. } => drop(run::IndexShape::of(graph, op).round()?),
+        Op::Convolve { .. } | Op::Compress { .. } | Op::SoftplusRoute { .. } | Op::BoundedGate { .. } => {}
+        Op::GroupedRmsNorm { .. } | Op::ClipNorm { .. } | Op::Dot { .. } => {}
+        Op::Blend { .. } | Op::HyperWeights { .. } | Op::StreamAttention { .. } => {}
         Op::Gate { activation, .. } => drop(run::activation_code(activation)?),
         Op::Route { .. } | Op::Heads { .. } | Op::Mix { .. } | Op::Pick { .. } | Op::ShortConv { .. } => {}
         Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Temperature { .. } | Op::SoftCap { .. } => {}

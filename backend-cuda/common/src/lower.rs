@@ -10,7 +10,7 @@ use plimsoll_lowering::{Fusion, Instruction, Liveness, Location};
 use crate::Traits;
 use crate::capabilities::GpuCapabilities;
 use crate::layout::{CacheLayout, Layout};
-use crate::run::{AttentionShape, MatMulShape};
+use crate::run::{AttentionShape, IndexShape, MatMulShape};
 
 /// Names a buffer that kernels read or write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -46,7 +46,7 @@ impl Plan {
         let read = self.graph.ops().iter().flat_map(Op::weights).map(|id| &self.layouts[id.index()]);
         let encodings =
             read.filter(|layout| layout.is_tiled()).map(|layout| Module::Encoding(layout.weight.encoding));
-        let attending = self.graph.ops().iter().filter(|op| matches!(op, Op::Attention { .. }));
+        let attending = self.graph.ops().iter().filter(|op| self.graph.attending(op).is_some());
         let heads = attending.filter_map(|op| AttentionShape::of(&self.graph, op).own_size(traits));
         encodings.chain(heads.map(Module::Heads)).chain([Module::Core]).collect()
     }
@@ -62,10 +62,10 @@ pub(crate) fn lower(graph: &Graph, limits: &Limits) -> Result<(Plan, u64)> {
         let sizes = match instruction {
             Instruction::MatMuls(matmuls) => MatMulShape::of(graph, &layouts, matmuls).workspace(limits),
             Instruction::Op(value) => match graph.op(*value) {
-                op @ &Op::Attention { q, .. } => {
-                    AttentionShape::of(graph, op).workspace(fusion.prologue(graph, q), limits)
-                }
-                _ => Workspace::default(),
+                op @ Op::Index { .. } => IndexShape::of(graph, op).workspace(limits),
+                op => graph.attending(op).map_or_else(Workspace::default, |own| {
+                    AttentionShape::of(graph, op).workspace(fusion.prologue(graph, own.q), limits)
+                }),
             },
         };
         let mut bytes = 0;

@@ -8,7 +8,8 @@ use crate::sandbox::Sandbox;
 use crate::{inside, load, small};
 
 /// The cases that use tensor cores differently from one another.
-const MATRICES: &[&str] = &["Attention/", "MatMul/Q4_K", "MatMul/F16", "chain/"];
+const MATRICES: &[&str] =
+    &["Attention/", "Index/heads", "Index/stride-1", "MatMul/Q4_K", "MatMul/F16", "chain/"];
 
 fn on(cards: &str) -> bool {
     inside(|| Sandbox::emulated(&small(), cards))

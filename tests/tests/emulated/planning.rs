@@ -23,11 +23,12 @@ pub fn note(devices: &Value, backend: &str) -> String {
 fn every_architecture_is_planned_exactly_with_nothing_left_to_the_cpu() {
     let sandbox = without_cards(&small());
     for (name, spec) in Spec::gallery() {
+        let layers = spec.blocks + 1;
         Spec { encoding: Encoding::Q8_0, ..spec }.contents().write_sparse(&sandbox.path("m.gguf")).unwrap();
         for card in ["cuda:24G", "hip:24G"] {
             let plan = sandbox.json(&format!("plan m.gguf --gpu {card} --ram 64G -ctk q8_0 -ctv q4_0"));
             let found = (&plan["basis"], &plan["cpu_ops"], &plan["gpu_layers"]);
-            assert_eq!(found, (&json!("exact"), &json!([]), &json!(5)), "{name} on {card}");
+            assert_eq!(found, (&json!("exact"), &json!([]), &json!(layers)), "{name} on {card}");
         }
     }
 }

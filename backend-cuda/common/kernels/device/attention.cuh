@@ -1,57 +1,46 @@
 // Flash attention for heads of any size and caches of any kind, with or without tensor cores. A block takes
-// up to 64 rows and a page at a time, and its scores go through shared memory.
+// up to 64 rows and a tile of its `Context` at a time, and its scores go through shared memory.
 
-struct Attention {
+template <class Context> struct Attention {
     static constexpr u32 SCORE_STRIDE = PAGE + 4, PROB_STRIDE = PAGE + 8;
 
     template <class M> static DEVICE void run(const Attend &a) {
         constexpr u32 WARPS = THREADS / M::WARP, OWN = RESULT_TILES / WARPS;
-        const Queries rows(a);
+        const Queries rows(a, Context::BY_TOKEN);
         if (rows.count == 0) return;
-        const u32 kv_head = block_y(), count = rows.count, begin = rows.begin, end = rows.end;
-        const u32 pages = (end - 1) / PAGE + 1 - begin / PAGE, each = max_u32(divide_up(pages, a.parts), 2);
-        const Parts parts = {rows, divide_up(a.value_size, 16) * 16, divide_up(pages, each)};
+        Context context(rows);
+        const u32 count = rows.count, tiles = context.end_tile() - context.first_tile();
+        const u32 each = max_u32(divide_up(tiles, a.parts), 2);
+        const Parts parts = {rows, divide_up(a.value_size, 16) * 16, divide_up(tiles, each)};
         if (block_z() >= parts.count) return;
-        const u32 first_page = begin / PAGE + block_z() * each,
-                  end_page = min_u32(first_page + each, begin / PAGE + pages);
-        u32 page = rows.page_of(first_page * PAGE);
-        prefetch(Page(a.keys, page, kv_head).start, a.keys.head_bytes);
-        wait_for_inputs();
+        const u32 first_tile = context.first_tile() + block_z() * each,
+                  end_tile = min_u32(first_tile + each, context.end_tile());
+        // Four threads keep each row's softmax.
+        const u32 row = thread() / 4, warp = thread() / M::WARP;
+        Shared shared;
+        context.start(first_tile, row, shared);
 
         const u32 key_padded = divide_up(a.key_size, 16) * 16, value_padded = parts.padded;
         const u32 query_stride = key_padded + 8, stride = max_u32(key_padded, value_padded) + 8;
-        Shared shared;
         const F16s queries = shared.take<u16>(a.rows * query_stride),
                    staged = shared.take<u16>(PAGE * stride);
         const Floats scores = shared.take<f32>(a.rows * SCORE_STRIDE), factors = shared.take<f32>(a.rows);
         const F16s probs = shared.take<u16>(a.rows * PROB_STRIDE);
-        for (u32 row = thread() / 16; row < a.rows; row += THREADS / 16) {
-            const Floats q = a.q + rows.vector_of(row) * a.key_size;
-            const auto value = [&](u32 i) { return row < count && i < a.key_size ? q[i] : 0.0f; };
-            for (u32 at = thread() % 16 * 8; at < key_padded; at += 128) {
-                Chunk chunk;
-                UNROLL for (u32 i = 0; i < 4; ++i)
-                    chunk.at[i] = query_f16x2(value(at + 2 * i), value(at + 2 * i + 1));
-                cast<Chunk>(queries + (row * query_stride + at))[0] = chunk;
-            }
+        for (u32 of = thread() / 16; of < a.rows; of += THREADS / 16) {
+            stage_query(a.q + rows.vector_of(of) * a.key_size, of < count ? a.key_size : 0,
+                        queries + of * query_stride, key_padded);
         }
 
-        // Four threads keep each row's softmax, in powers of two. The first part has the sink.
-        const u32 row = thread() / 4, earliest = rows.earliest(row), latest = rows.latest(row);
-        const u32 warp = thread() / M::WARP;
+        // The first part has the sink.
         const bool sunk = a.sinks && block_z() == 0;
-        f32 peak = sunk ? a.sinks[rows.head_of(row)] * LOG2_E : LOWEST, total = sunk ? 1.0f : 0.0f;
+        f32 peak = sunk ? rows.sink(row) : LOWEST, total = sunk ? 1.0f : 0.0f;
         // A warp's tiles of the result are all in the same rows, since the number of those divides the warps.
         const u32 down = a.rows / 16, top = warp % down * 16, left = warp / down * 16,
                   apart = WARPS / down * 16;
         f32 sums[OWN][M::SUMS] = {};
 
-        for (u32 entry = first_page; entry < end_page; ++entry) {
-            const u32 base = entry * PAGE, from = max_u32(begin, base) - base, to = end - base;
-            const u32 next = rows.page_of(min_u32(entry + 1, end_page - 1) * PAGE);
-            if (a.values.pages) prefetch(Page(a.values, page, kv_head).start, a.values.head_bytes);
-            stage_page(Page(a.keys, page, kv_head), from, to, staged, stride, key_padded);
-            if (entry + 1 < end_page) prefetch(Page(a.keys, next, kv_head).start, a.keys.head_bytes);
+        for (u32 tile = first_tile; tile < end_tile; ++tile) {
+            context.stage_keys(tile, end_tile, staged, stride, key_padded);
             barrier();
             for (u32 key = left; key < PAGE; key += apart) {
                 f32 found[M::SUMS] = {};
@@ -63,18 +52,17 @@ struct Attention {
                     scores[(top + M::row(i)) * SCORE_STRIDE + key + M::column(i)] = found[i];
             }
             barrier();
-            if (a.values.pages)
-                stage_page(Page(a.values, page, kv_head), from, to, staged, stride, value_padded);
+            if (a.values.pages) context.stage_values(tile, staged, stride, value_padded);
             if (row < a.rows) {
                 const u32 key = thread() % 4 * 8;
                 const Ptr<Float4> found = cast<Float4>(scores + (row * SCORE_STRIDE + key));
                 const Float4 both[2] = {found[0], found[1]};
-                const auto seen = [&](u32 i) {
-                    return base + key + i <= latest && base + key + i >= earliest;
-                };
+                const auto seen = [&](u32 i) { return context.is_seen(tile, key + i); };
                 f32 own[8], highest = peak, added = 0.0f;
+                UNROLL for (u32 i = 0; i < 8; ++i)
+                    own[i] = both[i / 4].at[i % 4];
+                rows.score(own, row, [&](u32 i) { return tile * PAGE + key + i; });
                 UNROLL for (u32 i = 0; i < 8; ++i) {
-                    own[i] = both[i / 4].at[i % 4] * (a.scale * LOG2_E);
                     if (seen(i)) highest = larger(highest, own[i]);
                 }
                 highest = warp_max<4>(highest);
@@ -103,12 +91,12 @@ struct Attention {
                 M::multiply(sums[j], late, M::load_transposed(staged + (16 * stride + column), stride));
             }
             barrier();
-            page = next;
+            context.advance();
         }
 
         const bool divided = parts.count > 1;
         if (row < count && thread() % 4 == 0) {
-            factors[row] = divided ? 1.0f : reciprocal(total);
+            factors[row] = divided ? 1.0f : reciprocal_or_zero(total);
             if (divided)
                 cast<Vector<f32, 2>>(parts.row_of(block_z(), row) + value_padded)[0] = {{peak, total}};
         }

@@ -4,17 +4,15 @@
 // With few tokens the KV cache is split among blocks too (flash decoding), and the last of them to end merges
 // their results.
 
-// Brings one head of a page into shared memory as f16, with zeros outside the positions `from` to `to` of
-// it.
-DEVICE void stage_page(const Page &page, u32 from, u32 to, F16s staged, u32 stride, u32 padded) {
-    const u32 position = thread() / 8, width = position >= from && position < to ? page.cache.width : 0;
-    const Ptr<Chunk> out = cast<Chunk>(staged + position * stride);
+// Eight neighbours bring one row of a page into shared memory as f16, or zeros if it does not exist.
+DEVICE void stage_row(const Page &page, u32 row, F16s staged, u32 padded) {
+    const u32 width = row == NO_INDEX ? 0 : page.cache.width;
+    const Ptr<Chunk> out = cast<Chunk>(staged);
     if (page.cache.bits == 16 && !page.cache.variant) {
         for (u32 at = thread() % 8 * 8; at < padded; at += 128) {
             Chunk two[2] = {};
             UNROLL for (u32 j = 0; j < 2; ++j) {
-                if (at + 64 * j < width)
-                    two[j] = cast<Chunk>(page.start)[(position * width + at) / 8 + 8 * j];
+                if (at + 64 * j < width) two[j] = cast<Chunk>(page.start)[(row * width + at) / 8 + 8 * j];
             }
             UNROLL for (u32 j = 0; j < 2; ++j) {
                 if (at + 64 * j < padded) out[at / 8 + 8 * j] = two[j];
@@ -23,7 +21,13 @@ DEVICE void stage_page(const Page &page, u32 from, u32 to, F16s staged, u32 stri
         return;
     }
     for (u32 at = thread() % 8 * 8; at < padded; at += 64)
-        out[at / 8] = at < width ? page.read(position * width + at) : Chunk{};
+        out[at / 8] = at < width ? page.read(row * width + at) : Chunk{};
+}
+
+// The same for one head of a page, with zeros outside the positions `from` to `to` of it.
+DEVICE void stage_page(const Page &page, u32 from, u32 to, F16s staged, u32 stride, u32 padded) {
+    const u32 row = thread() / 8;
+    stage_row(page, row >= from && row < to ? row : NO_INDEX, staged + row * stride, padded);
 }
 
 // The rows of a block, and the positions that they see. It may be made before waiting for the inputs.
@@ -32,9 +36,25 @@ struct Queries {
     Span span;
     u32 tile, first, count = 0, begin, end;
 
-    DEVICE explicit Queries(const Attend &of) : a(of) {
+    // With `by_token`, each token counts as a span.
+    DEVICE explicit Queries(const Attend &of, bool by_token = false) : a(of) {
         // Later tokens see more, so they start first.
         tile = blocks_x() - 1 - block_x();
+        if (by_token) find_token();
+        else find_span();
+        if (first >= span.len * a.group) return;
+        count = min_u32(a.rows, span.len * a.group - first);
+        begin = earliest(0), end = span.position + (a.ahead ? span.len : token_of(count - 1) + 1);
+    }
+
+    DEVICE void find_token() {
+        const u32 each = divide_up(a.group, a.rows);
+        const Token token = early(a.tokens + tile / each);
+        span = {tile / each, 1, token.position, 0, token.table, token.pool_stride};
+        first = tile % each * a.rows;
+    }
+
+    DEVICE void find_span() {
         // A span's first block is the one after all that could hold earlier rows.
         u32 low = 0, high = a.span_count - 1;
         while (low < high) {
@@ -43,9 +63,6 @@ struct Queries {
             else high = middle - 1;
         }
         span = early(a.spans + low), first = (tile - span.row * a.group / a.rows - low) * a.rows;
-        if (first >= span.len * a.group) return;
-        count = min_u32(a.rows, span.len * a.group - first);
-        begin = earliest(0), end = span.position + (a.ahead ? span.len : token_of(count - 1) + 1);
     }
 
     DEVICE u32 token_of(u32 row) const { return (first + min_u32(row, count - 1)) / a.group; }
@@ -53,8 +70,33 @@ struct Queries {
     DEVICE u64 vector_of(u32 row) const {
         return u64(span.row + token_of(row)) * a.keys.heads * a.group + head_of(row);
     }
-    DEVICE u32 page_of(u32 position) const {
-        return early(a.pages + (a.pool * span.pool_stride + span.table + position / PAGE));
+    DEVICE u32 page_of(u32 position) const { return Cell::at(a.keys, a.pages, span, position).page; }
+
+    // Scores and sinks are in powers of two.
+    DEVICE f32 sink(u32 row) const {
+        return a.sinks[(span.row + token_of(row)) * a.sink_stride + head_of(row)] * LOG2_E;
+    }
+    DEVICE f32 capped(f32 product) const { return soft_cap(product * a.scale, a.cap) * LOG2_E; }
+
+    // Turns a row's dot products with the keys at some rising positions into scores.
+    template <u32 N, class Where> DEVICE void score(f32 (&products)[N], u32 row, Where position) const {
+        if (a.cap > 0.0f) {
+            UNROLL for (u32 i = 0; i < N; ++i)
+                products[i] = capped(products[i]);
+        } else {
+            UNROLL for (u32 i = 0; i < N; ++i)
+                products[i] *= a.scale * LOG2_E;
+        }
+        const u32 own = span.position + token_of(row);
+        if (!a.relative || position(N - 1) + a.extent <= own) return;
+        const Floats relative = a.relative + vector_of(row) * a.features;
+        ROLLED for (u32 feature = 0; feature < a.features; ++feature) {
+            const f32 weight = relative[feature] * LOG2_E;
+            UNROLL for (u32 i = 0; i < N; ++i) {
+                const u32 distance = own - position(i);
+                if (distance < a.extent) products[i] += weight * a.distances[feature * a.extent + distance];
+            }
+        }
     }
 
     // The first and the last position that a row sees.
@@ -71,6 +113,17 @@ struct Queries {
 
 DEVICE u32 query_f16x2(f32 low, f32 high) {
     return to_f16x2(clamped(low, 65504.0f), clamped(high, 65504.0f));
+}
+
+// Sixteen neighbours bring a query of `size` values into shared memory as f16, and pad it with zeros.
+DEVICE void stage_query(Floats q, u32 size, F16s staged, u32 padded) {
+    const auto value = [&](u32 i) { return i < size ? q[i] : 0.0f; };
+    for (u32 at = thread() % 16 * 8; at < padded; at += 128) {
+        Chunk chunk;
+        UNROLL for (u32 i = 0; i < 4; ++i)
+            chunk.at[i] = query_f16x2(value(at + 2 * i), value(at + 2 * i + 1));
+        cast<Chunk>(staged + at)[0] = chunk;
+    }
 }
 
 // Four columns of a row's result over some of its context. The softmax is in powers of two.
@@ -97,7 +150,7 @@ struct Partial {
     DEVICE void store(const Queries &rows, u32 row, u32 column) const {
         const Floats out = rows.a.out + rows.vector_of(row) * rows.a.value_size;
         UNROLL for (u32 i = 0; i < 4; ++i) {
-            if (column + i < rows.a.value_size) out[column + i] = sums.at[i] * reciprocal(total);
+            if (column + i < rows.a.value_size) out[column + i] = sums.at[i] * reciprocal_or_zero(total);
         }
     }
 };

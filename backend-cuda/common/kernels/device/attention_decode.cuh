@@ -29,7 +29,7 @@ template <u32 HEAD> struct DecodeAttention {
             if (item < 2 && !stores) continue;
             const Part &part = p.parts[item < 2 ? queries + item : 0];
             const u32 head = item < 2 ? block_y() : block_y() * rows.a.group + rows.first + item - 2;
-            prepare_head(p, part, rope, rows.span.row, head, rows.span.position, page);
+            prepare_head(p, part, rope, rows.span.row, head, {page, rows.span.position % PAGE});
         }
         barrier();
     }
@@ -53,7 +53,7 @@ template <u32 HEAD> struct DecodeAttention {
         u32 base = start + warp * RUN, page = page_of(base), next = page_of(base + ROUND);
         const u32 last_page = page_of(end);
         ask_for(base, page);
-        prefetch_floats(a.sinks, a.keys.heads * a.group);
+        if (a.sink_stride == 0) prefetch_floats(a.sinks, a.keys.heads * a.group);
         const Floats query = a.q + (rows.vector_of(row) * HEAD + 8 * quarter);
         const u32 earliest = rows.earliest(row);
         if (both.prepares) prepare_heads(both.prepare, rows, end == rows.end, last_page);
@@ -68,8 +68,7 @@ template <u32 HEAD> struct DecodeAttention {
         const u32 latest = rows.latest(row);
         // Four lanes keep a row's softmax, each with a part of its total. The very first has the sink.
         const bool sunk = a.sinks && block_z() == 0 && warp == 0;
-        f32 peak = sunk ? a.sinks[rows.head_of(row)] * LOG2_E : LOWEST,
-            total = sunk && quarter == 0 ? 1.0f : 0.0f;
+        f32 peak = sunk ? rows.sink(row) : LOWEST, total = sunk && quarter == 0 ? 1.0f : 0.0f;
         // The results are transposed: a lane has two rows, and of each 64 columns the eight that `row` names.
         f32 sums[HEAD / 16][4] = {};
 
@@ -98,12 +97,12 @@ template <u32 HEAD> struct DecodeAttention {
             page = next, next = page_of(base + 2 * ROUND);
 
             f32 own[4], highest = peak;
-            const auto seen = [&](u32 i) {
-                const u32 position = base + i / 2 * 8 + 2 * quarter + i % 2;
-                return position >= earliest && position <= latest;
-            };
+            const auto position = [&](u32 i) { return base + i / 2 * 8 + 2 * quarter + i % 2; };
+            const auto seen = [&](u32 i) { return position(i) >= earliest && position(i) <= latest; };
+            UNROLL for (u32 i = 0; i < 4; ++i)
+                own[i] = scores[i / 2][i % 2];
+            rows.score(own, row, position);
             UNROLL for (u32 i = 0; i < 4; ++i) {
-                own[i] = scores[i / 2][i % 2] * (a.scale * LOG2_E);
                 if (seen(i)) highest = larger(highest, own[i]);
             }
             highest = warp_max<4>(highest);

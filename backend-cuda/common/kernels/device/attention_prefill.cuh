@@ -2,7 +2,7 @@
 //
 // Each warp keeps 16 rows in registers: their queries, their scores and their results. A tile of scores lies
 // there just as the next matmul wants it. Only the keys and the values go through shared memory, where the
-// next ones arrive while these are used.
+// next ones arrive while these are used. It has no position bias.
 
 #ifdef HAS_MMA
 template <u32 HEAD> struct PrefillAttention {
@@ -59,7 +59,7 @@ template <u32 HEAD> struct PrefillAttention {
                 q[i / 2].words[i % 2 * 2 + h] = query_f16x2(two.at[0], two.at[1]);
             }
             earliest[h] = rows.earliest(row), latest[h] = rows.latest(row);
-            peak[h] = a.sinks ? a.sinks[rows.head_of(row)] * LOG2_E : LOWEST;
+            peak[h] = a.sinks ? rows.sink(row) : LOWEST;
             total[h] = a.sinks && thread() % 4 == 0 ? 1.0f : 0.0f;
         }
 
@@ -74,8 +74,13 @@ template <u32 HEAD> struct PrefillAttention {
                 UNROLL for (u32 t = 0; t < TILES; ++t)
                     Mma::multiply(scores[t], q[k], Mma::load_right(keys + 16 * (t * STRIDE + k), STRIDE));
             }
-            UNROLL for (u32 i = 0; i < 8 * TILES; ++i)
-                scores[i / 8][i % 8] *= a.scale * LOG2_E;
+            if (a.cap > 0.0f) {
+                UNROLL for (u32 i = 0; i < 8 * TILES; ++i)
+                    scores[i / 8][i % 8] = rows.capped(scores[i / 8][i % 8]);
+            } else {
+                UNROLL for (u32 i = 0; i < 8 * TILES; ++i)
+                    scores[i / 8][i % 8] *= a.scale * LOG2_E;
+            }
             if (base < max_u32(earliest[0], earliest[1]) || base + KEYS - 1 > min_u32(latest[0], latest[1])) {
                 UNROLL for (u32 i = 0; i < 8 * TILES; ++i) {
                     const u32 position = base + i / 8 * 16 + Mma::column(i % 8), h = i / 2 % 2;

@@ -17,6 +17,22 @@ DEVICE u32 divide_up(u32 a, u32 b) { return (a + b - 1) / b; }
 DEVICE f32 clamped(f32 x, f32 bound) { return x > bound ? bound : x < -bound ? -bound : x; }
 DEVICE f32 exponential(f32 x) { return power_of_two(x * LOG2_E); }
 DEVICE f32 sigmoid(f32 x) { return reciprocal(1.0f + exponential(-x)); }
+DEVICE f32 reciprocal_or_zero(f32 x) { return x == 0.0f ? 0.0f : reciprocal(x); }
+DEVICE f32 square_root(f32 x) { return x < 1e-36f ? 0.0f : x * inverse_root(x); }
+
+DEVICE f32 softplus(f32 x) {
+    const f32 small = exponential(-magnitude(x));
+    // Beside 1, a small value would lose its digits.
+    const f32 series = small * (1.0f - small * (0.5f - small * (1.0f / 3.0f)));
+    return larger(x, 0.0f) + (small < 0.03f ? series : LN_2 * log_two(1.0f + small));
+}
+
+DEVICE f32 soft_cap(f32 x, f32 cap) {
+    const f32 ratio = x * reciprocal(cap), square = ratio * ratio;
+    // Near zero the difference would lose its digits.
+    const f32 series = x * (1.0f - square * (1.0f / 3.0f - square * (2.0f / 15.0f)));
+    return square < 0.01f ? series : cap * (1.0f - 2.0f * sigmoid(-2.0f * ratio));
+}
 
 // A key whose order as an integer is the total order of floats.
 DEVICE u32 ordered(f32 x) { return bits_of(x) ^ (bits_of(x) >> 31 ? 0xffffffffu : 0x80000000u); }
@@ -29,6 +45,11 @@ DEVICE f32 gated(u32 activation, f32 gate, f32 up) {
     case CLAMPED_SILU:
         gate = gate > 7.0f ? 7.0f : gate;
         return gate * sigmoid(1.702f * gate) * (clamped(up, 7.0f) + 1.0f);
+    case SQUARED_RELU: return gate < 0.0f ? 0.0f : gate * gate * up;
+    case ROOT_SIGMOID: {
+        const f32 root = square_root(magnitude(gate) < 1e-6f ? 1e-6f : magnitude(gate));
+        return sigmoid(bits_of(gate) >> 31 ? -root : root) * up;
+    }
     default: return gate * up;
     }
 }

@@ -1,8 +1,26 @@
 // The pages of a cache.
 //
-// A page holds each head in turn. A head of floats is 32 rows, each padded to eight values. A quantized one
-// is planes: the levels of all rows, their fifth bits, their scales and their minimums, as far as it has
-// them.
+// A page holds each head in turn. A head of floats is a row for each entry, padded to eight values. A
+// quantized one is planes: the levels of all rows, their fifth bits, their scales and their minimums, as far
+// as it has them. An entry is a position, or in a compressed cache a block of them.
+
+constexpr u32 NO_INDEX = 0xffffffffu;
+
+// Where an entry lies. One that is absent has `NO_INDEX` for its row.
+struct Cell {
+    u32 page = 0, row = NO_INDEX;
+
+    // The entry that ends at `position`. `tables` is a token or a span, and says where its page tables are.
+    template <class Tables>
+    static DEVICE Cell at(const Cache &cache, Words pages, const Tables &tables, u32 position) {
+        return {early(pages + (cache.pool * tables.pool_stride + tables.table + position / PAGE)),
+                position % PAGE >> cache.shift};
+    }
+
+    DEVICE bool exists() const { return row != NO_INDEX; }
+};
+
+DEVICE u32 last_position(const Cache &cache, u32 entry) { return ((entry + 1) << cache.shift) - 1; }
 
 struct Page {
     const Cache &cache;
@@ -11,15 +29,21 @@ struct Page {
     DEVICE Page(const Cache &of, u32 page, u32 head)
         : cache(of), start(of.pages + (u64(page) * of.heads + head) * of.head_bytes) {}
 
-    DEVICE u32 blocks() const { return PAGE * cache.width / 32; }
+    DEVICE u32 blocks() const { return cache.head_values / 32; }
     DEVICE Words fifth_bits() const { return cast<u32>(start + blocks() * 16); }
     DEVICE F16s scales() const { return cast<u16>(start + blocks() * 4 * cache.bits); }
     DEVICE F16s minimums() const { return scales() + blocks(); }
 
+    // `SHARERS` neighbours ask for a row of floats to be brought into L2.
+    template <u32 SHARERS> DEVICE void prefetch_row(u32 row) const {
+        const u32 bytes = cache.width * cache.bits / 8;
+        if (cache.bits >= 16) prefetch<SHARERS>(start + row * bytes, bytes);
+    }
+
     // Eight values from number `at` of a head in Q8_0, as f16. The scale's bound keeps them finite.
     DEVICE Chunk read_bytes(u32 at) const {
         const Vector<u32, 2> levels = cast<Vector<u32, 2>>(start)[at / 8];
-        const u32 own = cast<u16>(start + PAGE * cache.width)[at / 32];
+        const u32 own = cast<u16>(start + cache.head_values)[at / 32];
         const u32 scale = (own > 0x7c00 ? own : min_u32(own, 0x6006)) * 0x10001u;
         Chunk f16s;
         UNROLL for (u32 i = 0; i < 4; ++i)

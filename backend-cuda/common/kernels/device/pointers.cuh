@@ -8,3 +8,4 @@ using Choices = Ptr<struct Choice>;
 using Tokens = Ptr<struct Token>;
 using Spans = Ptr<struct Span>;
 using Batches = Ptr<struct Batch>;
+using Ranks = Ptr<struct Rank>;

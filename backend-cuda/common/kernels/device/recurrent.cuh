@@ -1,26 +1,8 @@
-// The ops that carry a state from each token of a sequence to the next.
+// The ops that carry a matrix from each token of a sequence to the next.
 
-// A thread takes one channel of a run of one span's tokens. Runs are at least as long as the state, so only
-// the first reads it, and that one also moves it on.
-DEVICE void convolve(const Convolve &c) {
-    wait_for_inputs();
-    const Span span = c.spans[block_x()];
-    const u32 channel = block_y() * THREADS + thread(), first = block_z() * c.run, kept = c.tap_count - 1;
-    if (channel >= c.width || first >= span.len) return;
-    const Floats state = c.state + (u64(span.sequence) * kept * c.width + channel);
-    const Floats x = c.x + (u64(span.row) * c.width + channel), taps = c.taps + u64(channel) * c.tap_count;
-    // The state and the span's tokens, as one list.
-    const auto input = [&](u32 age) {
-        return age >= kept         ? x[u64(age - kept) * c.width]
-               : span.position > 0 ? state[u64(age) * c.width]
-                                   : 0.0f;
-    };
-    for (u32 token = first; token < min_u32(first + c.run, span.len); ++token) {
-        f32 sum = 0.0f;
-        for (u32 tap = 0; tap <= kept; ++tap) sum += taps[tap] * input(token + tap);
-        c.out[u64(span.row + token) * c.width + channel] = sum;
-    }
-    for (u32 age = 0; first == 0 && age < kept; ++age) state[u64(age) * c.width] = input(span.len + age);
+// The share of itself that a matrix, or a row of it, keeps.
+DEVICE f32 decay_of(const Delta &d, f32 rate, f32 x) {
+    return exponential(d.floored ? d.floor * sigmoid(-rate * x) : rate * softplus(x));
 }
 
 // Eight threads hold one column of a head's matrix in registers, and go through the span's tokens.
@@ -34,9 +16,8 @@ DEVICE void delta_rule(const Delta &d) {
     const Floats state = d.state + ((u64(span.sequence) * d.heads + head) * d.size + column) * d.size;
     const f32 rate = d.rates[head], root = inverse_root(f32(d.size));
     const auto has = [&](u32 i) { return i * DELTA_LANES + lane < d.size; };
-    const auto unit = [&](f32 squares) {
-        return reciprocal(larger(squares > 1e-36f ? squares * inverse_root(squares) : 0.0f, d.epsilon));
-    };
+    const auto unit = [&](f32 squares) { return reciprocal(larger(square_root(squares), d.epsilon)); };
+    const Floats decays = Shared().take<f32>(STAGED_TOKENS * d.size);
     f32 held[OWN];
     UNROLL for (u32 i = 0; i < OWN; ++i)
         held[i] = has(i) && span.position > 0 ? state[i * DELTA_LANES + lane] : 0.0f;
@@ -44,9 +25,25 @@ DEVICE void delta_rule(const Delta &d) {
     for (u64 row = span.row; row < span.row + span.len; ++row) {
         const Floats all = d.qkv + row * width, q = all + (head % d.key_heads * d.size + lane),
                      k = q + d.key_heads * d.size;
-        const f32 v = all[(2 * d.key_heads + head) * d.size + column], x = d.decay[row * d.heads + head];
+        const f32 v = all[(2 * d.key_heads + head) * d.size + column];
         const f32 strength = sigmoid(d.strength[row * d.heads + head]);
-        const f32 decay = exponential(rate * (x > 20.0f ? x : LN_2 * log_two(1.0f + exponential(x))));
+        const f32 decay = d.by_channel ? 1.0f : decay_of(d, rate, d.decay[row * d.heads + head]);
+        if (d.by_channel) {
+            // All columns have the same decays, so the block works them out together.
+            const u32 done = u32(row) - span.row;
+            if (done % STAGED_TOKENS == 0) {
+                barrier();
+                const u32 count = min_u32(STAGED_TOKENS, span.len - done) * d.size;
+                for (u32 at = thread(); at < count; at += THREADS) {
+                    const u64 vector = (row + at / d.size) * d.heads + head;
+                    decays[at] = decay_of(d, rate, d.decay[vector * d.size + at % d.size]);
+                }
+                barrier();
+            }
+            UNROLL for (u32 i = 0; i < OWN; ++i) {
+                if (has(i)) held[i] *= decays[done % STAGED_TOKENS * d.size + i * DELTA_LANES + lane];
+            }
+        }
         // The result is worked out from the old matrix, so all five sums cross the lanes together.
         f32 keys[OWN], qq = 0.0f, kk = 0.0f, qk = 0.0f, qs = 0.0f, ks = 0.0f;
         UNROLL for (u32 i = 0; i < OWN; ++i) {
@@ -65,5 +62,57 @@ DEVICE void delta_rule(const Delta &d) {
     }
     UNROLL for (u32 i = 0; i < OWN; ++i) {
         if (has(i) && wanted == column) state[i * DELTA_LANES + lane] = held[i];
+    }
+}
+
+// Eight threads hold one column of a head's matrix in the same way. A block's columns are of one group, whose
+// B and C it stages for eight tokens at a time. Each of the eight reads and writes one token's own values.
+DEVICE void selective_scan(const Scan &s) {
+    constexpr u32 OWN = MAX_DELTA / DELTA_LANES;
+    static_assert(STAGED_TOKENS == DELTA_LANES && STAGED_TOKENS == BLOCK_WARPS);
+    wait_for_inputs();
+    const Span span = s.spans[block_x()];
+    const u32 inner = s.heads * s.head_size, columns = inner / s.groups, size = s.state_size;
+    const u32 lane = thread() % DELTA_LANES, wanted = (block_z() * THREADS + thread()) / DELTA_LANES;
+    const u32 column = block_y() * columns + min_u32(wanted, columns - 1), head = column / s.head_size;
+    const u32 width = inner + 2 * s.groups * size;
+    const Floats state = s.state + ((u64(span.sequence) * inner + column) * size + lane);
+    const Floats staged = Shared().take<f32>(STAGED_TOKENS * 2 * size);
+    const f32 rate = s.rates[head], skip = s.skips[head];
+    const auto has = [&](u32 i) { return i * DELTA_LANES + lane < size; };
+    f32 held[OWN];
+    UNROLL for (u32 i = 0; i < OWN; ++i)
+        held[i] = has(i) && span.position > 0 ? state[i * DELTA_LANES] : 0.0f;
+
+    ROLLED for (u32 done = 0; done < span.len; done += STAGED_TOKENS) {
+        const u32 count = min_u32(STAGED_TOKENS, span.len - done);
+        const u64 first = span.row + done, row = first + min_u32(lane, count - 1);
+        const f32 x = s.xbc[row * width + column], step = softplus(s.steps[row * s.heads + head]);
+        const f32 own_decay = exponential(rate * step);
+        barrier();
+        // Each warp brings one token's.
+        if (const u32 token = thread() / WARP_SIZE; token < count) {
+            const Floats b = s.xbc + ((first + token) * width + inner + block_y() * size);
+            for (u32 at = thread() % WARP_SIZE; at < size; at += WARP_SIZE)
+                cast<Vector<f32, 2>>(staged)[token * size + at] = {{b[at], b[s.groups * size + at]}};
+        }
+        barrier();
+        f32 result = 0.0f;
+        ROLLED for (u32 token = 0; token < count; ++token) {
+            const f32 input = neighbour(x * step, lane ^ token), decay = neighbour(own_decay, lane ^ token);
+            f32 sum = 0.0f;
+            UNROLL for (u32 i = 0; i < OWN; ++i) {
+                if (!has(i)) continue;
+                const Vector<f32, 2> b_c =
+                    cast<Vector<f32, 2>>(staged)[token * size + i * DELTA_LANES + lane];
+                held[i] = held[i] * decay + b_c.at[0] * input, sum += held[i] * b_c.at[1];
+            }
+            sum = warp_sum<DELTA_LANES>(sum);
+            if (token == lane) result = sum;
+        }
+        if (lane < count && wanted < columns) s.out[row * inner + column] = result + skip * x;
+    }
+    UNROLL for (u32 i = 0; i < OWN; ++i) {
+        if (has(i) && wanted < columns) state[i * DELTA_LANES] = held[i];
     }
 }

@@ -24,9 +24,8 @@ DEVICE RopeTable build_rope_table(const Prepare &p, u32 row, u32 position) {
     return found;
 }
 
-// A warp takes one head of one token, of the queries, the keys or the values. The token's cache is `page`.
-DEVICE void prepare_head(const Prepare &p, const Part &part, RopeTable rope, u32 row, u32 head, u32 position,
-                         u32 page) {
+// A warp takes one head of one token, of the queries, the keys or the values. It may be stored in `cell`.
+DEVICE void prepare_head(const Prepare &p, const Part &part, RopeTable rope, u32 row, u32 head, Cell cell) {
     const u64 first = (u64(row) * part.heads + head) * part.width;
     const Floats x = part.x + first;
     const u32 lane = thread() % WARP_SIZE, rotary = part.rotated ? 2 * p.pairs : 0;
@@ -41,7 +40,7 @@ DEVICE void prepare_head(const Prepare &p, const Part &part, RopeTable rope, u32
         }
         norm = inverse_root(warp_sum(squares) * reciprocal(f32(part.width)) + part.epsilon);
     }
-    const Page cache(part.cache, page, head);
+    const Page cache(part.cache, cell.page, head);
     const u32 padded = part.out ? part.width : part.cache.width;
     // Four values and their partners are loaded before any is used.
     ROLLED for (u32 base = lane; base < padded; base += 4 * WARP_SIZE) {
@@ -61,7 +60,7 @@ DEVICE void prepare_head(const Prepare &p, const Part &part, RopeTable rope, u32
             values[j] =
                 norm * (values[j] * cos_sin.at[0] + (second(i) ? others[j] : -others[j]) * cos_sin.at[1]);
         }
-        const u32 at = position % PAGE * padded + base;
+        const u32 at = cell.row * padded + base;
         if (part.out || (part.cache.bits == 16 && !part.cache.variant)) {
             UNROLL for (u32 j = 0; j < 4; ++j) {
                 if (base + j * WARP_SIZE >= padded) continue;
@@ -81,9 +80,10 @@ DEVICE void prepare(const Prepare &p) {
     u32 head = block_y() * BLOCK_WARPS + thread() / WARP_SIZE, index = 0;
     while (index < 3 && head >= p.parts[index].heads) head -= p.parts[index++].heads;
     const Token token = early(p.tokens + block_x());
-    const bool cached = index < 3 && !p.parts[index].out;
-    const u32 page =
-        cached ? early(p.pages + (p.pool * token.pool_stride + token.table + token.position / PAGE)) : 0;
+    const Part &part = p.parts[min_u32(index, 2)];
+    // Only the last token of an entry is stored.
+    const bool stored = index < 3 && !part.out && (~token.position & ((1u << part.cache.shift) - 1)) == 0;
+    const Cell cell = stored ? Cell::at(part.cache, p.pages, token, token.position) : Cell{};
     const RopeTable rope = build_rope_table(p, block_x(), token.position);
-    if (index < 3) prepare_head(p, p.parts[index], rope, block_x(), head, token.position, page);
+    if (stored || (index < 3 && part.out)) prepare_head(p, part, rope, block_x(), head, cell);
 }

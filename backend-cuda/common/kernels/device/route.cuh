@@ -20,11 +20,18 @@ DEVICE void route_token(const Route &r, u32 token) {
     f32 peak = LOWEST, total = 0.0f;
     for (u32 e = thread(); e < r.experts; e += THREADS) peak = larger(peak, logits[e]);
     peak = block_max(peak, spare);
-    const auto share = [&](u32 e) { return r.sigmoid ? sigmoid(logits[e]) : exponential(logits[e] - peak); };
-    const auto score = [&](u32 e) { return share(e) + (r.bias ? r.bias[e] : 0.0f); };
+    const auto share = [&](u32 e) {
+        return r.rule == BY_SOFTMAX   ? exponential(logits[e] - peak)
+               : r.rule == BY_SIGMOID ? sigmoid(logits[e])
+                                      : square_root(softplus(logits[e]));
+    };
+    const auto score = [&](u32 e) {
+        return share(e) + (r.bias ? r.bias[e] : 0.0f) +
+               (r.offsets ? r.offsets[u64(token) * r.experts + e] : 0.0f);
+    };
     // Weights rise with their logits, which still differ where the weights have rounded to one value.
     for (u32 e = thread(); e < r.experts; e += THREADS)
-        keys[e] = ordered(r.bias ? score(e) : logits[e] + 0.0f);
+        keys[e] = ordered(r.bias || r.offsets ? score(e) : logits[e] + 0.0f);
 
     if (r.groups_used < r.groups) {
         const u32 size = r.experts / r.groups, group = thread();
@@ -49,7 +56,7 @@ DEVICE void route_token(const Route &r, u32 token) {
         if (rank < r.count || !r.normalize) total += share(e);
     }
     total = block_sum(total, spare + BLOCK_WARPS);
-    if (r.sigmoid && !r.normalize) total = 1.0f;
+    if (r.rule != BY_SOFTMAX && !r.normalize) total = 1.0f;
     for (u32 rank = thread(); rank < r.count; rank += THREADS) {
         const u32 e = chosen[rank];
         r.choices[u64(token) * r.count + rank] = {e, share(e) / total * (r.gains ? r.gains[e] : 1.0f)};

@@ -10,11 +10,20 @@ DEVICE f32 element(const Rows &r, u64 row, u32 column) {
         const u32 expert = r.choices ? min_u32(r.choices[at / r.len].expert, r.group - 1) : 0;
         return r.a[at] * r.b[expert] + (r.bias ? r.bias[u64(expert) * r.len + column % r.len] : 0.0f);
     }
-    case OP_SOFT_CAP: {
-        const f32 x = r.a[at] / r.scale, square = x * x;
-        // Near zero the difference below would lose its digits.
-        if (square < 0.01f) return r.a[at] * (1.0f - square * (1.0f / 3.0f - square * (2.0f / 15.0f)));
-        return r.scale * (1.0f - 2.0f * sigmoid(-2.0f * x));
+    case OP_SOFT_CAP: return soft_cap(r.a[at], r.scale);
+    case OP_CLAMPED_GATE:
+        return gated(SILU, r.a[at] > r.scale ? r.scale : r.a[at], clamped(r.b[at], r.bound));
+    case OP_CAPPED_GATE: return soft_cap(r.a[at], r.scale) * sigmoid(r.a[at]) * soft_cap(r.b[at], r.bound);
+    case OP_BLEND: {
+        const u32 streams = r.width / r.group, within = column % r.group;
+        u64 weight = row * r.len + r.start + column / r.group;
+        f32 sum = 0.0f;
+        UNROLL_8 for (u32 from = within; from < r.a_width + r.b_width; from += r.group, weight += streams) {
+            const Floats source = from < r.a_width ? r.a + (row * r.a_width + from)
+                                                   : r.b + (row * r.b_width + (from - r.a_width));
+            sum += (r.weights ? r.weights[weight] : 1.0f) * source[0];
+        }
+        return r.scale * sum;
     }
     case OP_TEMPERATURE:
         return r.a[at] * (1.0f + r.scale * LN_2 * log_two(f32(r.tokens[row].position / r.group + 1)));
@@ -51,19 +60,35 @@ DEVICE void norm(const Norm &n) {
     wait_for_inputs();
     const u64 first = u64(block_x()) * n.group;
     const Floats x = n.x + first, spare = Shared().take<f32>(2 * BLOCK_WARPS);
+    const u32 first_gain = block_x() % n.period * n.group;
+    const auto gain = [&](u32 i) { return n.gains ? n.gains[first_gain + i] : 1.0f; };
     f32 mean = 0.0f, squares = 0.0f;
-    if (n.centred) {
+    if (n.kind == LAYER_NORM) {
         for (u32 i = thread(); i < n.group; i += THREADS) mean += x[i];
         mean = block_sum(mean, spare) / f32(n.group);
     }
-    UNROLL_8 for (u32 i = thread(); i < n.group; i += THREADS)
-        squares += (x[i] - mean) * (x[i] - mean);
-    const f32 factor = inverse_root(block_sum(squares, spare + BLOCK_WARPS) / f32(n.group) + n.epsilon);
+    UNROLL_8 for (u32 i = thread(); i < n.group; i += THREADS) {
+        const f32 value = n.kind == CLIP_NORM ? x[i] * gain(i) : x[i] - mean;
+        squares += value * value;
+    }
+    squares = block_sum(squares, spare + BLOCK_WARPS);
+    const f32 factor = n.kind == CLIP_NORM ? -larger(-1.0f, -n.bound / (square_root(squares) + 1e-6f))
+                                           : inverse_root(squares / f32(n.group) + n.epsilon);
     for (u32 i = thread(); i < n.group; i += THREADS) {
-        const f32 value =
-            (x[i] - mean) * factor * (n.gains ? n.gains[i] : 1.0f) + (n.bias ? n.bias[i] : 0.0f);
+        const f32 value = (x[i] - mean) * factor * gain(i) + (n.bias ? n.bias[i] : 0.0f);
         n.out[first + i] = n.residual ? n.residual[first + i] + n.after * value : value;
     }
+}
+
+// A block takes one group.
+DEVICE void dot(const Dot &d) {
+    wait_for_inputs();
+    const u64 first = u64(block_x()) * d.group;
+    f32 sum = 0.0f;
+    UNROLL_8 for (u32 i = thread(); i < d.group; i += THREADS)
+        sum += d.a[first + i] * d.b[first + i];
+    sum = block_sum(sum, Shared().take<f32>(BLOCK_WARPS));
+    if (thread() == 0) d.out[block_x()] = sum * d.scale;
 }
 
 // A value and its place, as one number that is larger for a larger value, and then for an earlier place.

@@ -10,12 +10,24 @@ use crate::{Encoding, Format};
 pub enum Kernel {
     /// The ops on single values.
     Rows,
-    /// RMSNorm or LayerNorm.
+    /// RMSNorm, LayerNorm or a clipped length.
     Norm,
+    /// The dot product of each group.
+    Dot,
+    /// The weights of hyper-connections.
+    HyperWeights,
+    /// Attention residuals.
+    AttendStreams,
     /// The RMSNorm of each head, RoPE, and the write to the KV cache.
     Prepare,
     /// Attention.
     Attend,
+    /// Attention over selected positions, or over a window and compressed entries.
+    AttendGathered,
+    /// The indexer's scores, and the best of each part of the context.
+    Index,
+    /// The best of several parts.
+    MergeRanks,
     /// Decode attention for heads of this size, on NVIDIA's tensor cores. It is empty on other cards.
     AttendFew(u32),
     /// The same for prefill.
@@ -30,6 +42,10 @@ pub enum Kernel {
     Convolve,
     /// The gated delta rule.
     Delta,
+    /// Pools blocks of positions.
+    Compress,
+    /// The selective scan.
+    Scan,
     /// Finds the largest value.
     Argmax,
     /// A matvec with one vector.
@@ -73,7 +89,15 @@ impl Kernel {
             Self::Rows => ("ENTRY", "Rows", 4, "rows".into()),
             Self::Norm => ("ENTRY", "Norm", 4, "norm".into()),
             Self::Prepare => ("ENTRY", "Prepare", 2, "prepare".into()),
-            Self::Attend => ("MATRIX_ENTRY", "Attend", 2, "Attention".into()),
+            Self::Attend => ("MATRIX_ENTRY", "Attend", 2, "Attention<Consecutive>".into()),
+            Self::AttendGathered => ("MATRIX_ENTRY", "Attend", 2, "Attention<Gathered>".into()),
+            Self::Index => ("MATRIX_ENTRY", "Index", 2, "Indexer".into()),
+            Self::MergeRanks => ("ENTRY", "Index", 2, "merge_ranks".into()),
+            Self::Dot => ("ENTRY", "Dot", 4, "dot".into()),
+            Self::HyperWeights => ("ENTRY", "HyperWeights", 2, "hyper_weights".into()),
+            Self::AttendStreams => ("ENTRY", "AttendStreams", 2, "attend_streams".into()),
+            Self::Compress => ("ENTRY", "Compress", 2, "compress".into()),
+            Self::Scan => ("ENTRY", "Scan", 2, "selective_scan".into()),
             Self::AttendFew(size) => ("ENTRY", "PreparedAttend", 1, format!("DecodeAttention<{size}>::run")),
             Self::AttendMany(size) => {
                 ("ENTRY", "Attend", if size > 64 { 1 } else { 2 }, format!("PrefillAttention<{size}>::run"))
@@ -135,7 +159,11 @@ impl Module {
     pub fn kernels(self) -> Vec<Kernel> {
         use Kernel::*;
         match self {
-            Self::Core => vec![Rows, Norm, Prepare, Attend, Route, Sort, Narrow, Convolve, Delta, Argmax],
+            Self::Core => [
+                [Rows, Norm, Dot, HyperWeights, AttendStreams, Route, Sort, Narrow, Argmax],
+                [Prepare, Attend, AttendGathered, Index, MergeRanks, Convolve, Compress, Delta, Scan],
+            ]
+            .concat(),
             Self::Encoding(of) => {
                 let narrows = Format::of(of).is_some_and(Format::narrows);
                 let quantized = Format::of(of).is_some_and(Format::is_quantized);

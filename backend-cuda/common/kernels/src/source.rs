@@ -40,8 +40,9 @@ pub fn source(platform: &str, modules: &[Module]) -> String {
     text += &records::declare_records();
     Format::all().try_for_each(|format| format.declare(&mut text)).expect("a string takes any text");
     text += &files!("block", "tensor_cores", "unpack", "route", "embed", "epilogue", "staged", "matvec");
-    text += &files!("narrow", "stages", "int8", "matmul", "kv", "rope", "attention_common");
-    text += &files!("attention", "attention_decode", "attention_prefill", "recurrent", "rows");
+    text += &files!("narrow", "stages", "int8", "matmul", "kv", "rope", "attention_common", "context");
+    text += &files!("attention", "attention_decode", "attention_prefill", "top_k", "index");
+    text += &files!("convolution", "recurrent", "rows", "streams");
     text += "#line 1 \"entries\"\n";
     let mut kernels = modules.iter().flat_map(|module| module.kernels());
     kernels.try_for_each(|kernel| kernel.define(&mut text)).expect("a string takes any text");

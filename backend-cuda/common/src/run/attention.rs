@@ -1,18 +1,15 @@
 //! The two launches of attention: one for the heads' RMSNorm, RoPE and KV write, and one that attends.
 
-use plimsoll_backend_api::graph::{Graph, Op, ValueId};
+use plimsoll_backend_api::graph::{Attending, Graph, Op, ValueId};
 use plimsoll_backend_api::{Error, Limits, Result};
 use plimsoll_gpu_kernels::records::{self, FEW_QUERIES, MANY_QUERIES, PAGE, Part, RESULT_TILES, THREADS};
 use plimsoll_gpu_kernels::{Encoding, Kernel, Module};
 use plimsoll_lowering::Prologue;
 
-use super::{Frame, shared_bytes};
+use super::{Frame, SHARED_BYTES, shared_bytes};
 use crate::lower::Workspace;
 use crate::step::{COUNTERS, Size};
 use crate::{Feature, Traits};
-
-/// The shared memory that every card gives a block.
-const SHARED_BYTES: u32 = 64 << 10;
 
 /// The most blocks among which one row's context is split. The last of them reads all their results.
 const MAX_PARTS: u32 = 32;
@@ -25,6 +22,9 @@ pub(crate) struct AttentionShape {
     value_size: u32,
     /// The encodings of the keys and of the values, unless the keys serve as both, as in MLA.
     caches: Option<[Encoding; 2]>,
+    /// Whether each token has entries of its own, so that a block takes only one.
+    is_gathered: bool,
+    has_position_bias: bool,
 }
 
 /// Whether queries need a pass of their own before attention reads them.
@@ -34,30 +34,32 @@ fn is_changed(queries: &Prologue) -> bool {
 
 impl AttentionShape {
     pub(crate) fn of(graph: &Graph, op: &Op) -> Self {
-        let Op::Attention { q, keys, values, value_size, .. } = *op else {
-            unreachable!("{} is not attention", op.name())
-        };
+        let Attending { q, keys, values, value_size, .. } = graph.attending(op).expect("it is attention");
         let kv_heads = graph[keys].heads;
         let key_size = graph[keys].width;
         let caches = values.map(|values| [graph[keys].encoding, graph[values].encoding]);
-        Self { kv_heads, group: graph[q].width / key_size / kv_heads, key_size, value_size, caches }
+        let group = graph[q].width / key_size / kv_heads;
+        let is_gathered = matches!(op, Op::SparseAttention { .. } | Op::CompressedAttention { .. });
+        let has_position_bias = matches!(op, Op::BiasedAttention { relative: Some(_), .. });
+        Self { kv_heads, group, key_size, value_size, caches, is_gathered, has_position_bias }
     }
 
     /// The size of its heads, if such a card has kernels for that.
     pub(crate) fn own_size(&self, traits: &Traits) -> Option<u32> {
-        let plain = self.caches.is_some() && self.key_size == self.value_size;
+        let plain = self.caches.is_some() && self.key_size == self.value_size && !self.is_gathered;
         (plain && traits.has(Feature::Heads) && Module::HEAD_SIZES.contains(&self.key_size))
             .then_some(self.key_size)
     }
 
     /// The kernel for a step, the rows of its blocks, and their shared memory.
     fn choose(&self, size: Size, traits: &Traits) -> (Kernel, u32, u32) {
-        let each = size.tokens.saturating_mul(self.group) / size.spans;
+        let each = size.tokens.saturating_mul(self.group) / self.spans(size);
         let own = self.own_size(traits).and_then(|head| {
             let direct = |cache: &Encoding| matches!(cache, Encoding::F16 | Encoding::Q8_0);
             if each > MANY_QUERIES {
                 let keys = if head > 128 { PAGE } else { 2 * PAGE };
-                Some((Kernel::AttendMany(head), MANY_QUERIES, 2 * 2 * keys * 2 * (head + 8)))
+                let bytes = 2 * 2 * keys * 2 * (head + 8);
+                (!self.has_position_bias).then_some((Kernel::AttendMany(head), MANY_QUERIES, bytes))
             } else {
                 let bytes = THREADS / 32 * FEW_QUERIES * 4 * (head + 4);
                 self.caches?.iter().all(direct).then_some((Kernel::AttendFew(head), FEW_QUERIES, bytes))
@@ -69,8 +71,17 @@ impl AttentionShape {
                 self.fits(rows) && each > rows / 2 && self.blocks(size, rows) >= traits.multiprocessors
             };
             let rows = [64, 32].into_iter().find(suits).unwrap_or(16);
-            (Kernel::Attend, rows, self.shared_bytes(rows))
+            (
+                if self.is_gathered { Kernel::AttendGathered } else { Kernel::Attend },
+                rows,
+                self.shared_bytes(rows),
+            )
         })
+    }
+
+    /// The runs of tokens that can share a block.
+    fn spans(&self, size: Size) -> u32 {
+        if self.is_gathered { size.tokens } else { size.spans }
     }
 
     /// The most blocks of a launch that is divided, which bounds the memory for their results.
@@ -85,6 +96,7 @@ impl AttentionShape {
     fn shared_bytes(&self, rows: u32) -> u32 {
         let [keys, values] = [self.key_size, self.value_size].map(|size| size.next_multiple_of(16) + 8);
         shared_bytes([
+            4 * PAGE * u32::from(self.is_gathered),
             2 * rows * keys,
             2 * PAGE * keys.max(values),
             4 * rows * (PAGE + 4),
@@ -108,7 +120,10 @@ impl AttentionShape {
 
     /// The blocks for one KV head. Each span may leave one of them part empty.
     fn tiles(&self, tokens: u32, spans: u32, rows: u32) -> u32 {
-        tokens.saturating_mul(self.group) / rows + spans
+        match self.is_gathered {
+            true => tokens.saturating_mul(self.group.div_ceil(rows)),
+            false => tokens.saturating_mul(self.group) / rows + spans,
+        }
     }
 
     /// The sizes of the prepared queries, and of the results of the parts.
@@ -130,10 +145,10 @@ impl AttentionShape {
 
 impl Frame<'_> {
     /// Each part says where an input's heads go, and how wide they are.
-    pub(super) fn preparation(&self, parts: &[(Prologue, Part)], pool: u32) -> records::Prepare {
+    pub(super) fn preparation(&self, parts: &[(Prologue, Part)]) -> records::Prepare {
         let tokens = self.places.tokens;
         let pages = self.places.pages;
-        let mut record = records::Prepare { tokens, pages, pool, ..Default::default() };
+        let mut record = records::Prepare { tokens, pages, ..Default::default() };
         for (to, &(Prologue { x, norm, rope }, part)) in record.parts.0.iter_mut().zip(parts) {
             *to = Part {
                 x: self.value(x),
@@ -170,15 +185,51 @@ impl Frame<'_> {
         }
     }
 
+    /// The part of the arguments in which the kinds of attention differ.
+    fn options(&self, op: &Op) -> records::Attend {
+        let selecting = |selection: Option<ValueId>, block: u32| records::Attend {
+            selection: self.value(selection),
+            selected: selection.map_or(0, |selection| self.width(selection)),
+            block,
+            ..Default::default()
+        };
+        match *op {
+            Op::Attention { sinks, ahead, .. } => {
+                records::Attend { sinks: self.weight(sinks), ahead: self.value(ahead), ..Default::default() }
+            }
+            Op::BiasedAttention { cap, relative, distances, sinks, .. } => records::Attend {
+                cap: cap.unwrap_or(0.0),
+                relative: self.value(relative),
+                distances: self.weight(distances),
+                features: distances.map_or(0, |id| self.graph[id].rows),
+                extent: distances.map_or(0, |id| self.graph[id].columns),
+                sinks: self.value(sinks),
+                sink_stride: sinks.map_or(0, |sinks| self.width(sinks)),
+                ..Default::default()
+            },
+            Op::SparseAttention { selection, block, tail, .. } => {
+                records::Attend { tail: tail.into(), ..selecting(Some(selection), block) }
+            }
+            Op::CompressedAttention { entries, selection, sinks, .. } => records::Attend {
+                entries: self.cache(entries),
+                sinks: self.weight(sinks),
+                ..selecting(selection, 1)
+            },
+            _ => unreachable!("{} is not attention", op.name()),
+        }
+    }
+
     pub(super) fn attend(&mut self, result: ValueId, [prepared, partial, ..]: Workspace) {
         let op = self.graph.op(result);
-        let Op::Attention { q, k, v, keys, values, scale, window, sinks, ahead, .. } = *op else {
-            unreachable!()
-        };
-        let [q, k, v] = [Some(q), Some(k), v].map(|operand| operand.map(|operand| self.prologue(operand)));
+        let Attending { q, k, v, keys, values, scale, window, .. } =
+            self.graph.attending(op).expect("it is attention");
+        let options = self.options(op);
+        let compressed =
+            if let Op::CompressedAttention { compressed, .. } = *op { Some(compressed) } else { None };
+        let [q, k, v, compressed] =
+            [Some(q), Some(k), v, compressed].map(|operand| operand.map(|operand| self.prologue(operand)));
         let shape @ AttentionShape { kv_heads, group, key_size, value_size, .. } =
             AttentionShape::of(self.graph, op);
-        let pool = self.graph[keys].pool.unwrap_or_default();
         let keys = self.cache(keys);
         let values = values.map(|values| self.cache(values)).unwrap_or_default();
         let changed = q.filter(is_changed);
@@ -186,9 +237,10 @@ impl Frame<'_> {
             (changed, Part { out: prepared, width: key_size, ..Part::default() }),
             (k, Part { cache: keys, width: key_size, ..Part::default() }),
             (v, Part { cache: values, width: value_size, ..Part::default() }),
+            (compressed, Part { cache: options.entries, width: key_size, ..Part::default() }),
         ];
         let parts = Vec::from_iter(parts.into_iter().filter_map(|(input, part)| Some((input?, part))));
-        let prepare = self.preparation(&parts, pool);
+        let prepare = self.preparation(&parts);
 
         let size = self.size;
         let card = self.traits.multiprocessors;
@@ -199,22 +251,20 @@ impl Frame<'_> {
             _ => 0,
         };
         // A span's last block is often empty, and takes no time.
-        let busy =
-            (size.tokens.saturating_mul(group).div_ceil(rows).max(size.spans)).saturating_mul(kv_heads);
+        let busy = (size.tokens.saturating_mul(group).div_ceil(rows).max(shape.spans(size)))
+            .saturating_mul(kv_heads);
         let parts = (room / busy).min(shape.most_divided() / shape.blocks(size, rows)).clamp(1, MAX_PARTS);
         let record = records::Attend {
             keys,
             values,
             q: if changed.is_some() { prepared } else { self.value(q.map(|q| q.x)) },
-            sinks: self.weight(sinks),
-            ahead: self.value(ahead),
             out: self.value(result),
             partial,
             counters: self.places.counters,
             spans: self.places.spans,
             pages: self.places.pages,
             span_count: size.spans,
-            pool,
+            tokens: self.places.tokens,
             group,
             rows,
             parts,
@@ -222,6 +272,7 @@ impl Frame<'_> {
             value_size,
             window: window.unwrap_or(0),
             scale,
+            ..options
         };
         let grid = [shape.tiles(size.tokens, size.spans, rows), kv_heads, parts];
         let few = matches!(kernel, Kernel::AttendFew(_));
@@ -250,7 +301,16 @@ mod tests {
     #[test]
     fn the_limits_on_heads_are_the_stated_ones() {
         let fits = |key_size, value_size| {
-            AttentionShape { kv_heads: 1, group: 1, key_size, value_size, caches: None }.check().is_ok()
+            let shape = AttentionShape {
+                kv_heads: 1,
+                group: 1,
+                key_size,
+                value_size,
+                caches: None,
+                is_gathered: true,
+                has_position_bias: false,
+            };
+            shape.check().is_ok()
         };
         assert_eq!([fits(624, 512), fits(625, 512), fits(624, 513)], [true, false, false]);
     }

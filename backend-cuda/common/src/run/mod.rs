@@ -1,15 +1,18 @@
 //! Turns a bound plan into the launches for a step of some size. Nothing here touches a driver.
 
 mod attention;
+mod index;
 mod matmul;
 mod recurrent;
 mod route;
 mod rows;
+mod streams;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub(crate) use attention::AttentionShape;
+pub(crate) use index::IndexShape;
 pub(crate) use matmul::{FEW_ROWS, MatMulShape};
 use plimsoll_backend_api::graph::{Activation, CacheId, Graph, Op, ValueId, WeightId};
 use plimsoll_backend_api::{Bindings, Error, Result};
@@ -20,6 +23,9 @@ use plimsoll_lowering::{Instruction, Prologue};
 use crate::lower::{BufferKey, Plan};
 use crate::step::{Places, Size};
 use crate::{Launch, Traits};
+
+/// The shared memory that every card gives a block.
+const SHARED_BYTES: u32 = 64 << 10;
 
 /// A plan with its addresses.
 pub(crate) struct Program {
@@ -56,10 +62,12 @@ impl Program {
             let start = frame.address(BufferKey::Workspace(index));
             let workspace = plan.workspaces[index].map(|offset| start + offset);
             match *instruction {
-                Instruction::Op(value) if matches!(plan.graph.op(value), Op::Attention { .. }) => {
-                    frame.attend(value, workspace)
-                }
-                Instruction::Op(value) => frame.single(value),
+                Instruction::Op(value) => match plan.graph.op(value) {
+                    op if plan.graph.attending(op).is_some() => frame.attend(value, workspace),
+                    Op::Index { .. } => frame.index(value, workspace),
+                    op if !op.caches().is_empty() => frame.recur(value),
+                    _ => frame.single(value),
+                },
                 Instruction::MatMuls(ref matmuls) => {
                     let route = instructions.peek().and_then(|(_, next)| frame.route_after(matmuls, next));
                     instructions.next_if(|_| route.is_some());
@@ -133,6 +141,8 @@ pub(crate) fn activation_code(activation: Activation) -> Result<u32> {
         Activation::Sigmoid => records::SIGMOID,
         Activation::Identity => records::IDENTITY,
         Activation::ClampedSilu => records::CLAMPED_SILU,
+        Activation::SquaredRelu => records::SQUARED_RELU,
+        Activation::RootSigmoid => records::ROOT_SIGMOID,
         _ => return Err(Error::unsupported(format!("there is no kernel for {activation:?}"))),
     })
 }

@@ -1,7 +1,7 @@
 //! The arguments of the MoE router's top-k.
 
 use plimsoll_backend_api::graph::{Op, ValueId};
-use plimsoll_gpu_kernels::records::{self, MAX_GROUPS};
+use plimsoll_gpu_kernels::records::{self, BY_SIGMOID, BY_SOFTMAX, BY_SOFTPLUS, MAX_GROUPS};
 
 use super::{Frame, shared_bytes};
 
@@ -12,22 +12,34 @@ pub(super) fn route_shared_bytes(route: &records::Route) -> u32 {
 impl Frame<'_> {
     /// The arguments for `result`, if it is a routing.
     pub(super) fn route(&self, result: ValueId) -> Option<records::Route> {
-        let Op::Route { logits, count, normalize, sigmoid, bias, gains, groups, groups_used } =
-            *self.graph.op(result)
+        let op = self.graph.op(result);
+        let (Op::Route { logits, count, normalize, bias, .. }
+        | Op::SoftplusRoute { logits, count, normalize, bias, .. }) = *op
         else {
             return None;
         };
-        Some(records::Route {
+        let common = records::Route {
             logits: self.value(logits),
             bias: self.weight(bias),
-            gains: self.weight(gains),
             choices: self.value(result),
             experts: self.width(logits),
             count,
-            groups,
-            groups_used,
             normalize: normalize.into(),
-            sigmoid: sigmoid.into(),
-        })
+            ..Default::default()
+        };
+        match *op {
+            Op::Route { sigmoid, gains, groups, groups_used, .. } => {
+                let rule = if sigmoid { BY_SIGMOID } else { BY_SOFTMAX };
+                Some(records::Route { gains: self.weight(gains), groups, groups_used, rule, ..common })
+            }
+            Op::SoftplusRoute { offsets, .. } => Some(records::Route {
+                offsets: self.value(offsets),
+                groups: 1,
+                groups_used: 1,
+                rule: BY_SOFTPLUS,
+                ..common
+            }),
+            _ => None,
+        }
     }
 }

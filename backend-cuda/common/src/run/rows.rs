@@ -34,7 +34,8 @@ impl Frame<'_> {
 
     fn each_group(&mut self, x: ValueId, result: ValueId, record: records::Norm) {
         let groups = self.rows(result).saturating_mul(self.width(result) / record.group);
-        let record = records::Norm { x: self.value(x), out: self.value(result), ..record };
+        let period = record.period.max(1);
+        let record = records::Norm { x: self.value(x), out: self.value(result), period, ..record };
         self.launch(Kernel::Norm, [groups, 1, 1], WARP_SUMS, &record);
     }
 
@@ -78,15 +79,39 @@ impl Frame<'_> {
                 self.each_group(
                     x,
                     result,
-                    records::Norm { gains, bias, group, centred: 1, epsilon, ..Default::default() },
+                    records::Norm {
+                        gains,
+                        bias,
+                        group,
+                        kind: records::LAYER_NORM,
+                        epsilon,
+                        ..Default::default()
+                    },
                 );
             }
             Op::Rope { x, head_size, .. } => {
                 let input = Prologue { x, norm: None, rope: Some(result) };
                 let part = records::Part { out, width: head_size, ..Default::default() };
-                self.prepare(self.preparation(&[(input, part)], 0));
+                self.prepare(self.preparation(&[(input, part)]));
             }
-            Op::ShortConv { .. } | Op::DeltaRule { .. } => self.recur(result),
+            Op::GroupedRmsNorm { x, group, gains, epsilon } => {
+                let gains = self.weight(gains);
+                let record =
+                    records::Norm { gains, group, period: width / group, epsilon, ..Default::default() };
+                self.each_group(x, result, record);
+            }
+            Op::ClipNorm { x, group, gains, bound } => {
+                let gains = self.weight(gains);
+                let kind = records::CLIP_NORM;
+                let record =
+                    records::Norm { gains, group, period: width / group, kind, bound, ..Default::default() };
+                self.each_group(x, result, record);
+            }
+            Op::Dot { a, b, group, scale } => {
+                let record = records::Dot { a: self.value(a), b: self.value(b), out, group, scale };
+                self.launch(Kernel::Dot, [rows.saturating_mul(width), 1, 1], WARP_SUMS, &record);
+            }
+            Op::HyperWeights { .. } | Op::StreamAttention { .. } => self.weigh_streams(result),
             Op::Sum { ref parts } => {
                 let mut a = self.value(parts[0]);
                 if parts.len() == 1 {
@@ -140,6 +165,20 @@ impl Frame<'_> {
                 group: self.width(result) / groups,
                 len: self.width(a) / groups,
                 ..on(OP_JOIN, a)
+            },
+            Op::BoundedGate { gate, up, gate_bound, up_bound, soft } => {
+                let op = if soft { OP_CAPPED_GATE } else { OP_CLAMPED_GATE };
+                Rows { b: self.value(up), scale: gate_bound, bound: up_bound, ..on(op, gate) }
+            }
+            Op::Blend { a, b, width, weights, first, scale, .. } => Rows {
+                b: self.value(b),
+                b_width: b.map_or(0, |b| self.width(b)),
+                weights: self.value(weights),
+                group: width,
+                start: first,
+                len: weights.map_or(0, |weights| self.width(weights)),
+                scale,
+                ..on(OP_BLEND, a)
             },
             Op::Heads { .. } => Rows { op: OP_HEADS, choices: self.value(result), ..Rows::default() },
             ref other => unreachable!("{} is not an op on single values", other.name()),

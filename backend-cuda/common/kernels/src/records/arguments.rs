@@ -33,10 +33,17 @@ records! {
         first: u32,
         count: u32,
     }
+    /// An entry or a block that an indexer has scored.
+    Rank {
+        /// Ordered as the scores are; 0 for none.
+        key: u32,
+        number: u32,
+    }
     /// The MoE router's top-k.
     Route {
         logits: Floats,
         bias: Floats,
+        offsets: Floats,
         gains: Floats,
         choices: Choices,
         experts: u32,
@@ -44,7 +51,8 @@ records! {
         groups: u32,
         groups_used: u32,
         normalize: u32,
-        sigmoid: u32,
+        /// `BY_SOFTMAX`, `BY_SIGMOID` or `BY_SOFTPLUS`.
+        rule: u32,
     }
     /// Sorting a step's choices by expert.
     Sort {
@@ -151,12 +159,17 @@ records! {
         heads: u32,
         /// The values in a head, with padding.
         width: u32,
-        /// The size of one head of a page.
+        /// The values in one head of a page.
+        head_values: u32,
+        /// Their size.
         head_bytes: u32,
         /// The bits in a float or a level.
         bits: u32,
         /// Whether 16 bits are BF16, and whether levels have a minimum.
         variant: u32,
+        pool: u32,
+        /// The binary logarithm of the positions for each entry.
+        shift: u32,
     }
     /// The heads of Q, K or V, with their RMSNorm and RoPE.
     Part {
@@ -178,7 +191,6 @@ records! {
         pages: Words,
         factors: Floats,
         positions: Floats,
-        pool: u32,
         pairs: u32,
         /// Whether RoPE is in NeoX style.
         neox: u32,
@@ -190,9 +202,15 @@ records! {
         keys: Cache,
         /// Without pages for MLA, where the keys serve as values.
         values: Cache,
+        /// Without pages, unless there are compressed entries.
+        entries: Cache,
         q: Floats,
         sinks: Floats,
         ahead: Floats,
+        relative: Floats,
+        distances: Floats,
+        selection: Words,
+        tokens: Tokens,
         out: Floats,
         /// The results of the parts.
         partial: Floats,
@@ -200,7 +218,6 @@ records! {
         spans: Spans,
         pages: Words,
         span_count: u32,
-        pool: u32,
         /// The query heads that share a KV head (GQA).
         group: u32,
         /// The rows of a block: 16, 32 or 64, or those that a kernel for one size of head takes.
@@ -211,7 +228,18 @@ records! {
         value_size: u32,
         /// The sliding window; 0 for none.
         window: u32,
+        /// The floats from one token's sinks to the next's; 0 if all have the same.
+        sink_stride: u32,
+        /// The rows and the columns of `distances`.
+        features: u32,
+        extent: u32,
+        /// The numbers in a token's selection, and the entries that each names.
+        selected: u32,
+        block: u32,
+        tail: u32,
         scale: f32,
+        /// The soft cap; 0 for none.
+        cap: f32,
     }
     /// Attention that may make its own heads ready.
     PreparedAttend {
@@ -219,17 +247,85 @@ records! {
         prepares: u32,
         prepare: Prepare,
     }
+    /// One launch of an indexer.
+    Index {
+        keys: Cache,
+        q: Floats,
+        weights: Floats,
+        candidates: Words,
+        out: Words,
+        /// What the last launch left, or in the first, each block's best so far.
+        from: Ranks,
+        /// What this one leaves for the next.
+        to: Ranks,
+        tokens: Tokens,
+        pages: Words,
+        /// The most blocks that a token has in each launch.
+        parts: u32[INDEX_LEVELS],
+        /// Which launch this is.
+        level: u32,
+        /// The token of the first blocks.
+        first_row: u32,
+        /// The ranks that `from` and `to` have for each block of the first launch.
+        room: u32,
+        /// The keys that a block scores at once: 32, 64 or 128.
+        round: u32,
+        heads: u32,
+        key_size: u32,
+        count: u32,
+        /// 0 if single entries are chosen.
+        block: u32,
+        candidate_count: u32,
+        candidate_block: u32,
+    }
     /// A causal convolution.
     Convolve {
         x: Floats,
         taps: Floats,
+        bias: Floats,
+        dynamic: Floats,
         state: Floats,
         out: Floats,
         spans: Spans,
         width: u32,
         tap_count: u32,
+        dilation: u32,
+        /// The channels that share a token's own taps.
+        group: u32,
+        residual: u32,
         /// The tokens that a thread takes.
         run: u32,
+        scale: f32,
+    }
+    /// Pooling blocks of positions.
+    Compress {
+        x: Floats,
+        gates: Floats,
+        biases: Floats,
+        state: Floats,
+        out: Floats,
+        spans: Spans,
+        /// That of the result.
+        width: u32,
+        stride: u32,
+        /// The blocks that are pooled at once: 1 or 2.
+        blocks: u32,
+        /// The tokens that a thread takes.
+        run: u32,
+    }
+    /// The selective scan.
+    Scan {
+        xbc: Floats,
+        steps: Floats,
+        rates: Floats,
+        skips: Floats,
+        state: Floats,
+        out: Floats,
+        spans: Spans,
+        heads: u32,
+        head_size: u32,
+        groups: u32,
+        state_size: u32,
     }
     /// The gated delta rule.
     Delta {
@@ -243,6 +339,10 @@ records! {
         heads: u32,
         key_heads: u32,
         size: u32,
+        /// Whether each row of a matrix has a decay of its own, and whether that has a floor.
+        by_channel: u32,
+        floored: u32,
+        floor: f32,
         epsilon: f32,
     }
     /// An op on single values. The `OP_` constants say what the fields mean to each.
@@ -250,6 +350,7 @@ records! {
         a: Floats,
         b: Floats,
         bias: Floats,
+        weights: Floats,
         out: Floats,
         choices: Choices,
         tokens: Tokens,
@@ -257,11 +358,13 @@ records! {
         op: u32,
         width: u32,
         a_width: u32,
+        b_width: u32,
         group: u32,
         start: u32,
         len: u32,
         activation: u32,
         scale: f32,
+        bound: f32,
     }
     /// `residual + after · norm(x)`.
     Norm {
@@ -271,10 +374,44 @@ records! {
         residual: Floats,
         out: Floats,
         group: u32,
-        /// Whether the mean is taken off first.
-        centred: u32,
+        /// The groups after which the gains repeat.
+        period: u32,
+        /// `RMS_NORM`, `LAYER_NORM` or `CLIP_NORM`.
+        kind: u32,
         epsilon: f32,
+        bound: f32,
         after: f32,
+    }
+    /// The dot product of each group.
+    Dot {
+        a: Floats,
+        b: Floats,
+        out: Floats,
+        group: u32,
+        scale: f32,
+    }
+    /// The weights of hyper-connections.
+    HyperWeights {
+        x: Floats,
+        scales: Floats,
+        biases: Floats,
+        out: Floats,
+        rows: u32,
+        width: u32,
+        streams: u32,
+        iterations: u32,
+        epsilon: f32,
+    }
+    /// Attention residuals.
+    AttendStreams {
+        x: Floats,
+        queries: Floats,
+        out: Floats,
+        width: u32,
+        streams: u32,
+        /// The columns of the result that a block takes.
+        share: u32,
+        scale: f32,
     }
     /// Finding the largest value.
     Argmax {

@@ -41,10 +41,30 @@ constants! {
     MAX_PAIRS = 256;
     /// The groups of experts.
     MAX_GROUPS = 64;
-    /// The largest head of the delta rule.
+    /// The largest head of the delta rule, and the largest state of the selective scan.
     MAX_DELTA = 256;
     /// The threads that share a column of its matrix.
     DELTA_LANES = 8;
+    /// The tokens for which a recurrent op keeps operands in shared memory.
+    STAGED_TOKENS = 8;
+    /// The streams of hyper-connections.
+    MAX_STREAMS = 8;
+    /// The streams that a query of attention residuals attends to.
+    MAX_ATTENDED = 64;
+    /// The launches of an indexer: one that scores, and those that merge.
+    INDEX_LEVELS = 3;
+    /// A router's weights are a softmax of its logits.
+    BY_SOFTMAX = 0;
+    /// Each is the sigmoid of its logit.
+    BY_SIGMOID = 1;
+    /// Each is the root of the softplus of its logit.
+    BY_SOFTPLUS = 2;
+    /// RMSNorm.
+    RMS_NORM = 0;
+    /// LayerNorm.
+    LAYER_NORM = 1;
+    /// A group's length is held to a bound.
+    CLIP_NORM = 2;
     /// `x · sigmoid(x)`.
     SILU = 0;
     /// GELU by `tanh`.
@@ -55,6 +75,10 @@ constants! {
     IDENTITY = 3;
     /// gpt-oss's activation.
     CLAMPED_SILU = 4;
+    /// `max(x, 0)²`.
+    SQUARED_RELU = 5;
+    /// The sigmoid of the signed root.
+    ROOT_SIGMOID = 6;
     /// `a` as it is.
     OP_COPY = 0;
     /// `activation(a) · b`.
@@ -79,4 +103,10 @@ constants! {
     OP_MIX = 10;
     /// Every expert in order.
     OP_HEADS = 11;
+    /// SwiGLU, with `a` held to `scale` and `b` to `bound`.
+    OP_CLAMPED_GATE = 12;
+    /// SiTU, with those as soft caps.
+    OP_CAPPED_GATE = 13;
+    /// `scale ·` sums of the streams of `a` and `b`, each `group` wide, by the weights from `start` on of a row of `len`.
+    OP_BLEND = 14;
 }

@@ -55,7 +55,7 @@ macro_rules! pointers {
         pub type $name = u64;
     )*};
 }
-pointers!(Bytes F16s Words Floats Choices Tokens Spans Batches);
+pointers!(Bytes F16s Words Floats Choices Tokens Spans Batches Ranks);
 
 macro_rules! constants {
     ($($(#[$doc:meta])* $name:ident = $value:expr;)*) => {
