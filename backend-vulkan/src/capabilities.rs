@@ -18,6 +18,7 @@ pub(crate) fn is_expression(op: &Op) -> bool {
     use Op::*;
     matches!(op, Gate { .. } | Add { .. } | Sum { .. } | Scale { .. } | SoftCap { .. } | Temperature { .. })
         || matches!(op, Rope { .. } | Mix { .. } | Pick { .. } | Slice { .. } | Join { .. })
+        || matches!(op, BoundedGate { .. })
 }
 
 impl Capabilities for Profile {
@@ -40,13 +41,27 @@ impl Capabilities for Profile {
     }
 
     fn inlines(&self, graph: &Graph, inlining: &Inlining<'_>) -> bool {
-        let bindings = match *graph.op(inlining.reader) {
-            Op::Attention { ahead, .. } if ahead == Some(inlining.operand) => return false,
-            // Attention has a kernel for each of Q, K and V.
-            Op::Attention { .. } => inlining.operand_bindings,
-            Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::ShortConv { .. } | Op::Route { .. } => {
-                inlining.reader_bindings
-            }
+        let reader = graph.op(inlining.reader);
+        // Each of these has a kernel of its own, or shares one only where there are bindings to spare.
+        let apart = match (graph.attending(reader), reader) {
+            (_, &Op::CompressedAttention { q, k, compressed, .. }) => vec![q, k, compressed],
+            (Some(own), _) => [own.q, own.k].into_iter().chain(own.v).collect(),
+            (_, &Op::Index { k, .. }) => vec![k],
+            _ => Vec::new(),
+        };
+        let bindings = match *reader {
+            _ if apart.contains(&inlining.operand) => inlining.operand_bindings,
+            Op::RmsNorm { .. }
+            | Op::LayerNorm { .. }
+            | Op::GroupedRmsNorm { .. }
+            | Op::ClipNorm { .. }
+            | Op::ShortConv { .. }
+            | Op::Convolve { .. }
+            | Op::Compress { .. }
+            | Op::Dot { .. }
+            | Op::Route { .. }
+            | Op::SoftplusRoute { .. }
+            | Op::HyperWeights { .. } => inlining.reader_bindings,
             ref reader if is_expression(reader) => inlining.reader_bindings,
             _ => return false,
         };

@@ -1,7 +1,7 @@
 //! How weights and caches lie in device memory.
 
 use plimsoll_backend_api::graph::{Cache, Weight};
-use plimsoll_backend_api::{Encoding, Error, PAGE_TOKENS, Result, Rows};
+use plimsoll_backend_api::{Encoding, Error, Result, Rows};
 
 use crate::repack::Plane::{self, Bits, Bytes};
 use crate::repack::{UNIT, flags, four_bits, nvfp4, one_bit, q6_k_low, two_bits};
@@ -109,12 +109,12 @@ pub(crate) fn grid(encoding: Encoding) -> Vec<u8> {
     codes.map(|code| book.levels[code as usize].cast_unsigned()).collect()
 }
 
-/// A page has a slab for each head. A slab has planes, and a plane has some items for each of the page's positions.
+/// A page has a slab for each head. A slab has planes, and a plane has some items for each of the page's entries.
 pub(crate) struct CacheLayout {
-    /// Each plane's name, the words before it and its items for each position, and the words in an item.
+    /// Each plane's name, the words before it and its items for each entry, and the words in an item.
     pub(crate) planes: Vec<(&'static str, u32, u32, u32)>,
-    /// The words for one head at one position.
-    pub(crate) words: u32,
+    /// The words in a slab, which is aligned for the widest load.
+    pub(crate) slab_words: u32,
 }
 
 impl CacheLayout {
@@ -142,12 +142,13 @@ impl CacheLayout {
             words += items * each;
             (name, words - items * each, items, each)
         };
-        Ok(Self { planes: planes.into_iter().map(place).collect(), words })
+        let planes = planes.into_iter().map(place).collect();
+        Ok(Self { planes, slab_words: (words * cache.unit_entries()).next_multiple_of(4) })
     }
 }
 
 pub(crate) fn cache_unit_bytes(cache: &Cache) -> Result<u64> {
-    let words = if cache.pool.is_some() { CacheLayout::of(cache)?.words * PAGE_TOKENS } else { cache.width };
+    let words = if cache.pool.is_some() { CacheLayout::of(cache)?.slab_words } else { cache.width };
     Ok(4 * u64::from(words) * u64::from(cache.heads))
 }
 

@@ -15,7 +15,9 @@ mod step;
 
 use std::sync::Arc;
 
-use plimsoll_backend_api::graph::Activation::{ClampedSilu, Gelu, Identity, Sigmoid, Silu};
+use plimsoll_backend_api::graph::Activation::{
+    ClampedSilu, Gelu, Identity, RootSigmoid, Sigmoid, Silu, SquaredRelu,
+};
 use plimsoll_backend_api::graph::{Cache, Graph, Op, Weight};
 use plimsoll_backend_api::plugin::{Backend, carve_out};
 use plimsoll_backend_api::{
@@ -28,7 +30,7 @@ use driver::{Adapter, System};
 use layout::Layout;
 use lower::Plan;
 use profile::Profile;
-use run::MAX_DELTA_SIZE;
+use run::{MAX_DELTA_SIZE, MAX_SCAN_SIZE};
 
 /// The backend's entry points, for a host that links it in or for a plugin file to export.
 pub fn table() -> Table {
@@ -41,8 +43,8 @@ const PROFILE_VARIABLE: &str = "PLIMSOLL_VULKAN_PROFILE";
 /// Drivers round allocations to a page of up to this size.
 const GRANULE: u64 = 64 << 10;
 
-/// The taps of a convolution are kept in registers.
-const MAX_TAPS: u32 = 64;
+/// The tokens that a convolution reaches over are kept in registers.
+const MAX_CONVOLVED: u32 = 64;
 
 struct VulkanBackend;
 
@@ -82,23 +84,38 @@ impl Backend for VulkanBackend {
         let profile = Profile::parse(profile)?;
         match *op {
             Op::Embed { .. } | Op::MatMul { .. } | Op::ExpertMatMul { .. } => {}
-            Op::Attention { keys, value_size, .. } => drop(run::query_quads(graph[keys].width, value_size)?),
-            Op::DeltaRule { state, .. } => {
+            Op::Attention { .. }
+            | Op::BiasedAttention { .. }
+            | Op::SparseAttention { .. }
+            | Op::CompressedAttention { .. } => {
+                let own = graph.attending(op).expect("it is attention");
+                run::query_quads(graph[own.keys].width, own.value_size)?;
+            }
+            Op::SelectiveScan { state_size, .. } => require(state_size <= MAX_SCAN_SIZE, || {
+                format!("the selective scan has a state size of at most {MAX_SCAN_SIZE}")
+            })?,
+            Op::DeltaRule { state, .. } | Op::ChannelDeltaRule { state, .. } => {
                 let size = graph[state].width.isqrt();
                 require(size.is_multiple_of(4) && size <= MAX_DELTA_SIZE, || {
                     format!("the delta rule needs heads in multiples of 4, up to {MAX_DELTA_SIZE}")
                 })?;
             }
-            Op::ShortConv { taps, .. } => {
-                require(graph[taps].columns <= MAX_TAPS, || {
-                    format!("a convolution has at most {MAX_TAPS} taps")
+            Op::ShortConv { state, .. } | Op::Convolve { state, .. } => {
+                require(graph[state].heads < MAX_CONVOLVED, || {
+                    format!("a convolution reaches over at most {MAX_CONVOLVED} tokens")
                 })?;
             }
             Op::Gate { activation, .. } => {
-                let known = matches!(activation, Silu | Gelu | Sigmoid | Identity | ClampedSilu);
+                let known = matches!(
+                    activation,
+                    Silu | Gelu | Sigmoid | Identity | ClampedSilu | SquaredRelu | RootSigmoid
+                );
                 require(known, || format!("the Vulkan backend has no {activation:?}"))?;
             }
             Op::RmsNorm { .. } | Op::LayerNorm { .. } | Op::Route { .. } | Op::Heads { .. } => {}
+            Op::GroupedRmsNorm { .. } | Op::ClipNorm { .. } | Op::Dot { .. } | Op::SoftplusRoute { .. } => {}
+            Op::Blend { .. } | Op::HyperWeights { .. } | Op::StreamAttention { .. } => {}
+            Op::Index { .. } | Op::Compress { .. } => {}
             _ => require(capabilities::is_expression(op), || {
                 format!("the Vulkan backend has no {}", op.name())
             })?,

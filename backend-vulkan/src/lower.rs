@@ -8,7 +8,7 @@ use plimsoll_lowering::{Allocated, Allocation, Fusion, Instruction, Liveness};
 
 use crate::layout::Layout;
 use crate::profile::Profile;
-use crate::run::{Batch, partials_bytes};
+use crate::run::{Batch, partials_bytes, ranks_bytes};
 
 /// Names a buffer that kernels read or write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,6 +21,8 @@ pub(crate) enum BufferKey {
     Groups(ValueId, u32),
     /// The results of each split of the attention that makes this value.
     Partials(ValueId),
+    /// One of the two sets of lists of the indexer that makes this value.
+    Ranks(ValueId, usize),
 }
 
 impl From<ValueId> for BufferKey {
@@ -64,8 +66,12 @@ fn workspaces(graph: &Graph, instruction: &Instruction, limits: &Limits) -> Vec<
                 matmuls.iter().map(|matmul| Batch::of(graph, matmul, limits.rows(graph[matmul.x].rows)));
             batches.flat_map(|batch| [batch.narrowed(), batch.groups()]).flatten().collect()
         }
-        Instruction::Op(value) if matches!(graph.op(value), Op::Attention { .. }) => {
+        Instruction::Op(value) if graph.attending(graph.op(value)).is_some() => {
             vec![(BufferKey::Partials(value), partials_bytes(graph, value))]
+        }
+        Instruction::Op(value) if matches!(graph.op(value), Op::Index { .. }) => {
+            let sizes = ranks_bytes(graph[value].width, limits).into_iter().enumerate();
+            sizes.map(|(set, bytes)| (BufferKey::Ranks(value, set), bytes)).collect()
         }
         Instruction::Op(_) => Vec::new(),
     }

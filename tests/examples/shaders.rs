@@ -6,7 +6,7 @@
 use std::env;
 use std::error::Error;
 
-use plimsoll_backend_api::graph::{Activation, Cache, Graph, Op, RowCount, Shape, ValueId, Weight};
+use plimsoll_backend_api::graph::{Activation, Cache, Graph, Op, RowCount, Shape, ValueId, Weight, WeightId};
 use plimsoll_backend_api::host::{Plugin, Plugins};
 use plimsoll_backend_api::{DeviceInfo, Encoding, Limits, Span};
 use plimsoll_engine::{Gguf, Host, Settings};
@@ -52,6 +52,12 @@ fn cases() -> Vec<Case> {
         }
     }
     add("delta/".into(), &[1], delta_rule());
+    add("recurrent/".into(), &[1], recurrent());
+    add("streams/".into(), &[1], streams());
+    for encoding in [Encoding::F16, Encoding::Q8_0] {
+        add(format!("sparse/{encoding}/"), &[1, MOST_TOKENS], sparse(encoding));
+        add(format!("attention/{encoding}/biased"), &[1, MOST_TOKENS], biased(encoding));
+    }
     for (name, spec) in Spec::gallery() {
         cases.push((format!("model/{name}/"), Box::new(move |_, device| run_model(device, &spec))));
     }
@@ -145,6 +151,158 @@ fn delta_rule() -> Fallible<Graph> {
     let result =
         graph.push(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads: 16, epsilon: 1e-6 })?;
     graph.output(result)?;
+    Ok(graph)
+}
+
+fn floats<const N: usize>(graph: &mut Graph, widths: [u32; N]) -> [ValueId; N] {
+    widths.map(|width| graph.input(Shape::floats(RowCount::Tokens, width)).expect("a valid shape"))
+}
+
+fn table(graph: &mut Graph, columns: u32, rows: u32) -> Fallible<WeightId> {
+    Ok(graph.weight(Weight::table(Encoding::F32, columns, rows))?)
+}
+
+fn output(graph: &mut Graph, op: Op) -> Fallible<()> {
+    let value = graph.push(op)?;
+    Ok(graph.output(value)?)
+}
+
+/// Each kind of indexer, and the attention that reads its selection.
+fn sparse(encoding: Encoding) -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let mut index = |heads: u32, stride: u32, count: u32, block: Option<u32>, candidates: Option<ValueId>| {
+        let [q, weights, k] = floats(&mut graph, [heads * 128, heads, 128]);
+        let keys = graph.cache(Cache::compressed(0, encoding, 128, stride))?;
+        graph.push(Op::Index {
+            q,
+            weights: Some(weights),
+            k,
+            keys,
+            count,
+            block,
+            candidates,
+            candidate_block: 8,
+        })
+    };
+    let blocks = index(4, 4, 512, None, None)?;
+    let candidates = index(32, 1, 2048, Some(8), None)?;
+    let entries = index(64, 1, 2048, None, Some(candidates))?;
+    for (selection, block, [heads, kv_heads, size]) in [(blocks, 4, [24, 2, 256]), (entries, 1, [64, 1, 576])]
+    {
+        let [q, k] = floats(&mut graph, [heads * size, kv_heads * size]);
+        let cache = Cache::paged(0, encoding, kv_heads, size);
+        let keys = graph.cache(cache)?;
+        let values = (size != 576).then(|| graph.cache(cache)).transpose()?;
+        let v = values.map(|_| k);
+        let value_size = size.min(512);
+        let op = Op::SparseAttention {
+            q,
+            k,
+            v,
+            keys,
+            values,
+            value_size,
+            scale: 0.1,
+            selection,
+            block,
+            tail: true,
+        };
+        output(&mut graph, op)?;
+    }
+    for (stride, selection) in [(4, Some(blocks)), (128, None)] {
+        let [q, k, compressed] = floats(&mut graph, [64 * 512, 512, 512]);
+        let keys = graph.cache(Cache::paged(0, encoding, 1, 512))?;
+        let entries = graph.cache(Cache::compressed(0, encoding, 512, stride))?;
+        let sinks = Some(table(&mut graph, 64, 1)?);
+        let op = Op::CompressedAttention {
+            q,
+            k,
+            keys,
+            window: 128,
+            compressed,
+            entries,
+            selection,
+            scale: 0.1,
+            sinks,
+        };
+        output(&mut graph, op)?;
+    }
+    Ok(graph)
+}
+
+/// A position bias with sinks, and Gemma 2's soft cap.
+fn biased(encoding: Encoding) -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    for (size, cap) in [(128, None), (256, Some(50.0))] {
+        let [q, k, v, relative, sinks] = floats(&mut graph, [16 * size, 4 * size, 4 * size, 16 * 16, 16]);
+        let keys = graph.cache(Cache::paged(0, encoding, 4, size))?;
+        let values = graph.cache(Cache::paged(0, encoding, 4, size))?;
+        let distances = cap.is_none().then(|| table(&mut graph, 1024, 16)).transpose()?;
+        let [relative, sinks] = [relative, sinks].map(|value| distances.and(Some(value)));
+        let op = Op::BiasedAttention {
+            q,
+            k,
+            v,
+            keys,
+            values,
+            scale: 0.1,
+            window: None,
+            cap,
+            relative,
+            distances,
+            sinks,
+        };
+        output(&mut graph, op)?;
+    }
+    Ok(graph)
+}
+
+/// The other ops that have a state, at the sizes of published models.
+fn recurrent() -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let [qkv, decay, strength, xbc, x] =
+        floats(&mut graph, [3 * 64 * 128, 64 * 128, 64, 64 * 80 + 2048, 1024]);
+    let rates = table(&mut graph, 64, 1)?;
+    let state = graph.cache(Cache::state(64, 128 * 128))?;
+    output(
+        &mut graph,
+        Op::ChannelDeltaRule { qkv, decay, strength, rates, state, epsilon: 1e-6, floor: Some(-5.0) },
+    )?;
+    let state = graph.cache(Cache::state(64, 80 * 128))?;
+    output(
+        &mut graph,
+        Op::SelectiveScan { xbc, steps: strength, rates, skips: rates, state, groups: 8, state_size: 128 },
+    )?;
+    let taps = table(&mut graph, 4, 1024)?;
+    let state = graph.cache(Cache::state(9, 1024))?;
+    let dynamic = Some(strength);
+    output(
+        &mut graph,
+        Op::Convolve { x, taps, state, dilation: 3, bias: None, dynamic, residual: true, scale: 1.0 },
+    )?;
+    let biases = Some(table(&mut graph, 1024, 4)?);
+    let state = graph.cache(Cache::state(8, 2048))?;
+    output(&mut graph, Op::Compress { x, gates: Some(x), biases, state, stride: 4, overlap: true })?;
+    Ok(graph)
+}
+
+/// Hyper-connections of four streams, and attention residuals over twelve.
+fn streams() -> Fallible<Graph> {
+    let mut graph = Graph::new();
+    let [x, a, b, all] = floats(&mut graph, [24, WIDTH, 4 * WIDTH, 12 * WIDTH]);
+    let scales = table(&mut graph, 3, 1)?;
+    let biases = table(&mut graph, 24, 1)?;
+    let weights = Some(graph.push(Op::HyperWeights {
+        x,
+        scales,
+        biases,
+        streams: 4,
+        iterations: 20,
+        epsilon: 1e-6,
+    })?);
+    output(&mut graph, Op::Blend { a, b: Some(b), width: WIDTH, weights, first: 4, streams: 4, scale: 1.0 })?;
+    let queries = table(&mut graph, WIDTH, 1)?;
+    output(&mut graph, Op::StreamAttention { x: all, queries, scale: 0.1 })?;
     Ok(graph)
 }
 

@@ -2,8 +2,16 @@
 A workgroup takes up to 4 · QUADS queries that share a span and a KV head through one split of their context, THREADS
 positions at a time. A team scores four of the queries. Then each thread weighs one octet of the values for four
 queries, at every PARTS-th position. With several splits, the results are left for `merge.wgsl`.
+
+If it is `gathered`, each token counts as a span, and the places of `gathered.wgsl` as its positions.
 #}
 {% include "attention_common.wgsl" %}
+{% if gathered %}{% include "gathered.wgsl" %}{% endif %}
+
+{# Starts the block that reads one of a chunk's possible caches. #}
+{% macro reading(index) %}
+        {% if entries %}if start {{ ">=" if index else "<" }} places.first_far {% endif %}
+{% endmacro %}
 
 const QUADS = {{ quads }}u;
 const QUERIES = 4u * QUADS;
@@ -18,7 +26,12 @@ var<workgroup> peaks: array<vec4f, QUADS>;
 var<workgroup> totals: array<vec4f, QUADS>;
 
 fn run(group: vec3u, thread: u32) {
+{% if gathered %}
+    let places = places_of(group.z);
+    let span = Span(0u, places.token.position, 1u, group.z);
+{% else %}
     let span = span_at(group.z);
+{% endif %}
     let first = group.x * QUERIES;
     let last = span.len * SHARING - 1u;
     if first > last { return; }
@@ -38,8 +51,13 @@ fn run(group: vec3u, thread: u32) {
     }
     workgroupBarrier();
 
+{% if gathered %}
+    let low = 0u;
+    let high = places.end;
+{% else %}
     let low = first_seen(vec4u(span.position + first / SHARING)).x;
     var high = last_seen(span, first + QUERIES - 1u) + 1u;
+{% endif %}
 {% if looks_ahead %}
     for (var query = first; query < first + QUERIES; query++) { high = max(high, last_seen(span, query) + 1u); }
 {% endif %}
@@ -64,13 +82,20 @@ fn run(group: vec3u, thread: u32) {
 {% for i in range(quads) %}
         let position{{ i }} = start + lane + {{ i }}u * LANES;
         let held{{ i }} = min(position{{ i }}, end - 1u);
-        let cell{{ i }} = (batch_word(table + held{{ i }} / 32u) * KV_HEADS + kv_head) * 32u + held{{ i }} % 32u;
+{% if gathered %}
+        let found{{ i }} = gathered_cell(places, kv_head, held{{ i }});
+        let cell{{ i }} = found{{ i }}.x;
+{% else %}
+        let cell{{ i }} = keys_cell(table, kv_head, held{{ i }});
+{% endif %}
         var scores{{ i }} = vec4f();
 {% endfor %}
+{% for c in caches[:1] + entries %}
+{{ reading(loop.index0) }} {
         for (var at = 0u; at < select(0u, KEY_OCTETS, position0 < end); at += {{ key_unroll }}u) {
 {% for octet in range(key_unroll) %}
 {% for i in range(quads) %}
-            let key{{ octet }}_{{ i }} = keys_octet(cell{{ i }}, at + {{ octet }}u);
+            let key{{ octet }}_{{ i }} = {{ c.name }}_octet(cell{{ i }}, at + {{ octet }}u);
 {% endfor %}
 {% endfor %}
 {% for quad in range(2 * key_unroll) %}
@@ -82,10 +107,19 @@ fn run(group: vec3u, thread: u32) {
 {% endfor %}
 {% endfor %}
         }
+        }
+{% endfor %}
 
         var highest = peak;
 {% for i in range(quads) %}
+{% for query in range(4 if adjusting else 0) %}
+        scores{{ i }}[{{ query }}] = adjusted(scores{{ i }}[{{ query }}], span, kv_head, first + 4u * team + {{ query }}u, position{{ i }});
+{% endfor %}
+{% if gathered %}
+        let seen{{ i }} = vec4<bool>(position{{ i }} < end && found{{ i }}.y == 1u);
+{% else %}
         let seen{{ i }} = (vec4u(position{{ i }}) >= first_seen(own)) & (vec4u(position{{ i }}) <= min(reach, vec4u(end - 1u)));
+{% endif %}
         highest = max(highest, select(peak, scores{{ i }}, seen{{ i }}));
 {% endfor %}
         highest = team_max(thread, highest);
@@ -106,10 +140,12 @@ fn run(group: vec3u, thread: u32) {
         sum{{ query }} *= faded[{{ query }}];
 {% endfor %}
         let count = select(0u, min(THREADS, end - start), part < PARTS);
+{% for c in caches[-1:] + entries %}
+{{ reading(loop.index0) }} {
         for (var at = part; at < count; at += {{ unroll }}u * PARTS) {
 {% for i in range(unroll) %}
             let held{{ i }} = min(at + {{ i }}u * PARTS, count - 1u);
-            let value{{ i }} = {{ caches[-1].name }}_octet(cells[held{{ i }}], octet);
+            let value{{ i }} = {{ c.name }}_octet(cells[held{{ i }}], octet);
 {% endfor %}
 {% for i in range(unroll) %}
             let share{{ i }} = select(vec4f(), shares[weighing * THREADS + held{{ i }}], at + {{ i }}u * PARTS < count);
@@ -118,6 +154,8 @@ fn run(group: vec3u, thread: u32) {
 {% endfor %}
 {% endfor %}
         }
+        }
+{% endfor %}
         workgroupBarrier();
     }
 

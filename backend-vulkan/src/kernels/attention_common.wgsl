@@ -1,5 +1,5 @@
 {# What the kernels of attention share. A span's queries are numbered with the heads that share a KV head (GQA) changing fastest. #}
-{% for c in caches %}{% include "kv.wgsl" %}{% endfor %}
+{% for c in caches + entries %}{% include "kv.wgsl" %}{% endfor %}
 
 const KV_HEADS = {{ kv_heads }}u;
 const SHARING = {{ sharing }}u;
@@ -24,6 +24,22 @@ fn last_seen(span: Span, query: u32) -> u32 {
 {% endif %}
 }
 
+{% if adjusting %}
+// A scaled score with its soft cap and its position bias.
+fn adjusted(score: f32, span: Span, kv_head: u32, query: u32, position: u32) -> f32 {
+    var result = {{ "soft_cap(score, args.cap)" if capped else "score" }};
+{% if biased %}
+    let index = min(query / SHARING, span.len - 1u);
+    let distance = span.position + index - position;
+    let own = ((span.first + index) * HEADS + kv_head * SHARING + query % SHARING) * args.features;
+    for (var feature = 0u; feature < select(0u, args.features, distance < args.extent); feature++) {
+        result += relative(own + feature) * distances(feature * args.extent + distance);
+    }
+{% endif %}
+    return result;
+}
+
+{% endif %}
 // Stores four columns of one head's result.
 fn leave(vector: u32, split: u32, start: u32, sum: vec4f, peak: f32, total: f32) {
     let partial = (vector * args.splits + split) * (VALUE_SIZE + 2u);
@@ -41,7 +57,7 @@ fn leave(vector: u32, split: u32, start: u32, sum: vec4f, peak: f32, total: f32)
 {% endif %}
         return;
     }
-    let whole = sum / (total{% if sunk %} + exp(min(sinks(vector % HEADS) - peak, 80.0)){% endif %});
+    let whole = sum * inverse(total{% if sunk %} + exp(min(sinks(vector % args.sink_count) - peak, 80.0)){% endif %});
 {% if value_size % 4 == 0 %}
     set_result_words((vector * VALUE_SIZE + start) / 4u, bitcast<vec4u>(whole));
 {% else %}

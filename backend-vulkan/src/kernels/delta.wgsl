@@ -3,6 +3,14 @@ const SIZE = {{ size }}u;
 const QUADS = SIZE / 4u;
 {% set own = (size // 4 + lanes - 1) // lanes %}
 
+{% if by_channel %}
+// All columns have the same decays, so the workgroup works them out together for a few tokens.
+const STAGED = 8u;
+var<workgroup> fades: array<vec4f, STAGED * QUADS>;
+
+fn fade_of(rate: f32, x: f32) -> f32 { return exp({{ "args.floor * sigmoid(-rate * x)" if floored else "rate * softplus(x)" }}); }
+
+{% endif %}
 // Zeros past the head's end.
 fn head_quad(row: u32, head: u32, quad: u32) -> vec4f {
     let start = (row * (2u * args.key_heads + args.heads) + head) * QUADS;
@@ -25,6 +33,20 @@ fn run(group: vec3u, thread: u32) {
 {% endfor %}
 
     for (var row = span.first; row < span.first + span.len; row++) {
+{% if by_channel %}
+        let staged = (row - span.first) % STAGED;
+        if staged == 0u {
+            workgroupBarrier();
+            for (var at = thread; at < min(STAGED, span.first + span.len - row) * QUADS; at += THREADS) {
+                let x = decay_quad(((row + at / QUADS) * args.heads + head) * QUADS + at % QUADS);
+                fades[at] = vec4f({% for i in range(4) %}fade_of(rate, x[{{ i }}]), {% endfor %});
+            }
+            workgroupBarrier();
+        }
+{% for i in range(own) %}
+        s{{ i }} *= fades[staged * QUADS + min(quad{{ i }}, QUADS - 1u)];
+{% endfor %}
+{% endif %}
         // q·q, k·k and q·k; then q·S and k·S.
         var between = vec4f();
         var along = vec4f();
@@ -35,7 +57,7 @@ fn run(group: vec3u, thread: u32) {
         along += vec4f(dot(q{{ i }}, s{{ i }}), dot(k{{ i }}, s{{ i }}), 0.0, 0.0);
 {% endfor %}
         between = team_sum(thread, between);
-        let fade = exp(rate * softplus(decay(row * args.heads + head)));
+        let fade = {{ "1.0" if by_channel else "exp(rate * softplus(decay(row * args.heads + head)))" }};
         let unit = 1.0 / max(sqrt(between.xy), vec2f(args.epsilon));
         let recalled = team_sum(thread, along).xy * unit * fade;
         let v = qkv((row * (2u * args.key_heads + args.heads) + 2u * args.key_heads + head) * SIZE + column);

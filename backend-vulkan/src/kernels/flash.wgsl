@@ -156,7 +156,7 @@ fn run(group: vec3u, thread: u32) {
 {% endif %}
 {% if storing %}
     if begin < end && end == high {
-        let cell = (batch_word(table + span.position / 32u) * KV_HEADS + kv_head) * 32u + span.position % 32u;
+        let cell = keys_cell(table, kv_head, span.position);
         for (var pair = thread; pair < 4u * (KEY_OCTETS + VALUE_OCTETS); pair += THREADS) {
             if pair < 4u * KEY_OCTETS {
                 let column = kv_head * KEY_SIZE + 2u * pair;
@@ -246,7 +246,12 @@ fn run(group: vec3u, thread: u32) {
             let seen{{ i }} = (positions{{ i }} >= least) & (positions{{ i }} <= most);
             let at{{ i }} = SCORES_AT + own_query * SCORE_STRIDE + first_quad + {{ i }}u;
             let product{{ i }} = held[at{{ i }}]{% for other in range(1, slices) %} + held[at{{ i }} + {{ other }}u * QUERIES * SCORE_STRIDE]{% endfor %};
-            let score{{ i }} = select(vec4f(2.0 * LOWEST), product{{ i }} * (args.scale * LOG2_E), seen{{ i }});
+{% if adjusting %}
+            let scaled{{ i }} = LOG2_E * vec4f({% for j in range(4) %}adjusted(product{{ i }}[{{ j }}] * args.scale, span, kv_head, query, positions{{ i }}[{{ j }}]), {% endfor %});
+{% else %}
+            let scaled{{ i }} = product{{ i }} * (args.scale * LOG2_E);
+{% endif %}
+            let score{{ i }} = select(vec4f(2.0 * LOWEST), scaled{{ i }}, seen{{ i }});
             highest = max(highest, largest(score{{ i }}));
 {% endfor %}
             highest = team_max(thread, vec4f(highest)).x;

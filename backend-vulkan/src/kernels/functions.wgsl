@@ -1,6 +1,8 @@
 // Below every score, and still finite.
 const LOWEST = -1e30;
 
+const NO_INDEX = 0xffffffffu;
+
 fn div_ceil(a: u32, b: u32) -> u32 { return (a + b - 1u) / b; }
 
 fn dot_onto(a: vec4f, b: vec4f, sum: f32) -> f32 {
@@ -69,6 +71,8 @@ fn softplus(x: f32) -> f32 {
 // The built-in one overflows on some drivers.
 fn bounded_tanh(x: f32) -> f32 { return tanh(clamp(x, -15.0, 15.0)); }
 
+fn soft_cap(x: f32, cap: f32) -> f32 { return cap * bounded_tanh(x / cap); }
+
 fn silu(gate: f32, up: f32) -> f32 { return gate * sigmoid(gate) * up; }
 
 fn gelu(gate: f32, up: f32) -> f32 {
@@ -82,6 +86,19 @@ fn identity_gate(gate: f32, up: f32) -> f32 { return gate * up; }
 fn clamped_silu(gate: f32, up: f32) -> f32 {
     let held = min(gate, 7.0);
     return held * sigmoid(1.702 * held) * (clamp(up, -7.0, 7.0) + 1.0);
+}
+
+fn squared_relu(gate: f32, up: f32) -> f32 { return select(gate * gate * up, 0.0, gate < 0.0); }
+
+fn root_sigmoid(gate: f32, up: f32) -> f32 {
+    let root = sqrt(max(abs(gate), 1e-6));
+    return sigmoid(select(root, -root, bitcast<i32>(gate) < 0)) * up;
+}
+
+// Ordered as the scores are, even those that are not numbers. It is never 0.
+fn key_of(score: f32) -> u32 {
+    let bits = select(bitcast<u32>(score), 0u, score == 0.0);
+    return max(1u, select(bits | 0x80000000u, ~bits, bits >= 0x80000000u));
 }
 
 // The leading twelve bits. The product of two such numbers is exact.

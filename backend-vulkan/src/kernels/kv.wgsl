@@ -1,11 +1,18 @@
 {#
-Reads the cache `c`, which `CacheLayout` describes. A cell is one head at one position, numbered
-`(page · heads + head) · 32 + position % 32`. An octet is eight of its values.
+Reads the cache `c`, which `CacheLayout` describes. An entry is a position, or in a compressed cache a block of them. A
+cell is one head of one entry, and is numbered by its page, its head and its row there. An octet is eight of its values.
 #}
+// `table` is where the sequence's page table starts.
+fn {{ c.name }}_cell(table: u32, head: u32, entry: u32) -> u32 {
+    let last = entry * {{ c.stride }}u + {{ c.stride - 1 }}u;
+    return (batch_word(table + last / 32u) * {{ c.heads }}u + head) * {{ c.rows }}u + entry % {{ c.rows }}u;
+}
+
 {% for plane, offset, count, words in c.planes %}
 fn {{ c.name }}_{{ plane }}(cell: u32, item: u32) -> u32 {
-    let within = {% if c.transposed %}item * 32u + cell % 32u{% else %}cell % 32u * {{ count }}u + item{% endif %};
-    return (cell / 32u * {{ c.words }}u + {{ offset }}u) * {{ 32 // words }}u + within;
+    let row = cell % {{ c.rows }}u;
+    let within = {% if c.transposed %}item * {{ c.rows }}u + row{% else %}row * {{ count }}u + item{% endif %};
+    return cell / {{ c.rows }}u * {{ c.slab_words // words }}u + {{ offset * c.rows // words }}u + within;
 }
 {% endfor %}
 

@@ -2,7 +2,7 @@
 fn run(group: vec3u, thread: u32) {
     let column = group.x * THREADS + thread;
     if column >= args.size { return; }
-    var peak = {{ "sinks(group.y % args.heads)" if sunk else "LOWEST" }};
+    var peak = {{ "sinks(group.y % args.sink_count)" if sunk else "LOWEST" }};
     // The sum, and the total weight.
     var joined = vec2f(0.0, {{ "1.0" if sunk else "0.0" }});
     for (var first = 0u; first < args.splits; first += {{ unroll }}u) {
@@ -17,5 +17,5 @@ fn run(group: vec3u, thread: u32) {
         }
 {% endfor %}
     }
-    set_result(group.y * args.size + column, joined.x / joined.y);
+    set_result(group.y * args.size + column, joined.x * inverse(joined.y));
 }

@@ -1,4 +1,4 @@
-{# A team normalizes one group of one row. Each thread has `unroll` loads in flight. #}
+{# A team normalizes one group of one row, or clips its length. Each thread has `unroll` loads in flight. #}
 const STRIDE = {{ unroll }}u * LANES;
 
 fn run(group: vec3u, thread: u32) {
@@ -11,9 +11,10 @@ fn run(group: vec3u, thread: u32) {
 {% for i in range(unroll) %}
         let index{{ i }} = first + {{ i }}u * LANES;
         let held{{ i }} = min(index{{ i }}, size - 1u);
-        let value{{ i }} = select(0.0, x_at(group.y, start + held{{ i }}) - mean, index{{ i }} < size);
+        let gain{{ i }} = {% if gained %}gains({{ "start + " if gains_of_a_row else "" }}held{{ i }}){% else %}1.0{% endif %};
+        let value{{ i }} = select(0.0, x_at(group.y, start + held{{ i }}) {{ "* gain" ~ i if clipping else "- mean" }}, index{{ i }} < size);
 {% if pass == "result" %}
-        let normal{{ i }} = value{{ i }} * factor{% if gained %} * gains(held{{ i }}){% endif %}{% if biased %} + bias(held{{ i }}){% endif %};
+        let normal{{ i }} = value{{ i }} * factor{% if not clipping %} * gain{{ i }}{% endif %}{% if biased %} + bias(held{{ i }}){% endif %};
 {% else %}
         {{ pass }}_sum += value{{ i }}{% if pass == "factor" %} * value{{ i }}{% endif %};
 {% endif %}
@@ -24,6 +25,8 @@ fn run(group: vec3u, thread: u32) {
     }
 {% if pass == "mean" %}
     mean = team_sum(thread, vec4f(mean_sum)).x / f32(args.size);
+{% elif pass == "factor" and clipping %}
+    let factor = min(1.0, args.bound / (sqrt(team_sum(thread, vec4f(factor_sum)).x) + 1e-6));
 {% elif pass == "factor" %}
     let factor = inverseSqrt(team_sum(thread, vec4f(factor_sum)).x / f32(args.size) + args.epsilon);
 {% endif %}

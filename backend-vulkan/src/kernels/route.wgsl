@@ -4,24 +4,21 @@ const COUNT = {{ count }}u;
 const GROUPS = {{ groups }}u;
 const SIZE = EXPERTS / GROUPS;
 
-// Ordered as the scores are, even those that are not numbers. An expert that cannot be chosen has 0.
+// An expert that cannot be chosen has 0.
 var<workgroup> keys: array<u32, EXPERTS>;
 var<workgroup> group_keys: array<u32, GROUPS>;
-
-fn key_of(score: f32) -> u32 {
-    let bits = select(bitcast<u32>(score), 0u, score == 0.0);
-    return max(1u, select(bits | 0x80000000u, ~bits, bits >= 0x80000000u));
-}
 
 fn beats(key: u32, index: u32, other_key: u32, other: u32) -> u32 {
     return u32(key > other_key || (key == other_key && index < other));
 }
 
 // Before it is divided by anything.
-fn share_of(logit: f32, peak: f32) -> f32 { return {{ "sigmoid(logit)" if by_sigmoid else "exp(logit - peak)" }}; }
+fn share_of(logit: f32, peak: f32) -> f32 {
+    return {{ {"softmax": "exp(logit - peak)", "sigmoid": "sigmoid(logit)", "softplus": "sqrt(softplus(logit))"}[rule] }};
+}
 
 fn score_of(row: u32, expert: u32, peak: f32) -> f32 {
-    return share_of(x_at(row, expert), peak){% if biased %} + bias(expert){% endif %};
+    return share_of(x_at(row, expert), peak){% if biased %} + bias(expert){% endif %}{% if offset %} + offsets_at(row, expert){% endif %};
 }
 
 fn run(group: vec3u, thread: u32) {
@@ -29,7 +26,7 @@ fn run(group: vec3u, thread: u32) {
     var peak = LOWEST;
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         peak = max(peak, x_at(row, expert));
-        keys[expert] = key_of({{ "score_of(row, expert, 0.0)" if by_sigmoid else "x_at(row, expert)" }});
+        keys[expert] = key_of({{ "score_of(row, expert, 0.0)" if rule != "softmax" else "x_at(row, expert)" }});
     }
     peak = team_max(thread, vec4f(peak)).x;
     workgroupBarrier();
@@ -69,7 +66,7 @@ fn run(group: vec3u, thread: u32) {
         sums += share_of(x_at(row, expert), peak) * vec2f(1.0, f32(rank < COUNT));
     }
     let totals = team_sum(thread, sums.xyxy);
-    let total = {{ "totals.y" if normalized else "1.0" if by_sigmoid else "totals.x" }};
+    let total = {{ "totals.y" if normalized else "1.0" if rule != "softmax" else "totals.x" }};
     for (var expert = thread; expert < EXPERTS; expert += THREADS) {
         let rank = ranks[expert / THREADS];
         if rank < COUNT {

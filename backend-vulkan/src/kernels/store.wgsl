@@ -1,4 +1,5 @@
-{# A workgroup puts THREADS values of one head of one token into the cache, rounded as the encoding's codec does. #}
+{# A workgroup puts THREADS values of one head of one token into the cache, rounded as the encoding's codec does.
+   Only the last token of an entry is stored. #}
 {% include "kv.wgsl" %}
 {% set quantized = c.encoding not in ["F32", "F16", "BF16"] %}
 {% set raised = c.encoding in ["Q4_1", "Q5_1"] %}
@@ -43,6 +44,8 @@ fn encoded(at: u32) -> u32 {
 {% endif %}
 
 fn run(group: vec3u, thread: u32) {
+    let token = token_at(group.z);
+    if token.position % {{ c.stride }}u != {{ c.stride - 1 }}u { return; }
     let column = group.x * THREADS + thread;
     staged[thread] = select(0.0, x_at(group.z, group.y * WIDTH + min(column, WIDTH - 1u)), column < WIDTH);
     workgroupBarrier();
@@ -53,9 +56,7 @@ fn run(group: vec3u, thread: u32) {
 
     let octet = group.x * (THREADS / 8u) + thread;
     if thread >= THREADS / 8u || 8u * octet >= WIDTH { return; }
-    let token = token_at(group.z);
-    let page = batch_word(table_of(token, args.pool) + token.position / 32u);
-    let cell = (page * args.heads + group.y) * 32u + token.position % 32u;
+    let cell = cache_cell(table_of(token, args.pool), group.y, token.position / {{ c.stride }}u);
     let at = 8u * thread;
 {% if c.encoding == "F32" %}
     set_cache_words(cache_levels(cell, 2u * octet), bitcast<vec4u>(staged_quad(at)));

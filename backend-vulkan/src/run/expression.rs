@@ -13,6 +13,8 @@ pub(super) fn gate_function(activation: Activation) -> &'static str {
         Activation::Gelu => "gelu",
         Activation::Sigmoid => "sigmoid_gate",
         Activation::ClampedSilu => "clamped_silu",
+        Activation::SquaredRelu => "squared_relu",
+        Activation::RootSigmoid => "root_sigmoid",
         _ => "identity_gate",
     }
 }
@@ -123,7 +125,34 @@ impl Frame<'_> {
                 )
             }
             Op::SoftCap { x, cap } => {
-                format!("let cap = {}; return cap * bounded_tanh({}(row, column) / cap);", float(cap), of(x))
+                format!("return soft_cap({}(row, column), {});", of(x), float(cap))
+            }
+            Op::BoundedGate { gate, up, gate_bound, up_bound, soft } => format!(
+                "let gate = {}(row, column);
+                let up = {}(row, column);
+                let bounds = vec2f({}, {});
+                return {};",
+                of(gate),
+                of(up),
+                float(gate_bound),
+                float(up_bound),
+                match soft {
+                    true => "soft_cap(gate, bounds.x) * sigmoid(gate) * soft_cap(up, bounds.y)",
+                    false => "silu(min(gate, bounds.x), clamp(up, -bounds.y, bounds.y))",
+                }
+            ),
+            // It reads each value once for each stream, so nothing is inlined into it, nor it into anything.
+            Op::Blend { a, b, width: size, weights, first, streams, scale } => {
+                let weights = weights.map(&mut of);
+                let functions = [Some(a), b].into_iter().flatten().map(|id| (of(id), graph[id].width / size));
+                let sources = functions.flat_map(|(function, count)| {
+                    (0..count).map(move |stream| format!("{function}(row, {}u + column % {size}u)", stream * size))
+                });
+                let terms = (first..).step_by(streams as usize).zip(sources).map(|(weight, source)| match &weights {
+                    Some(weights) => format!("sum += {source} * {weights}(row, {weight}u + column / {size}u);\n"),
+                    None => format!("sum += {source};\n"),
+                });
+                format!("var sum = 0.0;\n{}return {} * sum;", String::from_iter(terms), float(scale))
             }
             Op::Temperature { x, growth, period } => format!(
                 "return {}(row, column) * (1.0 + {} * log(f32(token_at(row).position / {period}u + 1u)));",

@@ -3,12 +3,14 @@
 mod attention;
 mod dispatch;
 mod expression;
+mod index;
 mod launch;
 mod matmul;
 mod recurrent;
 mod route;
 mod rows;
 mod shapes;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -18,12 +20,13 @@ use std::sync::Arc;
 pub(crate) use attention::{partials_bytes, query_quads};
 pub(crate) use dispatch::{Dispatch, submissions};
 pub(crate) use expression::rope_revolutions;
+pub(crate) use index::ranks_bytes;
 pub(crate) use launch::{Launch, THREADS};
 pub(crate) use matmul::Batch;
 use plimsoll_backend_api::graph::{Graph, Op, ValueId, WeightId};
 use plimsoll_backend_api::{Encoding, Error, Limits, Result};
 use plimsoll_lowering::Instruction;
-pub(crate) use recurrent::MAX_DELTA_SIZE;
+pub(crate) use recurrent::{MAX_DELTA_SIZE, MAX_SCAN_SIZE};
 
 use crate::driver::Region;
 use crate::lower::{BufferKey, Plan};
@@ -103,9 +106,11 @@ impl<'a> Frame<'a> {
             _ if self.bound.plan.fusion.is_deferred(value)
                 || self.made.contains(&BufferKey::Value(value)) => {}
             Op::Embed { table, scale } => self.embed(value, table, scale)?,
-            Op::Attention { .. } => self.attend(value)?,
-            Op::ShortConv { .. } | Op::DeltaRule { .. } => self.recur(value)?,
-            Op::Route { .. } => self.route(value),
+            Op::Index { .. } => self.index(value)?,
+            ref op if self.graph.attending(op).is_some() => self.attend(value)?,
+            ref op if !op.caches().is_empty() => self.recur(value)?,
+            Op::Route { .. } | Op::SoftplusRoute { .. } => self.route(value),
+            Op::HyperWeights { .. } | Op::StreamAttention { .. } => self.weigh_streams(value),
             _ => self.rows(value),
         }
         Ok(())
@@ -164,6 +169,22 @@ impl<'a> Frame<'a> {
         launch.set(flag, weight.is_some());
         if let Some(weight) = weight {
             launch.read(name, self.weight(weight));
+        }
+    }
+
+    /// The same for a value, which the kernel reads as `{name}_at`.
+    fn optional_input(&self, launch: &mut Launch, flag: &'static str, name: &str, value: Option<ValueId>) {
+        launch.set(flag, value.is_some());
+        if let Some(value) = value {
+            self.function(launch, name, value);
+        }
+    }
+
+    /// The same for a value that is stored, and is bound as it lies.
+    fn optional_value(&self, launch: &mut Launch, flag: &'static str, name: &str, value: Option<ValueId>) {
+        launch.set(flag, value.is_some());
+        if let Some(value) = value {
+            launch.read(name, self.value(value));
         }
     }
 

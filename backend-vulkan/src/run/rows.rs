@@ -19,31 +19,72 @@ impl Frame<'_> {
 
     pub(super) fn rows(&mut self, value: ValueId) {
         let width = self.graph[value].width;
-        let rows = self.row_count(value);
-        let mut launch;
-        let norm = match *self.graph.op(value) {
-            Op::RmsNorm { x, group, gains, epsilon } => Some((x, group, gains, None, epsilon)),
-            Op::LayerNorm { x, gains, bias, epsilon } => Some((x, width, Some(gains), bias, epsilon)),
-            _ => None,
-        };
-        if let Some((x, group, gains, bias, epsilon)) = norm {
-            let lanes = if group > 256 { THREADS } else { 32 };
-            launch = Launch::new("norm.wgsl", [(width / group).div_ceil(THREADS / lanes), rows, 1]);
-            launch.teams(lanes, self.profile).number("size", group).float("epsilon", epsilon);
-            self.optional(&mut launch, "gained", "gains", gains);
-            self.optional(&mut launch, "biased", "bias", bias);
-            launch.set("unroll", self.unroll(group.div_ceil(lanes).min(8)));
-            launch.set("centring", matches!(self.graph.op(value), Op::LayerNorm { .. }));
-            self.input(&mut launch, x);
-        } else {
-            let heads = matches!(self.graph.op(value), Op::Heads { .. });
-            launch = Launch::new("rows.wgsl", [width.div_ceil(THREADS), rows, 1]);
-            if !heads {
-                self.computed_input(&mut launch, value);
+        let mut launch = match *self.graph.op(value) {
+            Op::RmsNorm { x, group, gains, epsilon } => {
+                self.norm(value, x, group, gains, ("epsilon", epsilon))
             }
-            launch.set("heads", heads);
-        }
+            Op::GroupedRmsNorm { x, group, gains, epsilon } => {
+                self.norm(value, x, group, Some(gains), ("epsilon", epsilon))
+            }
+            Op::LayerNorm { x, gains, epsilon, .. } => {
+                self.norm(value, x, width, Some(gains), ("epsilon", epsilon))
+            }
+            Op::ClipNorm { x, group, gains, bound } => self.norm(value, x, group, gains, ("bound", bound)),
+            Op::Dot { a, b, group, scale } => {
+                let mut launch = self.by_groups("dot.wgsl", a, group);
+                launch.float("scale", scale);
+                self.function(&mut launch, "y", b);
+                launch
+            }
+            ref op => {
+                let heads = matches!(op, Op::Heads { .. });
+                let mut launch =
+                    Launch::new("rows.wgsl", [width.div_ceil(THREADS), self.row_count(value), 1]);
+                if !heads {
+                    self.computed_input(&mut launch, value);
+                }
+                launch.set("heads", heads);
+                launch
+            }
+        };
         launch.number("width", width).write("result", self.value(value));
         self.launches.push(launch);
+    }
+
+    /// A launch with a team for each group of `x`.
+    fn by_groups(&self, template: &'static str, x: ValueId, group: u32) -> Launch {
+        let lanes = if group > 256 { THREADS } else { 32 };
+        let groups = self.graph[x].width / group;
+        let mut launch = Launch::new(template, [groups.div_ceil(THREADS / lanes), self.row_count(x), 1]);
+        launch.teams(lanes, self.profile).number("size", group);
+        launch.set("unroll", self.unroll(group.div_ceil(lanes).min(8)));
+        self.input(&mut launch, x);
+        launch
+    }
+
+    /// The last argument is the name and the value of the norm's constant.
+    fn norm(
+        &self,
+        value: ValueId,
+        x: ValueId,
+        group: u32,
+        gains: Option<WeightId>,
+        (name, constant): (&str, f32),
+    ) -> Launch {
+        let op = self.graph.op(value);
+        let mut launch = self.by_groups("norm.wgsl", x, group);
+        launch.float(name, constant);
+        self.optional(&mut launch, "gained", "gains", gains);
+        self.optional(
+            &mut launch,
+            "biased",
+            "bias",
+            if let Op::LayerNorm { bias, .. } = *op { bias } else { None },
+        );
+        launch.set("gains_of_a_row", gains.is_some_and(|gains| self.graph[gains].columns > group));
+        launch
+            .set("centring", matches!(op, Op::LayerNorm { .. }))
+            .set("clipping", matches!(op, Op::ClipNorm { .. }));
+        launch
     }
 }

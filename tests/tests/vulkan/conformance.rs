@@ -17,6 +17,9 @@ const KERNELS: &[&str] = &[
     "Route/",
     "Attention/",
     "DeltaRule/",
+    "SelectiveScan/",
+    "Index/",
+    "Dot/",
     "slots/",
     "extension/",
     "/fused",
@@ -52,6 +55,11 @@ fn the_rules_of_the_abi_are_kept() {
 #[test]
 fn recurrent_layers_conform() {
     check("", &["ShortConv/restarts", "DeltaRule/restarts"]);
+}
+
+#[test]
+fn sparse_attention_conforms() {
+    check("", &["Index/stride-4", "CompressedAttention/selected-of-stride-4"]);
 }
 
 #[test]

@@ -48,7 +48,7 @@ pub(super) fn add(cases: &mut Cases) {
             sample
         };
         cases.add(format!("{name}/caches-moved-as-bytes"), move |subject| moved(subject, sample()));
-        cases.add(format!("{name}/a-missing-page-or-state-is-an-error"), move |subject| {
+        cases.add(format!("{name}/a-missing-page-or-state-is-refused"), move |subject| {
             lacking(subject, sample())
         });
     }
