@@ -1,5 +1,6 @@
 //! Attention of every kind, and the indexer of sparse attention, for one token.
 
+use plimsoll_backend_api::Encoding;
 use plimsoll_backend_api::graph::{Attending, CacheId, NO_INDEX, Op, ValueId};
 
 use crate::Interpreter;
@@ -100,17 +101,35 @@ pub(crate) fn index_scores(q: &[f32], weights: Option<&[f32]>, entries: &[&[f32]
     entries.iter().map(score).collect()
 }
 
+/// What a backend chose, and by how much each of those may fall short.
+pub(crate) struct Favoured<'a> {
+    chosen: &'a [f32],
+    margin: f64,
+}
+
+impl<'a> Favoured<'a> {
+    /// The margin is for queries in `f16`, and for a quantized key, where a tie can move a value by a whole step.
+    pub(crate) fn new(chosen: &'a [f32], scores: &[f64], keys: Encoding) -> Self {
+        let share = if keys.block_values() > 1 { 0.05 } else { 0.005 };
+        Self { chosen, margin: share * scores.iter().fold(0.0, |largest, score| score.abs().max(largest)) }
+    }
+}
+
 /// `candidates` comes with the entries in each of its blocks.
 pub(crate) fn select(
     scores: &[f64],
     count: u32,
     block: Option<u32>,
     candidates: Option<(&[f32], u32)>,
+    favoured: Favoured<'_>,
 ) -> Vec<f32> {
     let best_of = |block: &[f64]| block.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let mut scores = Vec::from_iter(scores.chunks(block.unwrap_or(1) as usize).map(best_of));
     if let Some(newest) = scores.last_mut().filter(|_| block.is_some()) {
         *newest = f64::INFINITY;
+    }
+    for index in indices(favoured.chosen) {
+        scores.get_mut(index).into_iter().for_each(|score| *score += favoured.margin);
     }
     let is_open = |entry: &usize| {
         candidates.is_none_or(|(blocks, size)| indices(blocks).any(|block| block == entry / size as usize))
@@ -120,4 +139,20 @@ pub(crate) fn select(
     chosen.sort_unstable();
     chosen.resize(count as usize, NO_INDEX);
     chosen.into_iter().map(f32::from_bits).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backend_decides_a_near_tie_and_nothing_else() {
+        let scores = [10.0, 5.0, 4.99, 4.9];
+        let beside = |chosen: [u32; 2]| {
+            let chosen = chosen.map(f32::from_bits);
+            let favoured = Favoured::new(&chosen, &scores, Encoding::F16);
+            Vec::from_iter(indices(&select(&scores, 2, None, None, favoured)))
+        };
+        assert_eq!([beside([0, 2]), beside([0, 3]), beside([0, NO_INDEX])], [[0, 2], [0, 1], [0, 1]]);
+    }
 }

@@ -76,6 +76,8 @@ impl Interpreter {
     }
 
     /// The same, but later ops read the outputs that a backend `found`. An error then shows only where it was made.
+    ///
+    /// In a near tie, an indexer prefers what the backend chose.
     pub fn run_beside(
         &mut self,
         step: &Step<'_>,
@@ -87,16 +89,18 @@ impl Interpreter {
         let mut values: Vec<Vec<f32>> = Vec::new();
         let mut outputs = vec![Vec::new(); graph.outputs().len()];
         for (id, op) in graph.nodes() {
+            let output = graph.outputs().iter().position(|&output| output == id);
+            let found = output.and_then(|index| found.get(index).copied());
             let mut value = if op.is_input() {
                 inputs.next().expect("one for each input").clone()
             } else {
                 self.remember(op, step, &values)?;
-                self.value(id, step, &values)?
+                self.value(id, step, &values, found)?
             };
             assert_eq!(value.len(), step.rows(graph[id].rows) * self.width(id), "{op:?}");
-            if let Some(index) = graph.outputs().iter().position(|&output| output == id) {
+            if let Some(index) = output {
                 outputs[index].clone_from(&value);
-                found.get(index).inspect(|found| value.copy_from_slice(found));
+                found.inspect(|found| value.copy_from_slice(found));
             }
             values.push(value);
         }
@@ -164,7 +168,13 @@ impl Interpreter {
     }
 
     /// An op's result, once its caches have the step.
-    fn value(&self, id: ValueId, step: &Step<'_>, values: &[Vec<f32>]) -> Result<Vec<f32>> {
+    fn value(
+        &self,
+        id: ValueId,
+        step: &Step<'_>,
+        values: &[Vec<f32>],
+        found: Option<&[f32]>,
+    ) -> Result<Vec<f32>> {
         let op = self.graph.op(id);
         if let Op::DeltaRule { state, .. }
         | Op::ChannelDeltaRule { state, .. }
@@ -177,7 +187,12 @@ impl Interpreter {
             return Ok(replayed.collect());
         }
         let compute = |rows: Range<usize>| -> Result<Vec<f32>> {
-            Ok(rows.map(|row| self.row(op, step, values, row)).collect::<Result<Vec<_>>>()?.concat())
+            let found =
+                |row: usize| found.map_or(&[][..], |all| &all[row * self.width(id)..][..self.width(id)]);
+            Ok(rows
+                .map(|row| self.row(op, step, values, row, found(row)))
+                .collect::<Result<Vec<_>>>()?
+                .concat())
         };
         let rows = step.rows(self.graph[id].rows);
         if rows * self.width(id) < PARALLEL_VALUES || self.graph.attending(op).is_none() {
@@ -206,8 +221,15 @@ impl Interpreter {
         }
     }
 
-    /// One row of an op's result.
-    fn row(&self, op: &Op, step: &Step<'_>, values: &[Vec<f32>], row: usize) -> Result<Vec<f32>> {
+    /// One row of an op's result. `found` is the backend's, or empty.
+    fn row(
+        &self,
+        op: &Op,
+        step: &Step<'_>,
+        values: &[Vec<f32>],
+        row: usize,
+        found: &[f32],
+    ) -> Result<Vec<f32>> {
         let row_of = |id: ValueId, row: usize| &values[id.index()][row * self.width(id)..][..self.width(id)];
         let of = |id: ValueId| row_of(id, row);
         let weight = |id: WeightId| self.weights[id.index()].as_slice();
@@ -284,7 +306,14 @@ impl Interpreter {
             Op::Index { q, weights, keys, count, block, candidates, candidate_block, .. } => {
                 let scores =
                     attention::index_scores(of(q), weights.map(of), &self.entries(keys, sequence, position));
-                attention::select(&scores, count, block, candidates.map(|id| (of(id), candidate_block)))
+                let favoured = attention::Favoured::new(found, &scores, self.graph[keys].encoding);
+                attention::select(
+                    &scores,
+                    count,
+                    block,
+                    candidates.map(|id| (of(id), candidate_block)),
+                    favoured,
+                )
             }
             Op::GroupedRmsNorm { x, group, gains, epsilon } => {
                 let groups = of(x).chunks(group as usize).zip(weight(gains).chunks(group as usize));

@@ -46,12 +46,13 @@ impl<'a> Comparison<'a> {
     pub(crate) fn screen(&self, step: &Step<'_>, found: &[Vec<f32>]) -> Result<(), Fault> {
         for (&id, values) in self.graph.outputs().iter().zip(found) {
             let op = self.graph.op(id);
-            if !values.iter().all(|value| value.is_finite()) {
+            // Any index is safe to go on with.
+            if self.graph[id].element != Element::Index && !values.iter().all(|value| value.is_finite()) {
                 return Err(Fault::wrong(op.name(), "gives no finite result", step));
             }
-            let experts = match *op {
-                Op::Route { logits, .. } => self.graph[logits].width,
-                Op::Heads { count } => count,
+            let experts = match (op.router_logits(), op) {
+                (Some(logits), _) => self.graph[logits].width,
+                (_, &Op::Heads { count }) => count,
                 _ => continue,
             };
             if values.iter().step_by(2).any(|expert| expert.to_bits() >= experts) {
@@ -67,8 +68,12 @@ impl<'a> Comparison<'a> {
             let width = self.graph[id].row_bytes() as usize / 4;
             for (found, expected) in found[output].chunks(width).zip(expected[output].chunks(width).cycle()) {
                 let pairs = found.iter().zip(expected);
-                let chose_others = self.graph[id].element == Element::Choice
-                    && pairs.clone().step_by(2).any(|(a, b)| a.to_bits() != b.to_bits());
+                let differ = |(a, b): (&f32, &f32)| a.to_bits() != b.to_bits();
+                let chose_others = match self.graph[id].element {
+                    Element::Choice => pairs.clone().step_by(2).any(differ),
+                    Element::Index => pairs.clone().any(differ),
+                    _ => false,
+                };
                 let error = if chose_others { f32::INFINITY } else { largest(pairs.map(|(a, b)| a - b)) };
                 let peak = largest(expected.iter().copied());
                 self.rows.push(Row {
@@ -92,7 +97,10 @@ impl<'a> Comparison<'a> {
             let mut ties = 0;
             for &Row { error, peak, tokens, position, .. } in rows {
                 let share = error / peak.max(usual).max(f32::MIN_POSITIVE);
-                let how = if error == f32::INFINITY {
+                let how = if self.graph[id].element == Element::Index {
+                    // The reference has allowed for near ties.
+                    (error == f32::INFINITY).then(|| "chooses other entries".into())
+                } else if error == f32::INFINITY {
                     ties += 1;
                     (ties > MAX_TIES).then(|| "chooses other experts".into())
                 } else {

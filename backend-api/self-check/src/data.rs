@@ -49,7 +49,12 @@ pub(crate) fn weights(graph: &Graph, rng: &mut Rng) -> Result<Vec<Seeded>> {
             _ => false,
         });
         if !is_matrix {
-            let is_rates = any(&|op| matches!(op, Op::DeltaRule { rates, .. } if rates.index() == index));
+            let is_rates = any(&|op| match op {
+                Op::DeltaRule { rates, .. }
+                | Op::ChannelDeltaRule { rates, .. }
+                | Op::SelectiveScan { rates, .. } => rates.index() == index,
+                _ => false,
+            });
             let factor = if is_rates { -0.1 } else { 1.0 };
             let values = Vec::from_iter((0..columns * rows).map(|_| factor * (0.5 + rng.f32())));
             all.push(Seeded {
@@ -60,7 +65,7 @@ pub(crate) fn weights(graph: &Graph, rng: &mut Rng) -> Result<Vec<Seeded>> {
             continue;
         }
         // A router whose rows repeated would have ties, which rounding may break either way.
-        let routes = any(&|op| matches!(*op, Op::Route { logits, .. } if graph[logits].width == rows));
+        let routes = any(&|op| op.router_logits().is_some_and(|logits| graph[logits].width == rows));
         let rows = if routes && experts == 0 { rows } else { rows.min(PERIOD) };
         let matrices = experts.clamp(1, EXPERT_PERIOD);
         let pool = match pools.entry((encoding, columns)) {
@@ -91,6 +96,11 @@ pub(crate) fn input(graph: &Graph, value: ValueId, rows: usize, rng: &mut Rng) -
     }
     if graph[value].element == Element::Float {
         return noise(count, 3f32.sqrt(), rng);
+    }
+    if graph[value].element == Element::Index {
+        // A selection rises. Its readers pass over the numbers that are past a token.
+        let next = |index: u32| f32::from_bits(2 * index + rng.u32(..2));
+        return (0..graph[value].width).cycle().take(count).map(next).collect();
     }
     let experts = |reader: ValueId| match *graph.op(reader) {
         Op::ExpertMatMul { weight, .. } => Some(graph[weight].experts),

@@ -1,7 +1,7 @@
 //! The steps of a trial, on the device and in the reference.
 
 use fastrand::Rng;
-use plimsoll_backend_api::graph::{Element, Graph, Op, ValueId};
+use plimsoll_backend_api::graph::{Cache, Element, Graph, Op, ValueId};
 use plimsoll_backend_api::host::{Device, Plugin};
 use plimsoll_backend_api::{Limits, PAGE_TOKENS, Span, Step};
 use plimsoll_reference::Interpreter;
@@ -80,8 +80,10 @@ struct Run<'a> {
 impl Run<'_> {
     fn sequence(&mut self) -> Result<(), Fault> {
         SHORT_PAST.into_iter().try_for_each(|tokens| self.advance(tokens, false))?;
-        // Recurrent state cannot skip ahead.
-        if self.graph.caches().iter().all(|cache| cache.pool.is_some()) {
+        // Recurrent state cannot skip ahead, and nor can entries that are longer than a page.
+        let repeats =
+            |cache: &Cache| cache.pool.is_some() && cache.stride.is_none_or(|stride| stride <= PAGE_TOKENS);
+        if self.graph.caches().iter().all(repeats) {
             self.lengthen_past();
         }
         self.table.push(PAGES[FILLED as usize]);

@@ -8,6 +8,9 @@ use plimsoll_backend_api::host::Plugin;
 const MAX_DIMENSION: u32 = 1 << 16;
 const CUT_DIMENSION: u32 = 16_411;
 
+/// The positions that an indexer chooses at most. A trial's past is short, and it must still have to choose.
+const MAX_SELECTED: u32 = 80;
+
 /// A graph to try on a device. Its `Debug` form differs from every other's, so a verdict can be kept under it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trial {
@@ -39,7 +42,7 @@ pub fn trials<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> Result<Vec<Tri
             let alone = graph.segment(&[value])?.graph;
             let is_new = !tried.contains(&alone);
             // The cheap ops stay, since a backend fuses them with their neighbours.
-            members.extend((is_new || !is_costly(op)).then_some(value));
+            members.extend((is_new || !is_costly(graph, op)).then_some(value));
             untried.extend(is_new.then_some(alone));
         }
         if !untried.is_empty() {
@@ -79,11 +82,14 @@ fn is_positional(op: &Op) -> bool {
     !op.caches().is_empty() || matches!(op, Op::Rope { .. } | Op::Temperature { .. })
 }
 
-fn is_costly(op: &Op) -> bool {
-    is_matmul(op) || matches!(op, Op::Embed { .. } | Op::Attention { .. } | Op::DeltaRule { .. })
+fn is_costly(graph: &Graph, op: &Op) -> bool {
+    is_matmul(op)
+        || graph.attending(op).is_some()
+        || matches!(op, Op::Embed { .. } | Op::Index { .. } | Op::SelectiveScan { .. })
+        || matches!(op, Op::DeltaRule { .. } | Op::ChannelDeltaRule { .. })
 }
 
-/// `original` with other dimensions, a mild softmax, and its stored values as outputs.
+/// `original` with other dimensions, a mild softmax, short selections, and its stored values as outputs.
 fn rebuilt(original: &Graph, resize: impl Fn(u32) -> u32) -> Result<Graph> {
     let mut graph = Graph::new();
     for mut weight in original.weights().iter().copied() {
@@ -92,13 +98,21 @@ fn rebuilt(original: &Graph, resize: impl Fn(u32) -> u32) -> Result<Graph> {
         graph.weight(weight)?;
     }
     original.caches().iter().try_for_each(|&cache| graph.cache(cache).map(drop))?;
+    let mild = |width: u32| 1.5 / (width as f32).sqrt();
     for mut op in original.ops().iter().cloned() {
         match &mut op {
             Op::Input { width, .. } => *width = resize(*width),
             // A sharp one would turn rounding into large errors.
-            Op::Attention { keys, scale, .. } => *scale = 1.5 / (original[*keys].width as f32).sqrt(),
+            Op::Attention { keys, scale, .. }
+            | Op::BiasedAttention { keys, scale, .. }
+            | Op::SparseAttention { keys, scale, .. }
+            | Op::CompressedAttention { keys, scale, .. } => *scale = mild(original[*keys].width),
+            Op::StreamAttention { queries, scale, .. } => *scale = mild(original[*queries].columns),
             // So would an adapter's large scale before a softmax, and each new scale would need a verdict of its own.
             Op::Add { scale, .. } if *scale != 1.0 => *scale = 0.5,
+            Op::Index { keys, count, .. } => {
+                *count = MAX_SELECTED.div_ceil(original[*keys].stride.unwrap_or(1)).min(*count)
+            }
             _ => {}
         }
         graph.push(op)?;
@@ -114,9 +128,12 @@ fn rebuilt(original: &Graph, resize: impl Fn(u32) -> u32) -> Result<Graph> {
 /// Whether backends put a value in memory in any case, so that making it an output changes no kernel.
 fn is_stored(graph: &Graph, value: ValueId) -> bool {
     let mut readers = graph.readers(value).map(|reader| graph.op(reader));
+    // What a choice is made by must be the same on both sides.
+    let chooses = |op: &Op| op.router_logits().is_some() || matches!(op, Op::Index { .. });
     match *graph.op(value) {
-        _ if graph.readers(value).any(|reader| matches!(graph.op(reader), Op::Route { .. })) => true,
-        Op::Attention { .. } | Op::DeltaRule { .. } | Op::Route { .. } | Op::Add { .. } => true,
+        _ if graph.readers(value).any(|reader| chooses(graph.op(reader))) => true,
+        ref op if !op.caches().is_empty() || chooses(op) => true,
+        Op::Add { .. } | Op::Blend { .. } | Op::StreamAttention { .. } | Op::BoundedGate { .. } => true,
         Op::Gate { gate, .. } => is_matmul(graph.op(gate)) && readers.any(is_matmul),
         ref op => {
             is_matmul(op)

@@ -4,7 +4,7 @@
 //! percent with no fault anywhere. Here nothing can drift: the reference takes each stored value from the card once
 //! it has checked it, and rounds a matmul's input as the kernels do.
 
-use plimsoll_backend_api::graph::{Element, Graph, Op, RowCount, Segment, ValueId};
+use plimsoll_backend_api::graph::{Element, Graph, Op, RowCount, Segment, Shape, ValueId};
 use plimsoll_backend_api::{Limits, Span, Step};
 use plimsoll_gguf::{Encoding, Gguf};
 use plimsoll_model::{Options, Stage, describe};
@@ -26,6 +26,10 @@ const F16_ERROR: f64 = 2e-3;
 fn rounded_input(graph: &Graph, op: &Op) -> Option<ValueId> {
     let (Op::MatMul { x, weight, .. } | Op::ExpertMatMul { x, weight, .. }) = *op else { return None };
     (graph[weight].encoding.block_values() > 1).then_some(x)
+}
+
+fn uses_f16(graph: &Graph, op: &Op) -> bool {
+    graph.attending(op).is_some() || matches!(op, Op::Index { .. })
 }
 
 /// What a matmul reads from memory: its input, or what comes before a norm that it does itself.
@@ -53,10 +57,9 @@ fn exposed(original: &Graph) -> Graph {
     let mut graph = original.clone();
     for (value, op) in original.nodes() {
         let matmul = rounded_input(original, op).map(|input| stored_for(original, input));
-        let logits = if let Op::Route { logits, .. } = *op { Some(logits) } else { None };
-        for value in
-            [matmul, logits, matches!(op, Op::Attention { .. }).then_some(value)].into_iter().flatten()
-        {
+        let offsets = if let Op::SoftplusRoute { offsets, .. } = *op { offsets } else { None };
+        let own = uses_f16(original, op).then_some(value);
+        for value in [matmul, op.router_logits(), offsets, own].into_iter().flatten() {
             if !graph.op(value).is_input() && !graph.outputs().contains(&value) {
                 graph.output(value).unwrap();
             }
@@ -123,9 +126,15 @@ impl Pair {
         let mut values = vec![Vec::new(); graph.ops().len()];
         let mut used_f16 = vec![false; graph.ops().len()];
         for input in graph.inputs() {
-            assert_eq!(graph[input].element, Element::Float);
-            values[input.index()] =
-                noise(rng, step.rows(graph[input].rows) * graph[input].width as usize, 2.0);
+            let Shape { rows, width, element } = graph[input];
+            let count = step.rows(rows) * width as usize;
+            values[input.index()] = match element {
+                Element::Float => noise(rng, count, 2.0),
+                Element::Index => {
+                    (0..width).cycle().take(count).map(|at| f32::from_bits(2 * at + rng.u32(..2))).collect()
+                }
+                _ => panic!("a stage takes {element:?}"),
+            };
         }
         let inputs = Vec::from_iter(graph.inputs().map(|input| values[input.index()].clone()));
         rig.set_inputs(&inputs).unwrap();
@@ -143,14 +152,25 @@ impl Pair {
                 other => other.clone(),
             };
             let operands = Vec::from_iter(part.inputs.iter().map(operand));
-            values[index] = reference.run(step, &operands).unwrap().concat();
-            used_f16[index] = matches!(op, Op::Attention { .. })
+            let found = graph.outputs().iter().position(|output| output == value).map(|output| {
+                let mut found =
+                    vec![0f32; step.rows(graph[*value].rows) * graph[*value].row_bytes() as usize / 4];
+                rig.device.read(rig.bindings.outputs[output], bytemuck::cast_slice_mut(&mut found)).unwrap();
+                found
+            });
+            values[index] =
+                reference.run_beside(step, &operands, found.as_deref().as_slice()).unwrap().concat();
+            used_f16[index] = uses_f16(graph, op)
                 || (prefill && rounded.is_some())
                 || part.inputs.iter().any(|id| used_f16[id.index()]);
-            if let Some(output) = graph.outputs().iter().position(|output| output == value) {
-                let mut found = vec![0f32; values[index].len()];
-                rig.device.read(rig.bindings.outputs[output], bytemuck::cast_slice_mut(&mut found)).unwrap();
-                errors.push((op.name(), relative_error(&found, &values[index]), used_f16[index]));
+            if let Some(found) = found {
+                let [got, wanted] = [&found, &values[index]].map(|all| bytemuck::cast_slice::<f32, u32>(all));
+                let error = match graph[*value].element {
+                    _ if got == wanted => 0.0,
+                    Element::Index => f64::INFINITY,
+                    _ => relative_error(&found, &values[index]),
+                };
+                errors.push((op.name(), error, used_f16[index]));
                 values[index] = found;
                 used_f16[index] = false;
             }
