@@ -69,7 +69,7 @@ def compare_logits(programs: Programs, case: Case, folder: Path, model: Path) ->
 
 
 def compare_tokens(programs: Programs, case: Case, folder: Path, model: Path) -> Result:
-    # With these two patterns, llama.cpp ends a word at a combining mark.
+    # With these two patterns, llama.cpp b9222 ends a word at a combining mark.
     text = vocabularies.SAMPLE + ("" if case.tokenizer in ("tekken", "gpt-4o") else vocabularies.MARKS)
     expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder).encode(text)
     ours = json.loads(run(programs.plimsoll, "tokenize", model, "--json", given=text))["tokens"]

@@ -99,8 +99,11 @@ pub fn fixed(text: &str, vocabulary: &Vocabulary) -> String {
     let literal = |text: &str| if text.is_empty() { String::new() } else { json!(text).to_string() };
     let mut parts = Vec::new();
     let mut done = 0;
-    for (at, _) in text.match_indices(['<', '[']) {
-        let Some(end) = text[at..].find(['>', ']']).map(|length| at + length + 1) else { break };
+    for (at, opening) in text.match_indices(['<', '[', '｜']) {
+        let inside = at + opening.len();
+        let closing: &[char] = if opening == "｜" { &['｜'] } else { &['>', ']'] };
+        let Some((length, last)) = text[inside..].match_indices(closing).next() else { continue };
+        let end = inside + length + last.len();
         if let Some(token) = vocabulary.markers.get(&text[at..end]).filter(|_| at >= done) {
             parts.extend([literal(&text[done..at]), format!("<[{token}]>")]);
             done = end;

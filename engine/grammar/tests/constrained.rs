@@ -60,7 +60,9 @@ fn order() -> Value {
 fn is_order(value: &Value) -> bool {
     let is_line = |line: &Value| {
         line.as_object().is_some_and(|line| line.len() == 2)
-            && line["count"].as_i64().is_some_and(|count| (-5..=120).contains(&count) && count % 5 == 0)
+            && line["count"]
+                .as_f64()
+                .is_some_and(|count| (-5.0..=120.0).contains(&count) && count % 5.0 == 0.0)
             && (line["price"].is_boolean()
                 || line["price"].as_f64().is_some_and(|price| price > 0.0 && price <= 9.5))
     };
@@ -88,8 +90,8 @@ fn with_tools() -> Chat {
 fn content_always_fits_its_schema() {
     let pieces = Model::sentencepiece(&[("▁", 0.0), ("▁{\"", 0.0), ("\":▁", 0.0), ("é", 0.0)])
         .set("chat_template", "a");
-    let fixtures =
-        ["strict", "hermes", "xml", "gemma", "harmony", "llama"].map(|name| Fixture::new(&source(name)));
+    let fixtures = ["strict", "hermes", "xml", "gemma", "harmony", "llama", "muse", "inkling"]
+        .map(|name| Fixture::new(&source(name)));
     for fixture in fixtures.into_iter().chain([Fixture::of(pieces)]) {
         let grammars = Grammars::new();
         let reply = fixture.prompt(&with_tools()).reply;

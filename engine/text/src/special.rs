@@ -17,7 +17,8 @@ use crate::vocabulary::{Class, TYPES, Vocabulary, element};
 /// The usual texts of tokens that end a generation, separated by spaces.
 const ENDS: &str = "<|endoftext|> <|end_of_text|> </s> <eos> [EOS] <｜end▁of▁sentence｜> \
     <|eot_id|> <|eom_id|> <|im_end|> <|end|> <end_of_turn> <turn|> <end_of_utterance> <EOT> _<EOT> [EOT] \
-    <|return|> <|call|> <|calls|> <|flush|> <|tool_response>";
+    <|return|> <|call|> <|calls|> <|flush|> <|tool_response> <|observation|> <|eot|> [e~[ \
+    <|content_model_end_sampling|>";
 
 /// The parts of a message in the Harmony format, which a reader of the output has to tell apart.
 const DELIMITERS: &str = "<|start|> <|channel|> <|constrain|> <|message|>";

@@ -42,6 +42,14 @@ Done.¦ping{}find{"n":1}"#),
     ("harmony", "No header.", "¦No header.¦"),
     ("deepseek", "a<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", "¦a¦ping{}"),
     ("python", "<|tool_call_start|>[find(text='it's \\x41', tags=[None, \"a\"]), ping()]<|tool_call_end|>Wait.", r#"¦Wait.¦find{"text":"it's A","tags":[null,"a"]}ping{}"#),
+    ("nemotron", "So:\n<TOOLCALL>[{\"name\": \"ping\", \"arguments\": {}}, {\"name\": \"find\", \"arguments\": {}}]</TOOLCALL>", "¦So:¦ping{}find{}"),
+    ("kimi", "<think>Hm.</think>[1]<|tool_calls_section_begin|> <|tool_call_begin|> functions.ping:10 <|tool_call_argument_begin|> {} <|tool_call_end|><|tool_call_begin|>a:b<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>", "Hm.¦[1]¦ping{}a:b{}"),
+    ("minimax", "So:\n<minimax:tool_call>\n<invoke name=\"find\">\n<parameter name=\"code\">12</parameter>\n<parameter name=\"n\">12</parameter>\n<parameter name=\"text\">\n a </parameter>\n</invoke>\n<invoke name=\"ping\">\n</invoke>\n</minimax:tool_call>", r#"¦So:¦find{"code":"12","n":12,"text":"\n a "}ping{}"#),
+    ("dsml", "So:\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"find\">\n<｜DSML｜ parameter name=\"a\" string=\"true\">[1]</｜DSML｜ parameter>\n<｜DSML｜ parameter name=\"b\" string=\"false\">[1]</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>", r#"¦So:¦find{"a":"[1]","b":[1]}"#),
+    ("muse", " to=self<|message|>Hm.<|eom|><|start|>assistant to=user<|message|>Use <atem:function_calls>.", "Hm.¦Use <atem:function_calls>.¦"),
+    ("muse", " to=commentary<|message|>Wait.<|eom|><|start|>assistant to=ping<|message|><atem:function_calls>\n<atem:invoke name=\"ping\">\n</atem:invoke>\n</atem:function_calls><|eom|><|start|>assistant to=user<|message|><atem:function_calls><atem:invoke name=\"user\"></atem:invoke></atem:function_calls>", "¦Wait.¦ping{}user{}"),
+    ("inkling", "<|message_model|><|content_thinking|>Hm.<|end_message|><|message_model|><|content_text|>Wait.<|end_message|><|message_model|>find<|content_invoke_tool_json|>{\"name\":\"find\",\"args\":{\"n\":1}}<|end_message|><|message_model|>", r#"Hm.¦Wait.¦find{"n":1}"#),
+    ("inkling", "No header.", "¦No header.¦"),
     // Calls that end the thinking, and thinking that only mentions one.
     ("xml", "Hm.\n<tool_call>\n<function=ping>\n</function>\n</tool_call>\n<tool_call><function=find></function></tool_call>\n", "Hm.¦¦ping{}find{}"),
     ("xml", "Hm.\n<function=ping></function></tool_call>\n</think>\n", "Hm.¦¦ping{}"),
@@ -63,6 +71,9 @@ Done.¦ping{}find{"n":1}"#),
     ("granite", "[{\"name\": \"ping\", \"arguments\": {}}]", "¦¦ping{}"),
     ("deepseek", "<｜tool▁call▁begin｜>ping<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", "¦¦ping{}"),
     ("python", "[ping()]<|tool_call_end|>", "¦¦ping{}"),
+    ("kimi", "<|tool_call_begin|>functions.ping:0<|tool_call_argument_begin|>{}<|tool_call_end|>", "¦¦ping{}"),
+    ("minimax", "<invoke name=\"ping\"></invoke></minimax:tool_call>", "¦¦ping{}"),
+    ("minimax", "Ant has <invoke name=\"build\"></invoke>", "¦Ant has <invoke name=\"build\"></invoke>¦"),
     ("xml", "</think>Use `<function=ping></function>` or <function=other></function>", "¦Use `<function=ping></function>` or <function=other></function>¦"),
     ("hermes", "{\"name\": \"ping\"}", "¦{\"name\": \"ping\"}¦"),
     ("glm", "ping me\n\nfind\n", "¦ping me\n\nfind\n¦"),
@@ -196,6 +207,8 @@ fn the_prompt_says_whether_thinking_has_begun() {
     assert_eq!(state(&source("xml"), &off), Some(Thought::Closed));
     assert_eq!(state(&source("hermes"), &question()), Some(Thought::Possible));
     assert_eq!(state(&source("llama"), &question()), None);
+    // What ends its thinking also ends the question.
+    assert_eq!(state(&source("inkling"), &question()), Some(Thought::Possible));
     let typed = chat(json!([{"role": "user", "content": "<think>"}]), Value::Null);
     assert_eq!(state("{# </think> #}{{ messages[0].content }}", &typed), Some(Thought::Possible));
 
@@ -241,5 +254,18 @@ fn arguments_take_their_types_from_the_schema() {
             ["<tool_call>find<arg_key>a</arg_key><arg_value>", text, "</arg_value></tool_call>"],
         );
         assert_eq!(answer.calls[0].1["a"], expected, "{schema}");
+    }
+}
+
+#[test]
+fn each_deepseek_has_its_own_tags() {
+    for (outer, prefix) in [("function_calls", ""), ("tool_calls", ""), (" calls", " ")] {
+        let template =
+            format!("{{% set token = '｜DSML｜' %}}<{{{{ token }}}}{outer}>{{{{ messages[0].tool_calls }}}}");
+        let text = format!(
+            "<｜DSML｜{outer}><｜DSML｜{prefix}invoke name=\"ping\"></｜DSML｜{prefix}invoke></｜DSML｜{outer}>"
+        );
+        let answer = read(&Fixture::new(&template).prompt(&question()).reply, [&*text]);
+        assert_eq!(answer, Answer { calls: vec![("ping".into(), json!({}))], ..Answer::default() });
     }
 }

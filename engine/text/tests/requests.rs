@@ -3,7 +3,7 @@
 use plimsoll_fixtures::text::templates::*;
 use plimsoll_fixtures::text::{Model, USER_DEFINED};
 use plimsoll_text::{Chat, Error};
-use serde_json::json;
+use serde_json::{Value, json};
 
 fn render(source: &str, chat: &Chat) -> String {
     Fixture::new(source).template.render_chat(chat).unwrap_or_else(|error| error.to_string())
@@ -251,4 +251,39 @@ fn a_template_that_knows_of_images_lays_them_out_and_any_other_takes_them_as_tex
             Vec::from_iter(ends.windows(2).map(|ends| tokenizer.decode(&prompt.tokens[ends[0]..ends[1]])));
         assert_eq!(pieces, [&format!("{start}("), ",", ")<i>\u{fffc}[", "]"], "{image}");
     }
+}
+
+#[test]
+fn kimis_ids_are_made_of_names_whatever_the_client_sends() {
+    let fixture = Fixture::new(
+        "{# <|tool_calls_section_begin|> #}{% for m in messages %}{{ m.content }}\
+        {% for call in m.tool_calls %}[{{ call.id }}{{ call.function.arguments | tojson }}]{% endfor %}\
+        {{ '(' + m.tool_call_id + ')' if m.role == 'tool' }}{% endfor %}",
+    );
+    let call = |id: &str, name: &str| json!({"id": id, "function": {"name": name, "arguments": "{}"}});
+    let result = |id: &str, text: &str| json!({"role": "tool", "tool_call_id": id, "content": text});
+    let messages = json!([
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "tool_calls": [call("x", "find"), call("y", "ping")]}, result("y", "b"),
+        {"role": "assistant", "tool_calls": [call("", "ping"), call("", "find")]}, result("", "c"), result("", "d"),
+    ]);
+    assert_eq!(
+        fixture.template.render_chat(&chat(messages, Value::Null)).unwrap(),
+        "?[functions.find:0{}][functions.ping:1{}]b(functions.ping:1)\
+        [functions.ping:2{}][functions.find:3{}]c(functions.ping:2)d(functions.find:3)"
+    );
+}
+
+#[test]
+fn inkling_does_not_think_at_no_effort() {
+    let fixture =
+        Fixture::new("{# <|content_invoke_tool_json|> #}{{ messages[0].content }} {{ reasoning_effort }}");
+    let render = |kwargs: Value| {
+        let mut chat = chat(json!([{"role": "user", "content": "?"}]), Value::Null);
+        chat.kwargs = kwargs.as_object().unwrap().clone();
+        fixture.template.render_chat(&chat).unwrap()
+    };
+    assert_eq!(render(json!({"enable_thinking": true})), "? ");
+    assert_eq!(render(json!({"enable_thinking": false})), "? none");
+    assert_eq!(render(json!({"enable_thinking": false, "reasoning_effort": "low"})), "? low");
 }

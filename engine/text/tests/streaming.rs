@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 /// For each format, what its model writes around the text of `find`'s or `edit`'s one argument, with `N` for the name
 /// and `K` for the key, and whether that text has JSON's escapes.
 #[rustfmt::skip]
-const FORMS: [(&str, &str, &str, bool); 13] = [
+const FORMS: [(&str, &str, &str, bool); 19] = [
     ("hermes", "<tool_call>\n{\"name\": \"N\", \"arguments\": {\"K\": \"", "\"}}\n</tool_call>", true),
     ("xml", "<tool_call>\n<function=N>\n<parameter=K>\n", "\n</parameter>\n</function>\n</tool_call>", false),
     ("glm", "<tool_call>N\n<arg_key>K</arg_key>\n<arg_value>", "</arg_value>\n</tool_call>", false),
@@ -21,6 +21,12 @@ const FORMS: [(&str, &str, &str, bool); 13] = [
     ("deepseek", "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>N<｜tool▁sep｜>{\"K\": \"", "\"}<｜tool▁call▁end｜><｜tool▁calls▁end｜>", true),
     ("deepseek-fenced", "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>N\n```json\n{\"K\": \"", "\"}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>", true),
     ("python", "<|tool_call_start|>[N(K=\"", "\")]<|tool_call_end|>", true),
+    ("nemotron", "<TOOLCALL>[{\"name\": \"N\", \"arguments\": {\"K\": \"", "\"}}]</TOOLCALL>", true),
+    ("kimi", "<|tool_calls_section_begin|><|tool_call_begin|>functions.N:3<|tool_call_argument_begin|>{\"K\": \"", "\"}<|tool_call_end|><|tool_calls_section_end|>", true),
+    ("minimax", "<minimax:tool_call>\n<invoke name=\"N\">\n<parameter name=\"K\">", "</parameter>\n</invoke>\n</minimax:tool_call>", false),
+    ("dsml", "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"N\">\n<｜DSML｜ parameter name=\"K\" string=\"true\">", "</｜DSML｜ parameter>\n</｜DSML｜ invoke>\n</｜DSML｜ calls>", false),
+    ("muse", " to=N<|message|><atem:function_calls>\n<atem:invoke name=\"N\">\n<atem:parameter name=\"K\">", "</atem:parameter>\n</atem:invoke>\n</atem:function_calls>", false),
+    ("inkling", "<|message_model|>N<|content_invoke_tool_json|>{\"name\":\"N\",\"args\":{\"K\":\"", "\"}}<|end_message|>", true),
 ];
 
 /// A question with `find`, `ping` and the custom tool `edit`, and no thinking.
@@ -126,7 +132,8 @@ fn the_pieces_of_what_a_template_writes_add_up_to_its_calls() {
             chat.add_generation_prompt = false;
             chat.messages.push(json!({"role": "assistant", "content": "", "tool_calls": calls}));
             let text = fixture.template.render_chat(&chat).unwrap();
-            let turn = text.split_once("Well?").unwrap().1.split_once("assistant").unwrap().1;
+            let turn = text.split_once("Well?").unwrap().1;
+            let turn = turn.split_once("assistant").or(turn.split_once("<|end_message|>")).unwrap().1;
             let mut parser = reply.parser().streaming();
             let mut events =
                 push_in_pieces(&mut parser, turn.trim_start().trim_end_matches("<|stop|>"), &mut rng);
@@ -220,7 +227,7 @@ fn any_tokens_that_are_allowed_bring_an_opened_call_to_its_end() {
                         let closers =
                             ["\"", "'", "}", "]", ")", ":", "=", ">", "1", "</arg_key><arg_value>", "<|\"|>"];
                         due = if rng.bool() {
-                            ending[rng.usize(..ending.len())..].into()
+                            ending[rng.usize(..ending.len()) * rng.usize(..4).min(1)..].into()
                         } else {
                             encode(rng.choice(closers).unwrap())
                         };

@@ -93,6 +93,10 @@ impl Compiled {
         ];
         let mut variables = self.globals.clone();
         variables.extend(fixed.map(|(name, data)| (name.into(), data)));
+        // Inkling has no switch, only an effort.
+        if format == Format::Inkling && request.kwargs.get("enable_thinking") == Some(&false.into()) {
+            variables.push(("reasoning_effort".into(), Data::Json("none".into(), Origin::Template)));
+        }
         variables.extend(
             request
                 .kwargs

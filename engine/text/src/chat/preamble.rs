@@ -45,10 +45,10 @@ pub fn insert(rendered: Rendered, mut preambles: Vec<Text>, format: Format) -> R
     if preambles.is_empty() {
         return rendered;
     }
-    let (start, before, after) = match format {
-        Format::Harmony => ("<|start|>", "<|start|>assistant<|channel|>commentary<|message|>", "<|end|>"),
-        Format::Llama => ("{", "", "\n\n"),
-        _ => (format.markers()[0][0], "", ""),
+    let (start, before, after) = match format.channels() {
+        Some(channels) => (channels.start, channels.preamble, channels.ends[0]),
+        None if format == Format::Llama => ("{", "", "\n\n"),
+        None => (format.markers()[0][0], "", ""),
     };
     let Rendered { text, origins } = &rendered;
     let mut whole = Rendered { text: String::new(), origins: Vec::new() };

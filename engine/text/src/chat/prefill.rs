@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::Compiled;
 use super::images::{flatten, is_any_image};
 use super::request::{Request, Turn};
-use crate::reply::{Begun, Format, own_suffix};
+use crate::reply::{Begun, own_suffix};
 use crate::{Error, Thinking};
 
 /// Stands for the text, to show where the template puts it.
@@ -31,7 +31,7 @@ impl Compiled {
 
         // A client that knows the model may spell the markers itself.
         let start = content.trim_start();
-        let spelled = thinking.filter(|_| self.style.format != Format::Harmony).and_then(|thinking| {
+        let spelled = thinking.filter(|_| self.style.format.channels().is_none()).and_then(|thinking| {
             let rest =
                 start.strip_prefix(thinking.open).or(start.starts_with(thinking.close).then_some(start));
             Some((thinking, rest?))
@@ -76,7 +76,7 @@ impl Compiled {
     /// A prompt that ends inside an empty block of thinking, even if the template would close that.
     fn open_thinking(&self, request: Request, thinking: Thinking) -> Result<Rendered, Error> {
         let mut rendered = self.open_turn(request)?;
-        if let Some(at) = own_suffix(&rendered, thinking.close) {
+        if let Some(at) = self.style.format.closed_thinking(&rendered, thinking.close) {
             truncate(&mut rendered, at);
         }
         if own_suffix(&rendered, thinking.open).is_none() {

@@ -167,7 +167,8 @@ impl Probe<'_> {
         let mut variants = [(false, false), (true, false), (false, true), (true, true)].into_iter();
         let writes = variants.any(|(ids, strings)| {
             self.caps = Capabilities { needs_short_ids: ids, needs_string_arguments: strings, ..usual };
-            let text = self.text("uc");
+            // Nemotron Nano 2 leaves a last message of the assistant's out.
+            let text = self.text("uc") + &self.text("ucr");
             text.contains("probe_value") && !text.contains("{'probe_key'")
         });
         if !writes {

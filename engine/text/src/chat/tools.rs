@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::RangeFrom;
 
 use plimsoll_jinja::Origin::User;
 use serde_json::{Value, json};
@@ -54,8 +55,9 @@ fn simplify(schema: &mut Value) {
 /// Gives each message's calls their results in the same order, and writes as text what the template would not write.
 pub fn exchanges(entries: Vec<Entry>, caps: &Capabilities, format: Format) -> Vec<Entry> {
     let mut fitted = Vec::new();
+    let mut numbers = 0..;
     let mut entries = entries.into_iter().peekable();
-    while let Some(first) = entries.next() {
+    while let Some(mut first) = entries.next() {
         let mut results = Vec::from_iter(std::iter::from_fn(|| entries.next_if(|next| next.role == "tool")));
         if first.role == "tool" {
             results.insert(0, first);
@@ -64,6 +66,10 @@ pub fn exchanges(entries: Vec<Entry>, caps: &Capabilities, format: Format) -> Ve
             fitted.push(first);
             add_results(&mut fitted, results, caps.writes_results && caps.takes_lone_result);
         } else {
+            match_results(&first.calls, &mut results, caps);
+            if format == Format::Kimi {
+                number(&mut first.calls, &mut results, &mut numbers);
+            }
             add_exchange(&mut fitted, first, results, caps, format);
         }
     }
@@ -77,7 +83,6 @@ fn add_exchange(
     caps: &Capabilities,
     format: Format,
 ) {
-    match_results(&first.calls, &mut results, caps);
     if caps.needs_short_ids {
         first.calls.iter_mut().for_each(|call| shorten(&mut call["id"]));
         for result in &mut results {
@@ -115,6 +120,23 @@ fn match_results(calls: &[Value], results: &mut [Entry], caps: &Capabilities) {
     for (at, result) in results.iter_mut().enumerate().filter(|_| caps.needs_result_names) {
         let name = calls.get(place(result).unwrap_or(at)).map(|call| call["function"]["name"].clone());
         result.others.entry("name").or_insert(name.unwrap_or(json!("")));
+    }
+}
+
+/// Kimi's calls have their tools' names only in their ids, which count through the conversation.
+fn number(calls: &mut [Value], results: &mut [Entry], numbers: &mut RangeFrom<usize>) {
+    let mut renamed = HashMap::new();
+    for (call, number) in calls.iter_mut().zip(numbers) {
+        let id = format!("functions.{}:{number}", call["function"]["name"].as_str().unwrap_or_default());
+        renamed.insert(std::mem::replace(&mut call["id"], id.clone().into()), id);
+    }
+    // Ids that are missing or repeated say nothing, and then a result answers the call in its own place.
+    let are_distinct = renamed.len() == calls.len();
+    for (at, result) in results.iter_mut().enumerate() {
+        let named = result.others.get("tool_call_id").and_then(|id| renamed.get(id)).filter(|_| are_distinct);
+        if let Some(id) = named.map(|id| id.as_str().into()).or_else(|| Some(calls.get(at)?["id"].clone())) {
+            result.others.insert("tool_call_id".into(), id);
+        }
     }
 }
 
@@ -171,6 +193,7 @@ fn write_calls(calls: &[Value], format: Format) -> Text {
             None => (frame.between, dumps(arguments)),
         };
         text.push(own(if at > 0 { frame.separator } else { "" }));
+        text.extend(frame.address.into_iter().flat_map(|before| [own(before), (name.clone(), User)]));
         text.extend([own(frame.before), (name, User), own(between), (arguments, User), own(frame.after)]);
     }
     text.push(own(frame.close));

@@ -7,6 +7,7 @@ use serde_json::{Number, Value};
 use super::flow::find;
 use super::format::GEMMA_QUOTE;
 use super::reader::{Dialect, Read, Reader, Stop, is_name_character};
+use super::tags::Tags;
 use super::typed;
 
 /// How deep a value may nest: less than JSON parsers commonly accept.
@@ -23,6 +24,8 @@ pub enum Syntax {
     Xml,
     /// `<arg_key>key</arg_key><arg_value>value</arg_value>` for each.
     Glm,
+    /// `<parameter name="key">value</parameter>` for each. DeepSeek adds `string="true"` or `"false"`.
+    Invoke(&'static Tags),
 }
 
 /// What ends a string.
@@ -162,10 +165,13 @@ impl Arguments {
                 self.steps.push(Step::Item(list));
             }
             Step::Tag(syntax) => match tag(syntax, reader)? {
-                Some((key, ends)) => {
+                Some(Tag { key, ends, is_string }) => {
                     self.begin_item(Some(key), out);
-                    self.steps
-                        .extend([Step::Tag(syntax), Step::Untyped { key: key.into(), ends, scanned: 0 }]);
+                    self.steps.push(Step::Tag(syntax));
+                    match is_string {
+                        true => self.begin_text(Quote::Marker(ends), out),
+                        false => self.steps.push(Step::Untyped { key: key.into(), ends, scanned: 0 }),
+                    }
                 }
                 None => out.push('}'),
             },
@@ -221,6 +227,11 @@ impl Arguments {
             Syntax::Glm => {
                 reader.expect_all(&["<arg_key>input</arg_key>", "<arg_value>"])?;
                 Quote::Marker(GLM_ENDS)
+            }
+            Syntax::Invoke(tags) => {
+                reader.expect_all(&[tags.parameter, "input\""])?;
+                end_of_tag(reader)?;
+                Quote::Marker(&tags.ends[..1])
             }
         };
         self.steps.push(Step::Text(quote));
@@ -360,17 +371,42 @@ fn opening_quote(reader: &mut Reader<'_>, dialect: Dialect) -> Read<Option<Quote
     })
 }
 
-/// The next argument's key, if there is one, and the markers that end its value.
-fn tag<'a>(syntax: Syntax, reader: &mut Reader<'a>) -> Read<Option<(&'a str, &'static [&'static str])>> {
-    if syntax == Syntax::Xml && reader.eat("<parameter=")? {
-        let key = reader.until(">")?;
-        reader.eat_here("\n").map(|_| Some((key, XML_ENDS)))
-    } else if syntax == Syntax::Glm && reader.eat("<arg_key>")? {
-        let key = reader.until("</arg_key>")?;
-        reader.expect("<arg_value>").map(|()| Some((key, GLM_ENDS)))
-    } else {
-        Ok(None)
+/// What comes before an argument's value.
+struct Tag<'a> {
+    key: &'a str,
+    /// The markers that end the value.
+    ends: &'static [&'static str],
+    /// It says that the value is a string.
+    is_string: bool,
+}
+
+/// The next argument's tag, if there is one.
+fn tag<'a>(syntax: Syntax, reader: &mut Reader<'a>) -> Read<Option<Tag<'a>>> {
+    Ok(Some(match syntax {
+        Syntax::Xml if reader.eat("<parameter=")? => {
+            let key = reader.until(">")?;
+            reader.eat_here("\n")?;
+            Tag { key, ends: XML_ENDS, is_string: false }
+        }
+        Syntax::Glm if reader.eat("<arg_key>")? => {
+            let key = reader.until("</arg_key>")?;
+            reader.expect("<arg_value>")?;
+            Tag { key, ends: GLM_ENDS, is_string: false }
+        }
+        Syntax::Invoke(tags) if reader.eat(tags.parameter)? => {
+            Tag { key: reader.until("\"")?, ends: &tags.ends[..1], is_string: end_of_tag(reader)? }
+        }
+        _ => return Ok(None),
+    }))
+}
+
+/// Takes what follows a parameter's name in its tag, and returns whether that says it is a string.
+fn end_of_tag(reader: &mut Reader<'_>) -> Read<bool> {
+    let is_string = reader.eat("string=\"true\"")?;
+    if !is_string {
+        reader.eat("string=\"false\"")?;
     }
+    reader.expect(">").map(|()| is_string)
 }
 
 fn is_bare(c: char) -> bool {

@@ -2,7 +2,6 @@
 
 use super::calls::{self, Call, Calls, Evidence, Found};
 use super::flow::find;
-use super::format::Format;
 use super::parser::{Progress, ReplyParser, State};
 use super::reader::{Read, Reader, Stop, is_name_character};
 use super::{Event, Tool, ToolCall};
@@ -190,9 +189,10 @@ impl ReplyParser {
 
     /// Whether `text`, which starts with `marker`, can only have been meant as a call.
     fn is_meant(&self, marker: &str, text: &str) -> bool {
-        match self.reply.style.format {
-            Format::Harmony => text.starts_with(['<', ' ']) && text.contains("to=functions."),
-            format => format.markers()[0].contains(&marker),
+        let format = self.reply.style.format;
+        match format.channels() {
+            Some(channels) => text.starts_with(['<', ' ']) && text.contains(channels.call),
+            None => format.markers()[0].contains(&marker),
         }
     }
 }

@@ -3,11 +3,13 @@
 use serde_json::Value;
 
 use super::arguments::{self, Arguments, Syntax};
+use super::channels;
 use super::format::{self, Format};
 use super::reader::{Dialect, Read, Reader, Stop, is_name_character};
+use super::tags::{self, Tags};
 use super::{Reply, Tool, ToolCall};
 
-const LONGEST_NAME: usize = 256;
+pub const LONGEST_NAME: usize = 256;
 const JSON: Syntax = Syntax::Object(Dialect::Json);
 
 /// Whether every format can spell this as a function's name.
@@ -18,7 +20,7 @@ pub fn is_name(name: &str) -> bool {
 /// What a stretch of markers turns out to begin.
 pub enum Found {
     Calls(Calls),
-    /// A Harmony message that is not a call.
+    /// A message on a channel, which is not a call.
     Message {
         is_reasoning: bool,
     },
@@ -48,6 +50,8 @@ enum Shape {
     DeepSeek,
     Python,
     Harmony,
+    Kimi,
+    Invoke(&'static Tags),
 }
 
 /// One or more calls that share their first and last markers.
@@ -82,16 +86,17 @@ enum Tail {
 pub fn begin(reader: &mut Reader<'_>, reply: &Reply, marker: &str) -> Read<Found> {
     let format = reply.style.format;
     let evidence = match format {
-        Format::Harmony => {
-            let mut ahead = *reader;
-            let header = harmony(&mut ahead);
-            if header.is_ok_and(|header| recipient(header).is_some()) && !reply.tools.is_empty() {
-                Evidence::Marker
-            } else {
-                *reader = ahead;
-                let is_reasoning = word_after(header?, "<|channel|>") == Some("analysis");
-                return Ok(Found::Message { is_reasoning });
+        _ if format.channels().is_some() => {
+            let start = *reader;
+            let header = channels::header(reader, format)?;
+            if header.tool.is_none() || reply.tools.is_empty() {
+                return Ok(Found::Message { is_reasoning: header.is_reasoning });
             }
+            // Harmony names the tool nowhere else.
+            if format == Format::Harmony {
+                *reader = start;
+            }
+            Evidence::Marker
         }
         _ if format.markers()[0].contains(&marker) => reader.expect(marker).map(|()| Evidence::Marker)?,
         _ if format.lead().is_some() => check_unopened(reader, reply).map(|()| Evidence::Ending)?,
@@ -105,9 +110,13 @@ pub fn begin(reader: &mut Reader<'_>, reply: &Reply, marker: &str) -> Read<Found
         Format::DeepSeek | Format::DeepSeekFenced => Shape::DeepSeek,
         Format::Python => reader.expect("[").map(|()| Shape::Python)?,
         Format::Harmony => Shape::Harmony,
+        Format::Inkling => Shape::Objects,
+        Format::Kimi => Shape::Kimi,
+        Format::Invoke(tags) => Shape::Invoke(tags),
+        Format::Muse => reader.expect_all(&tags::MUSE.open).map(|()| Shape::Invoke(tags::MUSE))?,
         _ if reader.eat("[")? => Shape::List,
         Format::Mistral | Format::MistralList => Shape::Mistral,
-        Format::Llama | Format::Granite | Format::Phi => Shape::Objects,
+        Format::Llama | Format::Granite | Format::Phi | Format::Nemotron => Shape::Objects,
     };
     Ok(Found::Calls(Calls { shape, evidence, is_between: false }))
 }
@@ -190,6 +199,8 @@ impl Calls {
             Shape::List | Shape::Python if reader.eat(",")? && !reader.sees("]")? => return Ok(true),
             Shape::List | Shape::Python => reader.expect("]")?,
             Shape::DeepSeek if reader.sees(format::DEEPSEEK_BEFORE)? => return Ok(true),
+            Shape::Kimi if reader.sees(format::KIMI_BEFORE)? => return Ok(true),
+            Shape::Invoke(tags) if reader.sees(tags.invoke)? => return Ok(true),
             _ => {}
         }
         let last = format.markers()[1].last().copied().unwrap_or_default();
@@ -199,9 +210,14 @@ impl Calls {
             Format::Granite | Format::Phi => {
                 _ = reader.eat("<|/tool_call|>")? || reader.eat("</tool_call>")?
             }
-            Format::Harmony => _ = reader.eat("<|call|>")? || reader.eat("<|end|>")?,
-            Format::Mistral | Format::MistralList | Format::Llama => {}
+            Format::Nemotron if self.evidence == Evidence::Name => _ = reader.eat(last)?,
+            Format::Mistral | Format::MistralList | Format::Llama | Format::Harmony | Format::Inkling => {}
             _ => reader.close(last)?,
+        }
+        for end in format.channels().iter().flat_map(|channels| channels.ends) {
+            if reader.eat(end)? {
+                break;
+            }
         }
         Ok(false)
     }
@@ -243,8 +259,23 @@ impl Calls {
                 (name, JSON, Tail::Texts(&fenced[usize::from(!reader.eat("```json")?)..]))
             }
             Shape::Harmony => {
-                let name = recipient(harmony(reader)?).unwrap_or_default();
-                (name.strip_prefix("functions.").unwrap_or(name), JSON, Tail::Texts(&[]))
+                (channels::header(reader, Format::Harmony)?.tool.unwrap_or_default(), JSON, Tail::Texts(&[]))
+            }
+            Shape::Kimi => {
+                reader.eat(format::KIMI_BEFORE)?;
+                let id = reader.word(is_name_character)?;
+                reader.expect(format::KIMI_BETWEEN)?;
+                (kimi_name(id), JSON, Tail::Texts(&[format::KIMI_AFTER]))
+            }
+            Shape::Invoke(tags) => {
+                reader.expect(tags.invoke)?;
+                let name = reader.word(is_name_character)?;
+                reader.expect_all(&["\"", ">"])?;
+                (
+                    name,
+                    if reader.sees("{")? { JSON } else { Syntax::Invoke(tags) },
+                    Tail::Texts(&tags.ends[1..2]),
+                )
             }
         };
         let is_in_sight = match syntax {
@@ -252,6 +283,7 @@ impl Calls {
             Syntax::Keywords => reader.sees("(")?,
             Syntax::Xml => reader.sees("<parameter=")? || reader.sees("</function>")?,
             Syntax::Glm => reader.sees("<arg_key>")? || reader.sees("</tool_call>")?,
+            Syntax::Invoke(tags) => reader.sees(tags.parameter)? || reader.sees(tags.ends[1])?,
         };
         is_in_sight.then_some(()).ok_or(Stop::Malformed)?;
         Call::new(id.map(String::from), name, syntax, tail, reply)
@@ -271,7 +303,8 @@ impl Calls {
                 depth -= 1;
             } else {
                 let key = arguments::key(reader, Dialect::Json)?;
-                match (&*key, &name) {
+                let is_args = key == "args" && reply.style.format == Format::Inkling;
+                match (if is_args { "arguments" } else { &*key }, &name) {
                     ("function", _) if depth == 1 && reader.eat("{")? => {
                         depth += 1;
                         continue;
@@ -349,24 +382,8 @@ fn text(reader: &mut Reader<'_>) -> Read<Option<String>> {
     }
 }
 
-/// The header of a Harmony message.
-fn harmony<'a>(reader: &mut Reader<'a>) -> Read<&'a str> {
-    if !(reader.sees("<|")? || reader.sees("to=")?) {
-        return Err(Stop::Malformed);
-    }
-    let is_short = reader.rest.len() <= LONGEST_NAME;
-    match reader.until("<|message|>") {
-        // The answer ended inside a header, which says nothing.
-        Err(Stop::Malformed) if is_short => Ok(""),
-        header => header,
-    }
-}
-
-/// It may come before the channel or after it.
-fn recipient(header: &str) -> Option<&str> {
-    word_after(header, "to=")
-}
-
-fn word_after<'a>(header: &'a str, marker: &str) -> Option<&'a str> {
-    header.split_once(marker)?.1.split(|c| !is_name_character(c)).next()
+/// The name in an id such as `functions.name:0`.
+fn kimi_name(id: &str) -> &str {
+    let id = id.strip_prefix("functions.").unwrap_or(id);
+    id.rsplit_once(':').filter(|(_, number)| number.parse::<u64>().is_ok()).map_or(id, |(name, _)| name)
 }

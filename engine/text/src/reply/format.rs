@@ -1,6 +1,10 @@
 //! The ways in which families mark calls and thinking, and how a template gives its own away.
 
-use super::{Thinking, Thought};
+use plimsoll_jinja::Rendered;
+
+use super::channels::{self, Channels};
+use super::tags::{self, Tags};
+use super::{Thinking, Thought, own_suffix};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
@@ -31,10 +35,28 @@ pub enum Format {
     DeepSeekFenced,
     /// `<|tool_call_start|>[name(key="value")]<|tool_call_end|>`
     Python,
+    /// `<TOOLCALL>[{"name": …, "arguments": …}]</TOOLCALL>`
+    Nemotron,
+    /// `functions.name:0` and an object, between markers of their own.
+    Kimi,
+    /// `<invoke name="name"><parameter name="key">value</parameter></invoke>`, within a family's own tags.
+    Invoke(&'static Tags),
+    /// ` to=name<|message|>`, and then those tags.
+    Muse,
+    /// `<|message_model|>name<|content_invoke_tool_json|>{"name": …, "args": …}<|end_message|>`
+    Inkling,
 }
 
 /// The first row whose texts are all in a template's source gives its format.
-const SIGNS: [(&[&str], Format); 15] = [
+const SIGNS: [(&[&str], Format); 23] = [
+    (&["<atem:function_calls>", "<|message|>"], Format::Muse),
+    (&["<|content_invoke_tool_json|>"], Format::Inkling),
+    (&["｜DSML｜", "function_calls>"], Format::Invoke(tags::DEEPSEEK_32)),
+    (&["｜DSML｜", "tool_calls>"], Format::Invoke(tags::DEEPSEEK_4)),
+    (&["｜DSML｜", " calls>"], Format::Invoke(tags::DEEPSEEK_41)),
+    (&["<minimax:tool_call>"], Format::Invoke(tags::MINIMAX)),
+    (&[KIMI_OPEN], Format::Kimi),
+    (&["<TOOLCALL>"], Format::Nemotron),
     (&["<|channel|>", "<|message|>"], Format::Harmony),
     (&["<|tool_call>"], Format::Gemma),
     (&[DEEPSEEK_OPEN, "```json"], Format::DeepSeekFenced),
@@ -58,12 +80,18 @@ pub const DEEPSEEK_BETWEEN: &str = "<｜tool▁sep｜>";
 pub const DEEPSEEK_AFTER: &str = "<｜tool▁call▁end｜>";
 pub const DEEPSEEK_CLOSE: &str = "<｜tool▁calls▁end｜>";
 pub const GEMMA_QUOTE: &str = "<|\"|>";
-pub const HARMONY_ENDS: &[&str] = &["<|end|>", "<|call|>", "<|return|>"];
+const KIMI_OPEN: &str = "<|tool_calls_section_begin|>";
+pub const KIMI_BEFORE: &str = "<|tool_call_begin|>";
+pub const KIMI_BETWEEN: &str = "<|tool_call_argument_begin|>";
+pub const KIMI_AFTER: &str = "<|tool_call_end|>";
+const KIMI_CLOSE: &str = "<|tool_calls_section_end|>";
 
 /// Calls whose arguments are JSON: `open`, then `before NAME between ARGUMENTS after` for each with `separator`
 /// between two, and then `close`.
 pub struct Frame {
     pub open: &'static str,
+    /// Where a call is a message with the name in its header too, what comes before that. `before` follows it.
+    pub address: Option<&'static str>,
     pub before: &'static str,
     pub between: &'static str,
     pub after: &'static str,
@@ -100,8 +128,26 @@ impl Format {
                 [DEEPSEEK_OPEN, before, "\n```json\n", after, "\n", DEEPSEEK_CLOSE]
             }
             Self::Python => ["<|tool_call_start|>[", "", "(**", ")", ", ", "]<|tool_call_end|>"],
+            Self::Nemotron => list("<TOOLCALL>[", "]</TOOLCALL>"),
+            Self::Kimi => {
+                let between = ":0<|tool_call_argument_begin|>";
+                [KIMI_OPEN, "<|tool_call_begin|>functions.", between, KIMI_AFTER, "", KIMI_CLOSE]
+            }
+            Self::Invoke(tags) => [tags.opening, tags.invoke, "\">\n", tags.after, "\n", tags.closing],
+            Self::Muse => {
+                let before = "<|message|><atem:function_calls>\n<atem:invoke name=\"";
+                ["", before, "\">\n", "\n</atem:invoke>\n</atem:function_calls>", channels::MUSE.between, ""]
+            }
+            Self::Inkling => {
+                ["", "<|content_invoke_tool_json|>{\"name\":\"", "\",\"args\":", "}<|end_message|>", "", ""]
+            }
         };
-        Frame { open, before, between, after, separator, close }
+        let address = match self {
+            Self::Muse => Some(" to="),
+            Self::Inkling => Some(channels::INKLING.start),
+            _ => None,
+        };
+        Frame { open, address, before, between, after, separator, close }
     }
 
     /// The markers that start a call anywhere in the content, and those that can only follow one of them.
@@ -118,7 +164,11 @@ impl Format {
             // Granite 3 also spells its marker without the bars.
             Self::Granite => [&["<|tool_call|>", "<tool_call>"], &[]],
             Self::Phi => [&["<|tool_call|>"], &["<|/tool_call|>"]],
-            Self::Harmony => [&[], &[]],
+            Self::Harmony | Self::Inkling => [&[], &[]],
+            Self::Muse => [&[], &tags::MUSE.ends],
+            Self::Invoke(tags) => [&tags.open, &tags.ends],
+            Self::Nemotron => [&["<TOOLCALL>"], &["</TOOLCALL>"]],
+            Self::Kimi => [&[KIMI_OPEN, KIMI_BEFORE], &[KIMI_BETWEEN, KIMI_AFTER, KIMI_CLOSE]],
             Self::DeepSeek | Self::DeepSeekFenced => {
                 [&[DEEPSEEK_OPEN], &[DEEPSEEK_BEFORE, DEEPSEEK_BETWEEN, DEEPSEEK_AFTER, DEEPSEEK_CLOSE]]
             }
@@ -136,27 +186,43 @@ impl Format {
             Self::Python => Some("["),
             // These begin with the name, which is looked for where a line starts.
             Self::Glm | Self::Mistral => Some("\n"),
-            Self::MistralList | Self::Llama | Self::Granite | Self::Phi | Self::Harmony => None,
+            Self::Invoke(tags) => Some(tags.invoke),
+            Self::MistralList | Self::Llama | Self::Granite | Self::Phi | Self::Nemotron | Self::Kimi => None,
+            Self::Harmony | Self::Muse | Self::Inkling => None,
         }
+    }
+
+    /// How its messages are spelled, if an answer is a series of them.
+    pub fn channels(self) -> Option<&'static Channels> {
+        match self {
+            Self::Harmony => Some(&channels::HARMONY),
+            Self::Muse => Some(&channels::MUSE),
+            Self::Inkling => Some(&channels::INKLING),
+            _ => None,
+        }
+    }
+
+    /// Where `close` starts, if the prompt ends with it to turn the thinking off. With channels, it ends any message.
+    pub fn closed_thinking(self, prompt: &Rendered, close: &str) -> Option<usize> {
+        own_suffix(prompt, close).filter(|_| self.channels().is_none())
     }
 
     /// What must come before content.
     pub fn content_prefix(self) -> &'static str {
-        if self == Self::Harmony { "<|channel|>final<|message|>" } else { "" }
+        self.channels().map_or("", |channels| channels.content)
     }
 
     /// What must come between content and a call's [frame](Self::frame).
     pub fn after_content(self) -> &'static str {
         match self {
-            Self::Harmony => "<|end|><|start|>assistant",
             Self::Llama => "<|python_tag|>",
-            _ => "",
+            _ => self.channels().map_or("", |channels| channels.between),
         }
     }
 
     /// Whether an answer may begin with a call that has neither a marker nor a lead.
     pub fn starts_unmarked(self) -> bool {
-        self.lead().is_none_or(|lead| lead == "\n")
+        self != Self::Kimi && self.lead().is_none_or(|lead| lead == "\n")
     }
 }
 
@@ -171,8 +237,8 @@ impl Style {
     pub fn of(source: &str) -> Self {
         let row = SIGNS.iter().find(|(signs, _)| signs.iter().all(|sign| source.contains(sign)));
         let format = row.map(|row| row.1).unwrap_or_default();
-        let block = if format == Format::Harmony {
-            Some(("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"))
+        let block = if let Some(channels) = format.channels() {
+            Some((channels.reasoning, channels.ends[0], channels.role))
         } else {
             let blocks = [
                 ("<|channel>thought", "<channel|>", ""),

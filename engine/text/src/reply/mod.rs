@@ -3,11 +3,13 @@
 mod arguments;
 mod attempts;
 mod calls;
+mod channels;
 mod flow;
 mod format;
 mod open;
 mod parser;
 mod reader;
+mod tags;
 mod tool;
 mod typed;
 
@@ -99,7 +101,7 @@ impl Reply {
                 Begun::Reasoning { .. } => Thought::Open,
                 Begun::Content(_) => Thought::Closed,
                 _ if own_suffix(rendered, thinking.open).is_some() => Thought::Open,
-                _ if own_suffix(rendered, thinking.close).is_some() => Thought::Closed,
+                _ if style.format.closed_thinking(rendered, thinking.close).is_some() => Thought::Closed,
                 _ => Thought::Possible,
             };
         }
@@ -139,8 +141,9 @@ impl Reply {
     pub fn call_frame(&self, tool: &Tool) -> (String, String) {
         let frame = self.style.format.frame();
         let lead = if self.said().is_empty() { "" } else { self.style.format.after_content() };
+        let address = frame.address.map(|before| [before, &tool.name].concat()).unwrap_or_default();
         (
-            [lead, frame.open, frame.before, &tool.name, frame.between].concat(),
+            [lead, frame.open, &address, frame.before, &tool.name, frame.between].concat(),
             [frame.after, frame.close].concat(),
         )
     }

@@ -2,7 +2,6 @@
 
 use super::calls::Calls;
 use super::flow::{SPACE_BYTES, TextStream, find};
-use super::format::{Format, HARMONY_ENDS};
 use super::open::OpenCall;
 use super::reader::Reader;
 use super::{Begun, Event, Reply, Thought};
@@ -61,17 +60,17 @@ pub struct ReplyParser {
 
 impl ReplyParser {
     pub(super) fn new(reply: Reply) -> Self {
-        let is_harmony = reply.style.format == Format::Harmony;
+        let channels = reply.style.format.channels();
         let starts = reply.style.format.markers()[0].iter().copied().chain(reply.style.format.lead());
         let mut markers = Vec::from_iter(starts.filter(|_| !reply.tools.is_empty()));
         let close = reply.style.thinking.map(|thinking| thinking.close);
         let thinking_markers = close.into_iter().chain(markers.iter().copied()).collect();
-        markers.extend(HARMONY_ENDS.iter().filter(|_| is_harmony));
+        markers.extend(channels.iter().flat_map(|channels| channels.ends));
         markers.extend(RESPONSE_TAGS.iter().filter(|_| reply.tagged));
         let state = match &reply.begun {
             Begun::Reasoning { .. } => State::Reasoning,
             _ if !reply.said().is_empty() => State::Content,
-            _ if is_harmony => State::Call(""),
+            _ if channels.is_some() => State::Call(""),
             _ => State::Start,
         };
         let has_thought = matches!(reply.begun, Begun::Reasoning { has_text: true });
@@ -155,8 +154,11 @@ impl ReplyParser {
 
     fn needs(&self, marker: &str) -> bool {
         let Reply { style, tools, .. } = &self.reply;
+        // DeepSeek's token is only a part of each tag.
+        let is_in_calls = || style.format.markers()[1].iter().any(|own| own.contains(marker));
         self.markers.contains(&marker)
-            || (!tools.is_empty() && style.format.markers()[1].contains(&marker))
+            || (!tools.is_empty() && is_in_calls())
+            || style.format.channels().is_some_and(|channels| channels.tokens.contains(&marker))
             || style
                 .thinking
                 .is_some_and(|thinking| thinking.open.starts_with(marker) || thinking.close == marker)
@@ -215,7 +217,7 @@ impl ReplyParser {
     /// The state in which content begins.
     pub(super) fn answer(&self) -> State {
         match self.reply.style.format {
-            Format::Harmony => State::Call(""),
+            format if format.channels().is_some() => State::Call(""),
             format if format.starts_unmarked() && !self.reply.tools.is_empty() => State::Call(""),
             _ => State::Content,
         }
@@ -254,10 +256,11 @@ impl ReplyParser {
             return (text.len(), None);
         }
         self.say(before);
+        let ends = self.reply.style.format.channels().map_or(&[][..], |channels| channels.ends);
         let next = match marker {
             None => return (before.len(), None),
             Some(marker) if RESPONSE_TAGS.contains(&marker) => State::Content,
-            Some(marker) if HARMONY_ENDS.contains(&marker) => State::Call(""),
+            Some(marker) if ends.contains(&marker) => State::Call(""),
             Some(marker) => return (before.len(), Some(State::Call(marker))),
         };
         self.content.pause();

@@ -31,7 +31,7 @@ pub fn is_number(c: char) -> bool {
 
 /// `[\p{L}\p{M}]`
 pub fn is_letter_or_mark(c: char) -> bool {
-    is_letter(c) || matches!(category(c), NonspacingMark | SpacingMark | EnclosingMark)
+    is_letter(c) || (!c.is_ascii() && matches!(category(c), NonspacingMark | SpacingMark | EnclosingMark))
 }
 
 /// `\p{P}`
@@ -48,10 +48,9 @@ pub fn is_punctuation(c: char) -> bool {
     )
 }
 
-/// `[\p{P}\p{S}]`, without the tilde, which llama.cpp does not count as a symbol.
+/// `[\p{P}\p{S}]`
 pub fn is_sign(c: char) -> bool {
-    let symbol = matches!(category(c), MathSymbol | CurrencySymbol | ModifierSymbol | OtherSymbol);
-    (symbol && c != '~') || is_punctuation(c)
+    matches!(category(c), MathSymbol | CurrencySymbol | ModifierSymbol | OtherSymbol) || is_punctuation(c)
 }
 
 /// `[^\s\p{L}\p{N}]`
@@ -62,6 +61,14 @@ pub fn is_other(c: char) -> bool {
 /// `[^\r\n\p{L}\p{N}]`: what may stand in front of a word's letters.
 pub fn is_prefix(c: char) -> bool {
     !is_line_break(c) && !is_letter(c) && !is_number(c)
+}
+
+/// The blocks of CJK ideographs, up to extension F.
+pub fn is_han(c: char) -> bool {
+    matches!(
+        u32::from(c),
+        0x3400..=0x4DBF | 0x4E00..=0x9FFF | 0xF900..=0xFAFF | 0x20000..=0x2A6DF | 0x2A700..=0x2EBEF | 0x2F800..=0x2FA1F
+    )
 }
 
 /// The letters that DeepSeek LLM lists one range at a time: those with a case, less a few blocks.

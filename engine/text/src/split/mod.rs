@@ -40,7 +40,7 @@ const fn encoder(names: &'static str) -> Rules {
     Rules { add_bos: true, default_bos: None, is_encoder: true, ..rules(names, &[gpt2]) }
 }
 
-static TABLE: [Rules; 19] = [
+static TABLE: [Rules; 21] = [
     rules("default", &[punctuation::<false>, gpt2, numbers::<{ usize::MAX }>, three_digits]),
     rules("gpt-2 mpt olmo phi-2 jais trillion granite-docling exaone4 gigachat a.x-4.0 mellum", &[gpt2]),
     encoder("roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code"),
@@ -50,21 +50,20 @@ static TABLE: [Rules; 19] = [
     Rules {
         whole_words: true,
         add_bos: true,
-        ..rules(
-            "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral midm-2.0 lfm2 jina-v5-nano",
-            &[llama3::<3>],
-        )
+        ..rules("llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano", &[llama3::<3>])
     },
     rules("dbrx smaug-bpe", &[llama3::<3>]),
-    Rules { whole_words: true, default_bos: None, ..rules("glm4 chatglm-bpe", &[llama3::<3>]) },
+    Rules { whole_words: true, default_bos: None, ..rules("glm4 glm5 chatglm-bpe", &[llama3::<3>]) },
     rules(
         "qwen2 deepseek-r1-qwen stablelm2 megrez kormo f2llmv2 hunyuan solar-open grok-2 bailingmoe \
          bailingmoe2 llada-moe",
         &[llama3::<1>],
     ),
     rules("qwen35", &[qwen35]),
-    Rules { whole_words: true, add_bos: true, ..rules("tekken", &[tekken]) },
+    Rules { whole_words: true, add_bos: true, ..rules("tekken pixtral", &[tekken]) },
     rules("gpt-4o llama4 kanana2 minimax-m2", &[gpt4o]),
+    Rules { whole_words: true, default_bos: None, ..rules("inkling2", &[gpt4o]) },
+    rules("kimi-k2", &[kimi]),
     rules(
         "deepseek-llm",
         &[
@@ -141,10 +140,12 @@ mod tests {
             ("qwen35", "e\u{301}x¦ !¦1¦\u{301}a"),
             ("seed-coder", "a¦ ?¦\n¦1¦2"),
             ("tekken", "camel¦Case¦ XMLHttp¦ É¦AB¦ it¦'s¦1¦2¦.\n/¦a"),
-            ("gpt-4o", "camel¦Case¦ IT'S¦ ¦123¦4"),
+            ("pixtral", "camel¦Case¦ ¦1¦2"),
+            ("gpt-4o", "camel¦Case¦ IT'S¦ ¦123¦4¦ हिन्दी¦1¦\u{301}¦AB"),
+            ("kimi-k2", "camelCase¦ IT'S¦ ¦漢字¦の¦ ¦123¦4¦ ?\n¦/¦1"),
             ("deepseek-llm", "a¦ b¦\n¦\n¦ !?¦漢字¦123¦ é¦  "),
             ("deepseek-coder", "a¦\tb¦ ...¦漢字¦1¦2"),
-            ("deepseek-v3", "a¦.bc¦ ¦123¦4¦漢の¦ +=\n¦~¦+"),
+            ("deepseek-v3", "a¦.bc¦ ¦123¦4¦漢の¦ +=\n¦~+"),
             ("bloom", "a1¦ b-c¦, (¦d¦。"),
             ("viking", "a¦1¦2¦ b"),
         ];

@@ -67,6 +67,16 @@ pub fn gpt4o(text: &str) -> Step<'_> {
     step(text, rest.or_else(|| lines_or_spaces(text)))
 }
 
+/// A run of Han, or `[^\r\n\p{L}\p{N}]?` with other letters and their contraction, or the rest of [`llama3`].
+pub fn kimi(text: &str) -> Step<'_> {
+    let letters = || some(optional(text, is_prefix), |c| is_letter(c) && !is_han(c));
+    let rest = some(text, is_han)
+        .or_else(|| letters().map(|rest| contraction(rest, str::eq_ignore_ascii_case).unwrap_or(rest)))
+        .or_else(|| up_to(text, 3, is_number))
+        .or_else(|| signs(text, is_other, is_line_break));
+    step(text, rest.or_else(|| lines_or_spaces(text)))
+}
+
 /// `[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|`
 /// and then [`lines_or_spaces`].
 pub fn deepseek3(text: &str) -> Step<'_> {
@@ -148,11 +158,11 @@ fn word(text: &str, class: impl Fn(char) -> bool) -> Option<&str> {
         .or_else(|| some(optional(text, |c| is_prefix(c) && !class(c)), &class))
 }
 
-/// `[^\r\n\p{L}\p{N}]?(U*L+|U+L*)`, where U is any letter but `[a-z]` and L is any letter but `[A-Z]`.
+/// `[^\r\n\p{L}\p{N}]?(U*L+|U+L*)`, where U is any letter or mark but `[a-z]`, and L any but `[A-Z]`.
 fn camel_word(text: &str) -> Option<&str> {
-    let body = optional(text, is_prefix);
-    let after_upper = body.trim_start_matches(|c: char| is_letter(c) && !c.is_ascii_lowercase());
-    some(after_upper, |c| is_letter(c) && !c.is_ascii_uppercase()).or_else(|| {
+    let body = optional(text, |c| is_prefix(c) && !is_letter_or_mark(c));
+    let after_upper = body.trim_start_matches(|c: char| is_letter_or_mark(c) && !c.is_ascii_lowercase());
+    some(after_upper, |c| is_letter_or_mark(c) && !c.is_ascii_uppercase()).or_else(|| {
         // `U*` gives back letters until one is also an L. If none is, the second form takes them all.
         let upper = &body[..body.len() - after_upper.len()];
         match upper.trim_end_matches(|c: char| c.is_ascii_uppercase()) {
