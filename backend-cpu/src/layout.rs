@@ -6,12 +6,13 @@
 //! padded with its last row to a whole group. The groups are dealt in turn to four stretches of the matrix, so a
 //! kernel that works on four consecutive groups reads four long streams, which memory serves faster than one.
 //! A small F16 matrix is interleaved in the same way, a value at a time. Every other weight stays as the file has it.
+//! The levels of Q1_0 and Q2_0 are [transposed](Encoding::transposition) before they are interleaved.
 
 use plimsoll_backend_api::graph::Weight;
 use plimsoll_backend_api::{Encoding, Error, Result};
 
 use crate::kernels::{LINE, Scales, TILE_GROUPS, prefetch};
-use crate::repack::Interleaver;
+use crate::repack::{Interleaver, interleave_transposed};
 
 /// The rows in a group.
 pub(crate) const LANES: usize = 8;
@@ -45,11 +46,12 @@ impl Layout {
         // The bytes before a block's words, and after them.
         let ends = match encoding {
             F16 if weight.multiplied && is_small => Some((2, 0)),
-            F32 | F16 | BF16 => None,
+            F32 | F16 | BF16 | F8_E4M3 => None,
             _ if !weight.multiplied && encoding.decoder().is_some() => None,
             IQ4_XS | IQ1_M | NVFP4 => Some((0, 0)),
             MXFP4 => Some((1, 0)),
             Q8_0 | Q4_0 | Q5_0 | IQ4_NL | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S => Some((2, 0)),
+            Q1_0 | Q2_0 => Some((2, 0)),
             Q4_1 | Q5_1 | Q4_K | Q5_K => Some((4, 0)),
             Q3_K | Q6_K | TQ1_0 | TQ2_0 => Some((0, 2)),
             Q2_K => Some((0, 4)),
@@ -103,6 +105,9 @@ impl Layout {
             return (0..rows)
                 .for_each(|lane| group[lane * row_bytes..][..row_bytes].copy_from_slice(row(lane)));
         };
+        if let Some(transposition) = self.weight.encoding.transposition() {
+            return interleave_transposed(std::array::from_fn(row), transposition.apply, group);
+        }
         let rows = std::array::from_fn(|lane| row(lane).as_ptr());
         let later = source.as_ptr().wrapping_add(LANES * stride);
         let mut to = Interleaver { rows, group: group[..self.group_bytes].as_mut_ptr(), at: 0 };
@@ -137,6 +142,9 @@ impl Layout {
             gather::<2>(&source[leading * LANES..], &mut block[leading..words], lane);
             gather::<4>(&source[words * LANES..], &mut block[words..trailing], lane);
             gather::<2>(&source[trailing * LANES..], &mut block[trailing..], lane);
+            if let Some((transposition, levels)) = encoding.transposition().zip(block.last_chunk_mut()) {
+                (transposition.undo)(levels);
+            }
             decoder.decode(block, values);
         }
     }

@@ -57,3 +57,20 @@ impl Interleaver {
         }
     }
 }
+
+/// Makes a group of rows whose blocks are a 16-bit scale and then levels, which `transpose` reorders.
+pub(crate) fn interleave_transposed(rows: [&[u8]; LANES], transpose: fn(&mut [u8; 16]), group: &mut [u8]) {
+    const BYTES: usize = 18;
+    let rows = rows.map(|row| row.as_chunks::<BYTES>().0);
+    for (index, group) in group.chunks_exact_mut(LANES * BYTES).take(rows[0].len()).enumerate() {
+        let mut blocks = rows.map(|row| row[index]);
+        blocks.iter_mut().for_each(|[_, _, levels @ ..]| transpose(levels));
+        let rows = blocks.each_ref().map(|block| block.as_ptr());
+        let mut to = Interleaver { rows, group: group.as_mut_ptr(), at: 0 };
+        // SAFETY: each row is one block, and the group has room for eight.
+        unsafe {
+            to.fields::<2>(2);
+            to.words(BYTES);
+        }
+    }
+}

@@ -4,7 +4,7 @@ use plimsoll_backend_api::graph::{Cache, Weight};
 use plimsoll_backend_api::{Encoding, Error, Result, Rows};
 
 use crate::repack::Plane::{self, Bits, Bytes};
-use crate::repack::{UNIT, flags, four_bits, nvfp4, one_bit, q6_k_low, two_bits};
+use crate::repack::{UNIT, consecutive, four_bits, nvfp4, one_bit, q6_k_low, two_bits};
 
 /// The widest load.
 pub(crate) const LOAD_BYTES: u64 = 16;
@@ -15,11 +15,12 @@ fn format(encoding: Encoding) -> Option<(&'static str, &'static [Plane])> {
     Some(match encoding {
         F32 => ("float", &[]),
         F16 | BF16 => ("float", &[Bytes(0, 16), Bytes(16, 16), Bytes(32, 16), Bytes(48, 16)]),
+        F8_E4M3 => ("float", &[Bytes(0, 16), Bytes(16, 16)]),
         Q8_0 => ("small_block", &[Bytes(2, 16), Bytes(18, 16), Bytes(0, 2)]),
         Q4_0 => ("small_block", &[Bytes(2, 16), Bytes(0, 2)]),
         Q4_1 => ("small_block", &[Bytes(4, 16), Bytes(0, 4)]),
-        Q5_0 => ("small_block", &[Bytes(6, 16), Bits(flags::<2>, 1), Bytes(0, 2)]),
-        Q5_1 => ("small_block", &[Bytes(8, 16), Bits(flags::<4>, 1), Bytes(0, 4)]),
+        Q5_0 => ("small_block", &[Bytes(6, 16), Bits(consecutive::<2, 1>, 1), Bytes(0, 2)]),
+        Q5_1 => ("small_block", &[Bytes(8, 16), Bits(consecutive::<4, 1>, 1), Bytes(0, 4)]),
         Q2_K => ("super_block", &[Bits(two_bits::<16>, 2), Bytes(0, 16), Bytes(80, 4)]),
         Q3_K => {
             ("super_block", &[Bits(two_bits::<32>, 2), Bits(one_bit::<0>, 1), Bytes(96, 12), Bytes(108, 2)])
@@ -42,12 +43,14 @@ fn format(encoding: Encoding) -> Option<(&'static str, &'static [Plane])> {
         IQ1_M => ("grid", &[Bytes(0, 32), Bytes(32, 16), Bytes(48, 8)]),
         TQ1_0 => ("ternary", &[Bytes(0, 48), Bytes(48, 4), Bytes(52, 2)]),
         TQ2_0 => ("ternary", &[Bits(two_bits::<0>, 2), Bytes(64, 2)]),
+        Q1_0 => ("ternary", &[Bits(consecutive::<2, 1>, 1), Bytes(0, 2)]),
+        Q2_0 => ("ternary", &[Bits(consecutive::<2, 2>, 2), Bytes(0, 2)]),
         _ => return None,
     })
 }
 
 /// A matrix is its planes, one after another, each aligned for the widest load. It is as large as in the file but
-/// for that, and for filling rows of 16-bit floats out to whole units. F32 is one plane of whole rows.
+/// for that, and for filling rows of narrower floats out to whole units. F32 is one plane of whole rows.
 pub(crate) struct Layout {
     pub(crate) family: &'static str,
     /// Each plane, with its offset and its bytes for each block.

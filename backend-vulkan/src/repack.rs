@@ -67,9 +67,10 @@ fn field(block: &[u8], start: usize, from: usize, count: usize) -> [u8; UNIT] {
     bytes.map(|byte| (byte >> from) & ((1 << count) - 1))
 }
 
-/// The fifth bits of Q5_0 and Q5_1.
-pub(crate) fn flags<const START: usize>(block: &[u8], _: usize) -> [u8; UNIT] {
-    from_fn(|column| (block[START + column / 8] >> (column % 8)) & 1)
+/// A byte holds consecutive columns: the fifth bits of Q5_0 and Q5_1, and the levels of Q1_0 and Q2_0.
+pub(crate) fn consecutive<const START: usize, const BITS: usize>(block: &[u8], unit: usize) -> [u8; UNIT] {
+    let bytes = &block[START + unit * UNIT * BITS / 8..][..UNIT * BITS / 8];
+    from_fn(|column| (bytes[column * BITS / 8] >> (column * BITS % 8)) & ((1 << BITS) - 1))
 }
 
 /// The top bits of Q3_K and Q5_K: each unit has one bit of 32 bytes.

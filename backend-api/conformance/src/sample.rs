@@ -74,7 +74,11 @@ impl Sample {
         self.input_of(shape, data::selection(among))
     }
 
-    fn weight_from(&mut self, weight: Weight, bytes: impl FnOnce(&mut Rng, usize) -> Vec<u8>) -> WeightId {
+    pub(crate) fn weight_from(
+        &mut self,
+        weight: Weight,
+        bytes: impl FnOnce(&mut Rng, usize) -> Vec<u8>,
+    ) -> WeightId {
         let count = weight.columns * weight.rows * weight.experts.max(1);
         self.weights.push(bytes(&mut self.rng, count as usize));
         self.graph.weight(weight).expect(VALID)

@@ -76,6 +76,10 @@ impl<D: Dot> Lanes for Avx2<D> {
         @unsafe fn read_bf16(from: *const u16) -> __m256 {
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()))))
         }
+        @unsafe fn read_e4m3(from: *const i8) -> __m256 {
+            let wide = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            _mm256_cvtph_ps(_mm_and_si128(wide, _mm_set1_epi16(super::simd::E4M3_BITS)))
+        }
         @unsafe fn read_int(from: *const i32) -> __m256i { _mm256_loadu_si256(from.cast()) }
         @unsafe fn read_i8(from: *const i8) -> __m256i { _mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())) }
         @unsafe fn write(to: *mut f32, x: __m256) -> () { _mm256_storeu_ps(to, x) }

@@ -99,6 +99,10 @@ impl<const VBMI: bool> Lanes for Avx512<VBMI> {
         @unsafe fn read_bf16(from: *const u16) -> __m512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
         }
+        @unsafe fn read_e4m3(from: *const i8) -> __m512 {
+            let wide = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            _mm512_cvtph_ps(_mm256_and_si256(wide, _mm256_set1_epi16(simd::E4M3_BITS)))
+        }
         @unsafe fn read_int(from: *const i32) -> __m512i { _mm512_loadu_si512(from.cast()) }
         @unsafe fn read_i8(from: *const i8) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())) }
         @unsafe fn write(to: *mut f32, x: __m512) -> () { _mm512_storeu_ps(to, x) }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use half::{bf16, f16};
 use plimsoll_backend_api::Encoding;
 
-use super::simd::unrolled;
+use super::simd::{e4m3_as_f16, unrolled};
 use super::{LINE, Lanes, PREFETCH_BYTES, TILE_GROUPS, Tile, TileRow, prefetch};
 use crate::layout::LANES;
 
@@ -24,6 +24,8 @@ pub(super) trait Product<L: Lanes> {
     type Input: Copy + Into<f32>;
     /// The columns in a vector.
     const WIDTH: usize = L::WIDTH;
+    /// How many times too small [`weights`](Self::weights) gives them: a power of two.
+    const GAIN: f32 = 1.0;
 
     /// # Safety
     /// This and the next need a whole vector at the address.
@@ -44,15 +46,31 @@ pub(super) trait Product<L: Lanes> {
 /// Weights of type `T`, multiplied as `f32`.
 struct Widened<T>(PhantomData<T>);
 
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct E4m3(i8);
+
+impl E4m3 {
+    const GAIN: f32 = 256.0;
+}
+
+impl From<E4m3> for f32 {
+    #[inline(always)]
+    fn from(E4m3(bits): E4m3) -> Self {
+        E4m3::GAIN * e4m3_as_f16(bits).to_f32()
+    }
+}
+
 macro_rules! widened {
-    ($($type:ty: $read:ident,)*) => {$(
+    ($($type:ty: $read:ident * $gain:expr,)*) => {$(
         impl<L: Lanes> Product<L> for Widened<$type> {
             type Weight = $type;
             type Input = f32;
+            const GAIN: f32 = $gain;
 
             #[inline(always)]
             unsafe fn weights(l: L, from: *const $type) -> L::F {
-                // SAFETY: the caller's promise; the types of sixteen bits are transparent.
+                // SAFETY: the caller's promise; the narrow types are transparent.
                 unsafe { l.$read(from.cast()) }
             }
         }
@@ -60,9 +78,10 @@ macro_rules! widened {
 }
 
 widened! {
-    f32: read,
-    f16: read_f16,
-    bf16: read_bf16,
+    f32: read * 1.0,
+    f16: read_f16 * 1.0,
+    bf16: read_bf16 * 1.0,
+    E4m3: read_e4m3 * E4m3::GAIN,
 }
 
 #[inline(always)]
@@ -72,6 +91,7 @@ pub(super) unsafe fn multiply_floats<L: Lanes>(tile: &Tile<'_>, sums: &mut [Tile
         match tile.encoding {
             Encoding::F16 => multiply_as::<L, Widened<f16>>(tile, sums),
             Encoding::BF16 => multiply_as::<L, Widened<bf16>>(tile, sums),
+            Encoding::F8_E4M3 => multiply_as::<L, Widened<E4m3>>(tile, sums),
             _ => multiply_as::<L, Widened<f32>>(tile, sums),
         }
     }
@@ -144,7 +164,7 @@ impl Part<'_> {
                 let whole = len / P::WIDTH * P::WIDTH;
                 for first in (0..lines).step_by(COLUMNS) {
                     let ahead = first + distance + if first + distance < len { 0 } else { skipped };
-                    unrolled!(line < COLUMNS * size_of::<P::Weight>() / LINE, {
+                    unrolled!(line < (COLUMNS * size_of::<P::Weight>()).div_ceil(LINE), {
                         for row in rows {
                             prefetch(row.wrapping_add(ahead).cast::<u8>().wrapping_add(line * LINE));
                         }
@@ -163,7 +183,7 @@ impl Part<'_> {
                 unrolled!(n < N, {
                     let totals = l.sum_each(totals[n]);
                     unrolled!(group < TILE_GROUPS, {
-                        sums[n].0[group * LANES + lane % LANES] += totals[group]
+                        sums[n].0[group * LANES + lane % LANES] += P::GAIN * totals[group]
                     });
                 });
                 for column in whole..len {

@@ -185,8 +185,8 @@ pub(super) fn fetch<S: Bits, U: Unpack>(
     part: usize,
 ) {
     let bytes = U::ENCODING.block_bytes() * LANES;
-    if const { U::PARTS == 1 || S::GROUPS > 1 } {
-        let least = if U::PARTS == 1 { 0 } else { WIDE_PREFETCH_BYTES };
+    if const { U::SHORT || S::GROUPS > 1 } {
+        let least = if U::SHORT { 0 } else { WIDE_PREFETCH_BYTES };
         let next = block * bytes + prefetch_bytes(U::ENCODING).max(least);
         let lines = bytes.div_ceil(LINE);
         for group in &weights[vector * S::GROUPS..][..S::GROUPS] {

@@ -19,16 +19,19 @@ pub(super) unsafe fn single<S: Bits, U: Unpack, const V: usize>(tile: &Tile<'_>,
         for block in 0..tile.columns / U::ENCODING.block_values() {
             let x =
                 std::slice::from_raw_parts(tile.inputs[0].cast::<Block>().add(block * U::PARTS), U::PARTS);
-            if const { U::PARTS == 1 } {
+            if const { U::SHORT } {
                 // The vectors of a short block go together, and share their broadcasts.
-                let mut cells = [(fields::<S, U>(s, &tile.weights, 0, block), 0); V];
-                unrolled!(v < V, {
-                    cells[v].0 = fields::<S, U>(s, &tile.weights, v, block);
-                    fetch::<S, U>(&weights, block, v, 0);
+                unrolled!(part < U::PARTS, {
+                    let mut cells = [(fields::<S, U>(s, &tile.weights, 0, block), part); V];
+                    unrolled!(v < V, {
+                        let own = fields::<S, U>(s, &tile.weights, v, block);
+                        cells[v].0 = if part > 0 { own.afresh() } else { own };
+                        fetch::<S, U>(&weights, block, v, part);
+                    });
+                    let dots = dots::<S, U, V>(s, cells, Input::Packed(x));
+                    let input = input_factors::<S, U>(s, &x[part], part);
+                    unrolled!(v < V, { totals[v] = add_part::<S, U>(totals[v], dots[v], cells[v], &input) });
                 });
-                let dots = dots::<S, U, V>(s, cells, Input::Packed(x));
-                let input = input_factors::<S, U>(s, &x[0], 0);
-                unrolled!(v < V, { totals[v] = add_part::<S, U>(totals[v], dots[v], cells[v], &input) });
                 continue;
             }
             // With sixteen lanes, a broadcast is part of the instruction that uses it.

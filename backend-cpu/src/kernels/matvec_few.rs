@@ -12,7 +12,7 @@ use super::{Bits, Block, TILE_GROUPS, Tile, TileRow};
 
 /// Whether this is faster than a batch. Elsewhere the scales, or the masks for a fifth bit, crowd the registers.
 pub(super) const fn suits<U: Unpack>() -> bool {
-    U::PARTS == 1 && U::BITS != 5
+    U::SHORT && U::BITS != 5
 }
 
 const fn transposes<S: Bits, U: Unpack>() -> bool {

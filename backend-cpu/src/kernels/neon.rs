@@ -64,6 +64,11 @@ impl Lanes for Neon {
     }
 
     methods! {
+        @unsafe fn read_e4m3(from: *const i8) -> F {
+            let bits = vandq_s16(vshll_n_s8::<7>(vld1_s8(from)), vdupq_n_s16(super::simd::E4M3_BITS));
+            let bits = vreinterpretq_u16_s16(bits);
+            [widen(vget_low_u16(bits)), widen(vget_high_u16(bits))]
+        }
         @unsafe fn read_i8(from: *const i8) -> I {
             let halves = vmovl_s8(vld1_s8(from));
             [vreinterpretq_u32_s32(vmovl_s16(vget_low_s16(halves))), vreinterpretq_u32_s32(vmovl_high_s16(halves))]

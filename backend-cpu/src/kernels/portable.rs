@@ -40,6 +40,9 @@ impl<const N: usize> Lanes for Portable<N> {
         @unsafe fn read(from: *const f32) -> [f32; N] { from.cast::<[f32; N]>().read() }
         @unsafe fn read_f16(from: *const u16) -> [f32; N] { from.cast::<[f16; N]>().read().map(f16::to_f32_const) }
         @unsafe fn read_bf16(from: *const u16) -> [f32; N] { from.cast::<[bf16; N]>().read().map(bf16::to_f32_const) }
+        @unsafe fn read_e4m3(from: *const i8) -> [f32; N] {
+            from.cast::<[i8; N]>().read().map(|bits| super::simd::e4m3_as_f16(bits).to_f32_const())
+        }
         @unsafe fn read_int(from: *const i32) -> [i32; N] { from.cast::<[i32; N]>().read() }
         @unsafe fn read_i8(from: *const i8) -> [i32; N] { from.cast::<[i8; N]>().read().map(i32::from) }
         @unsafe fn write(to: *mut f32, x: [f32; N]) -> () { to.cast::<[f32; N]>().write(x) }

@@ -3,6 +3,8 @@
 //! A kernel must be inlined into a function that enables the instruction set, so everything that it calls is
 //! `#[inline(always)]`, and it uses these operations in no closure.
 
+use half::f16;
+
 use super::unpack::{Grid, Points, gather_words};
 use super::{BLOCK, Block, Scales};
 use crate::layout::LANES;
@@ -42,6 +44,15 @@ pub(super) fn byte_order(order: [u8; 4]) -> [u8; 16] {
     std::array::from_fn(|at| at as u8 / 4 * 4 + order[at % 4])
 }
 
+/// What is kept of an E4M3 value that is sign-extended to 16 bits and shifted left by seven.
+pub(super) const E4M3_BITS: i16 = 0xbf80u16.cast_signed();
+
+/// The `f16` with the same fields, which is a 256th of the value. NaN becomes a number, and a load refuses it.
+#[inline(always)]
+pub(super) fn e4m3_as_f16(bits: i8) -> f16 {
+    f16::from_bits((i16::from(bits) << 7 & E4M3_BITS).cast_unsigned())
+}
+
 /// What the matmuls need of an instruction set, on vectors of any width. Holding a value of the type proves
 /// that the processor runs it.
 pub(super) trait Lanes: Copy {
@@ -62,10 +73,12 @@ pub(super) trait Lanes: Copy {
     unsafe fn new() -> Self;
 
     /// # Safety
-    /// This and the next five need a whole vector at the address, which is aligned only for one lane.
+    /// This and the next six need a whole vector at the address, which is aligned only for one lane.
     unsafe fn read(self, from: *const f32) -> Self::F;
     unsafe fn read_f16(self, from: *const u16) -> Self::F;
     unsafe fn read_bf16(self, from: *const u16) -> Self::F;
+    /// Each value [as an `f16`](e4m3_as_f16).
+    unsafe fn read_e4m3(self, from: *const i8) -> Self::F;
     unsafe fn read_int(self, from: *const i32) -> Self::I;
     unsafe fn read_i8(self, from: *const i8) -> Self::I;
     unsafe fn write(self, to: *mut f32, x: Self::F);

@@ -102,6 +102,9 @@ impl Layout {
             heads[index * head..][..head].copy_from_slice(&bytes[..head]);
             bodies[index * (block - head)..][..block - head].copy_from_slice(&bytes[head..]);
         }
+        if let Some(transposition) = self.weight.encoding.transposition() {
+            bodies.as_chunks_mut().0.iter_mut().for_each(transposition.apply);
+        }
         spare
     }
 }
@@ -183,11 +186,9 @@ mod tests {
                 layout.store(&rows, 5 * index, piece);
             }
             assert_eq!(whole, pieces, "{weight:?}");
-            assert_eq!(
-                whole.iter().filter(|&&byte| byte != 0).count(),
-                21 * weight.row_bytes(),
-                "{weight:?}"
-            );
+            let set_bits = |bytes: &[u8]| bytes.iter().map(|byte| byte.count_ones()).sum::<u32>();
+            let expected: u32 = bytes.chunks(stride).map(|row| set_bits(&row[..weight.row_bytes()])).sum();
+            assert_eq!(set_bits(&whole), expected, "{weight:?}");
         }
     }
 }

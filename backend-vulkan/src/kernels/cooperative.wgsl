@@ -24,7 +24,18 @@ var<workgroup> item_numbers: array<u32, ITEMS>;
 var<workgroup> item_scales: array<f32, ITEMS>;
 
 // Eight columns, with the middle two of each four swapped.
-{% if family == "float" %}
+{% if encoding == "F8_E4M3" %}
+// The even bytes, read as `from_e4m3` reads them.
+fn pair(bytes: u32) -> f32 {
+    let normal = bitcast<vec2h>(((bytes & 0x007f007fu) << 7u) + 0x20002000u);
+    let signs = bitcast<vec2h>(((bytes & 0x00800080u) << 8u) | 0x3c003c00u);
+    return bitcast<f32>(signs * min(normal, 2.0h * normal - 0.015625h));
+}
+
+fn octet(words: vec2u) -> vec4f {
+    return vec4f(pair(words.x), pair(words.x >> 8u), pair(words.y), pair(words.y >> 8u));
+}
+{% elif family == "float" %}
 fn octet(words: vec4u) -> vec4f {
     let even = (words.xz & vec2u(0xffffu)) | (words.yw << vec2u(16u));
     let odd = (words.xz >> vec2u(16u)) | (words.yw & vec2u(0xffff0000u));
@@ -44,7 +55,9 @@ fn octet(words: vec2u, numbers: vec2h) -> vec4f {
 
 fn put_unit(at: u32, unit: Unit) {
 {% for i in range(4) %}
-{% if family == "float" %}
+{% if encoding == "F8_E4M3" %}
+    held[at + {{ i }}u] = octet(unit.part{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }});
+{% elif family == "float" %}
     held[at + {{ i }}u] = octet(unit.part{{ i }});
 {% else %}
 {% set half = i // 2 if split_scales else 0 %}

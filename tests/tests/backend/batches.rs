@@ -64,7 +64,7 @@ fn a_matmul_does_not_depend_on_what_shares_its_step() {
             }
         }
     }
-    assert!(tried >= 26, "{tried}");
+    assert!(tried >= 29, "{tried}");
 }
 
 /// A head of 44 has columns for whole patches, for one vector, and for the scalar tail.

@@ -25,7 +25,7 @@ fn steps_threads_and_residency_change_nothing() {
 #[test]
 fn every_encoding_computes_what_its_decoded_weights_do() {
     use Encoding::*;
-    for encoding in [F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K] {
+    for encoding in [F16, BF16, F8_E4M3, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K] {
         let mut sandbox =
             Sandbox::new(&Spec { blocks: 2, width: 256, hidden: 256, tied: true, encoding, ..Spec::llama() });
         let fastest = sandbox.logits(20, "").0;
@@ -35,7 +35,7 @@ fn every_encoding_computes_what_its_decoded_weights_do() {
         let expected = sandbox.logits(20, "").0;
         let errors = [fastest, portable].map(|logits| relative_error(&logits, &expected));
         let bounds = match encoding {
-            F16 => [1e-3; 2],
+            F16 | F8_E4M3 => [1e-3; 2],
             BF16 => [0.008, 1e-3],
             _ => [0.03; 2],
         };

@@ -25,6 +25,7 @@ const KERNELS: &[&str] = &[
     "/fused",
     "MatMul/F32/",
     "MatMul/F16/",
+    "MatMul/F8_E4M3/",
     "MatMul/Q8_0/",
     "MatMul/Q4_K/",
     "MatMul/Q6_K/",
@@ -94,7 +95,7 @@ fn the_whole_suite_conforms_as_a_gpu() {
 #[ignore = "slow"]
 fn cooperative_matrices_conform() {
     check(COOPERATIVE, &["/many-tokens", "/one-few-and-many", "MatMul/F16/", "MatMul/Q4_K/", "/fused"]);
-    check(COOPERATIVE, &["Attention/", "/tall-"]);
+    check(COOPERATIVE, &["Attention/", "/tall-", "/every-value"]);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! `MatMul` and `Embed`, in every encoding.
 
-use plimsoll_backend_api::Encoding::{self, BF16, F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
+use plimsoll_backend_api::Encoding::{self, BF16, F8_E4M3, F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
 use plimsoll_backend_api::graph::{Op, RowCount, Shape, ValueId, Weight, WeightId};
 
 use super::{Cases, FLOATS, encodings, usual_steps};
@@ -25,7 +25,7 @@ pub(super) fn odd_width(encoding: Encoding, columns: u32) -> u32 {
 /// What a matmul may lose on inputs of any value.
 pub(super) fn rounding(encoding: Encoding) -> Tolerance {
     match encoding {
-        F32 | F16 => Tolerance::HALF,
+        F32 | F16 | F8_E4M3 => Tolerance::HALF,
         BF16 => Tolerance::COARSE,
         _ => Tolerance::BYTE,
     }
@@ -40,12 +40,15 @@ fn exact(sample: &mut Sample, encoding: Encoding, columns: u32, rows: u32) {
 
 pub(super) fn add(cases: &mut Cases) {
     encodings().for_each(|encoding| in_one_encoding(cases, encoding));
-    for encoding in FLOATS {
+    for encoding in FLOATS.into_iter().chain([F8_E4M3]) {
         cases.graph(format!("MatMul/{encoding}/odd-shapes"), usual_steps(), move |sample| {
             for (columns, rows) in [(1, 3), (37, 1), (64, 32), (202, 7)] {
                 exact(sample, encoding, columns, rows);
             }
         });
+    }
+    cases.graph("MatMul/F8_E4M3/every-value", batches(&[1, 4, 35]), every_fp8_value);
+    for encoding in FLOATS {
         cases
             .graph(format!("MatMul/bias-{encoding}"), usual_steps(), move |sample| {
                 let x = sample.input(64, whole(1.0 / 64.0));
@@ -132,6 +135,20 @@ fn in_one_encoding(cases: &mut Cases, encoding: Encoding) {
         let x = sample.input(columns, whole(1.0 / 64.0));
         sample.output(matmul(x, table), Tolerance::HALF);
     });
+}
+
+/// Each weight has a few exponents, so that large values hide no small ones. The first has only subnormals.
+fn every_fp8_value(sample: &mut Sample) {
+    for magnitudes in [0..8, 8..40, 40..72, 72..104, 104..0x7f] {
+        let codes = Vec::from_iter(magnitudes.flat_map(|code: u8| [code, code | 0x80]));
+        let weight = sample.weight_from(Weight::matrix(F8_E4M3, 96, 9), |rng, count| {
+            let mut bytes = Vec::from_iter(codes.iter().copied().cycle().take(count));
+            rng.shuffle(&mut bytes);
+            bytes
+        });
+        let x = sample.input(96, whole(1.0 / 64.0));
+        sample.output(matmul(x, weight), Tolerance::HALF);
+    }
 }
 
 /// The largest activations against the largest weights saturate a narrow integer sum, and a block of zeros has

@@ -36,6 +36,8 @@ pub(super) fn kernel<P: IntegerKernels>(encoding: Encoding) -> TileKernel {
         Encoding::NVFP4 => tile::<P, lookup::Nvfp4>,
         Encoding::TQ1_0 => tile::<P, ternary::Tq1>,
         Encoding::TQ2_0 => tile::<P, ternary::Tq2>,
+        Encoding::Q1_0 => tile::<P, ternary::Q1_0>,
+        Encoding::Q2_0 => tile::<P, ternary::Q2_0>,
         other => grid_kernel::<P>(other).unwrap_or_else(|| unreachable!("{other} has no layout")),
     }
 }
@@ -187,6 +189,8 @@ pub(super) trait Unpack {
     const SHARING: usize = 1;
     /// The parts of 32 columns in a block.
     const PARTS: usize = Self::ENCODING.block_values() / BLOCK;
+    /// Whether a block is too short to be worth finishing one vector's before the next one's is begun.
+    const SHORT: bool = Self::PARTS == 1 || Self::ENCODING.block_bytes() < BLOCK;
 
     /// The word that has columns `4 · index..` of part `part`, and the bit of each byte at which they start, if the
     /// weights are plain runs of bits. Within a part, that bit never falls.

@@ -1,4 +1,4 @@
-//! TQ1_0 and TQ2_0: weights of -1, 0 and 1.
+//! TQ1_0, TQ2_0, Q1_0 and Q2_0: the weights of ternary and binary models.
 
 use plimsoll_backend_api::Encoding;
 
@@ -42,5 +42,44 @@ impl Unpack for Tq2 {
     #[inline(always)]
     fn scales<S: Bits>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
         [fields.half(64); 2]
+    }
+}
+
+/// The [place](Unpack::place) of four [transposed](Encoding::transposition) weights of `bits` bits.
+#[inline(always)]
+fn transposed(bits: usize, part: usize, index: usize) -> (usize, usize) {
+    (2 + index % 4 * 4, (2 * part + index / 4) * bits)
+}
+
+pub(super) struct Q1_0;
+
+impl Unpack for Q1_0 {
+    const ENCODING: Encoding = Encoding::Q1_0;
+    const BITS: usize = 1;
+    const FORM: Form = Form::Minimum;
+
+    #[inline(always)]
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        Some(transposed(Self::BITS, part, index))
+    }
+
+    /// A set bit adds twice the scale to the negated scale.
+    #[inline(always)]
+    fn scales<S: Bits>(fields: Fields<'_, S>, _: usize) -> [S::F; 2] {
+        let scale = fields.half(0);
+        [fields.0.add(scale, scale), scale]
+    }
+}
+
+pub(super) struct Q2_0;
+
+impl Unpack for Q2_0 {
+    const ENCODING: Encoding = Encoding::Q2_0;
+    const BITS: usize = 2;
+    const FORM: Form = Form::Offset(1);
+
+    #[inline(always)]
+    fn place(part: usize, index: usize) -> Option<(usize, usize)> {
+        Some(transposed(Self::BITS, part, index))
     }
 }

@@ -16,9 +16,9 @@ template <class Format, u32 TOKENS> struct MatVec {
     static constexpr u32 GROUPS = Format::VALUES / 32, CELL = TILE_ROWS * Format::BYTES;
     static constexpr u32 GROUP_BYTES = Format::QUANTIZED ? STAGED_LEVELS : STAGED_FLOATS;
     // How many units a thread has on their way at once, to keep enough bytes in flight.
-    static constexpr u32 AHEAD = TOKENS > 1 || Format::BYTES > 80            ? 1
-                                 : Format::VALUES > 64 || Format::BYTES > 40 ? 2
-                                                                             : 4;
+    static constexpr u32 AHEAD = TOKENS > 1 || Format::BYTES > 80             ? 1
+                                 : Format::VALUES > 128 || Format::BYTES > 40 ? 2
+                                                                              : 4;
 
     // Several tokens never have experts, and need the registers.
     static constexpr bool ROUTED = TOKENS == 1;

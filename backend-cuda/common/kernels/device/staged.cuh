@@ -20,11 +20,12 @@ DEVICE f32 dot(const Levels<SPLIT, OFFSET, ZERO> &w, Bytes staged, f32 sum) {
     return OFFSET ? sum - w.offset[0] * facts[1] - w.offset[1] * facts[3] : sum;
 }
 
-DEVICE f32 dot(const Values &w, Bytes staged, f32 sum) {
+// For weights that are floats.
+template <class Group> DEVICE f32 dot(const Group &w, Bytes staged, f32 sum) {
     UNROLL for (u32 i = 0; i < 8; ++i) {
         const Float4 x = cast<Float4>(staged)[i];
         UNROLL for (u32 j = 0; j < 4; ++j)
-            sum += w.at[4 * i + j] * x.at[j];
+            sum += w.value(4 * i + j) * x.at[j];
     }
     return sum;
 }

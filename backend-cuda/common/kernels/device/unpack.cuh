@@ -1,8 +1,9 @@
 // One routine for each encoding, which every kernel that reads weights shares.
 //
-// A thread holds a unit: 64 or 256 consecutive values of one row. Its blocks lie end to end as the file has
-// them, except that the scales which start a block have moved behind the last one. `unpack` gives group `g`
-// of 32 values. Its callers unroll over `g`, so every offset is a constant and the unit stays in registers.
+// A thread holds a unit: 64, 128 or 256 consecutive values of one row. Its blocks lie end to end as the file
+// has them, except that the scales which start a block have moved behind the last one. `unpack` gives group
+// `g` of 32 values. Its callers unroll over `g`, so every offset is a constant and the unit stays in
+// registers.
 
 template <class Format> struct Unit {
     static constexpr u32 CHUNKS = Format::BYTES / 16, TAIL = Format::BYTES % 16;
@@ -87,6 +88,13 @@ struct Values {
     DEVICE u32 f16x2(u32 i) const { return to_f16x2(at[2 * i], at[2 * i + 1]); }
 };
 
+// 32 values in f16.
+struct Halves {
+    u32 pairs[16];
+    DEVICE f32 value(u32 i) const { return from_f16(pairs[i / 2] >> i % 2 * 16); }
+    DEVICE u32 f16x2(u32 i) const { return pairs[i]; }
+};
+
 constexpr u32 ONES = 0x01010101u;
 
 // From each byte, the `count` bits that start at bit `from`.
@@ -124,6 +132,17 @@ DEVICE Values unpack(const Unit<BF16> &u, u32 g) {
     Values r;
     UNROLL for (u32 i = 0; i < 32; ++i)
         r.at[i] = float_of(u.field(64 * g + 2 * i, 0, 16) << 16);
+    return r;
+}
+
+// The same fields in an f16 stand for a 256th as much.
+DEVICE Halves unpack(const Unit<F8_E4M3> &u, u32 g) {
+    constexpr u32 TIMES_256 = 0x5c005c00u;
+    Halves r;
+    UNROLL for (u32 i = 0; i < 16; ++i) {
+        const u32 high = pick_bytes(u.word(32 * g + i / 2 * 4), 0, 0x01040004u + i % 2 * 0x02000200u);
+        r.pairs[i] = multiply_add_f16x2((high & 0x80008000u) | (high >> 1 & 0x3f803f80u), TIMES_256, 0);
+    }
     return r;
 }
 
@@ -229,6 +248,19 @@ DEVICE Centred<1> unpack(const Unit<TQ2_0> &u, u32 g) {
     r.set_both(u.f16(64));
     return r;
 }
+
+// Q1_0 and Q2_0 are transposed as they load: byte `j` holds values `j`, `j + 16` and so on. A lone bit stands
+// for a level of 0 or 2.
+template <u32 BITS, class Format> DEVICE Centred<1> transposed(const Unit<Format> &u, u32 g) {
+    Centred<1> r;
+    UNROLL for (u32 i = 0; i < 8; ++i)
+        r.words[i] = planes(u.word(i % 4 * 4), (2 * g + i / 4) * BITS, BITS) << (2 - BITS);
+    r.set_both(u.f16(16));
+    return r;
+}
+
+DEVICE Centred<1> unpack(const Unit<Q1_0> &u, u32 g) { return transposed<1>(u, g); }
+DEVICE Centred<1> unpack(const Unit<Q2_0> &u, u32 g) { return transposed<2>(u, g); }
 
 // Digit `place` in base three of each byte, which is a fraction of 256.
 DEVICE u32 ternary_digits(u32 word, u32 place) {

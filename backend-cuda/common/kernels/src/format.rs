@@ -19,9 +19,9 @@ impl Format {
     /// The format of `encoding`, if it has an unpack routine.
     pub fn of(encoding: Encoding) -> Option<Self> {
         let head = match encoding {
-            F32 | F16 | BF16 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ1_M | TQ1_0 | TQ2_0 => 0,
+            F32 | F16 | BF16 | F8_E4M3 | Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ1_M | TQ1_0 | TQ2_0 => 0,
             MXFP4 => 1,
-            Q8_0 | Q4_0 | IQ4_NL | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S => 2,
+            Q8_0 | Q4_0 | Q1_0 | Q2_0 | IQ4_NL | IQ3_S | IQ3_XXS | IQ2_S | IQ2_XS | IQ2_XXS | IQ1_S => 2,
             Q4_1 | NVFP4 => 4,
             Q5_0 => 6,
             Q5_1 | IQ4_XS => 8,

@@ -6,7 +6,7 @@ Where a unit takes one item from each plane, `reads` has each item's bits, and w
 its block's. Fetching then only loads, so a kernel can work while it waits.
 #}
 {% set reads = {
-    "F16": [[128, "n"]] * 4, "BF16": [[128, "n"]] * 4,
+    "F16": [[128, "n"]] * 4, "BF16": [[128, "n"]] * 4, "F8_E4M3": [[128, "n"]] * 2,
     "Q8_0": [[128, "n"], [128, "n"], [16, "n"]],
     "Q4_0": [[128, "n"], [16, "n"]],
     "Q4_1": [[128, "n"], [32, "n"]],
@@ -21,9 +21,21 @@ its block's. Fetching then only loads, so a kernel can work while it waits.
     "MXFP4": [[128, "n"], [8, "n"]],
     "NVFP4": [[128, "n"], [16, "n"]],
     "TQ2_0": [[64, "n"], [16, "block"]],
+    "Q1_0": [[32, "n"], [16, "block"]],
+    "Q2_0": [[64, "n"], [16, "block"]],
 }[encoding] | default([]) %}
+{% set block_units = {"Q1_0": 4, "Q2_0": 2}[encoding] | default(8) %}
 {% if encoding == "F32" %}
 struct Unit { start: u32, column: u32 }
+{% elif encoding == "F8_E4M3" %}
+struct Unit { part0: vec4u, part1: vec4u }
+
+// Each is first read as a normal number. A subnormal one is then below 2^-6, by half as much as it should be.
+fn from_e4m3(word: u32) -> vec4f {
+    let high = vec4u(word) << vec4u(24u, 16u, 8u, 0u);
+    let normal = bitcast<vec4f>(((high >> vec4u(4u)) & vec4u(0x07f00000u)) + 0x3c000000u);
+    return bitcast<vec4f>(bitcast<vec4u>(min(normal, 2.0 * normal - 0x1p-6f)) | (high & vec4u(0x80000000u)));
+}
 {% elif family == "float" %}
 struct Unit { part0: vec4u, part1: vec4u, part2: vec4u, part3: vec4u }
 {% else %}
@@ -66,8 +78,8 @@ struct Fetched {
 
 fn unpack(fetched: Fetched) -> Unit {
     let n = fetched.n;
-    let block = n / 8u;
-    let g = n % 8u;
+    let block = n / {{ block_units }}u;
+    let g = n % {{ block_units }}u;
 {% for bits, index in reads %}
 {% if bits < 32 %}
     let item{{ loop.index0 }} = (fetched.item{{ loop.index0 }} >> ({{ index }} % {{ 32 // bits }}u * {{ bits }}u)) & {{ 2 ** bits - 1 }}u;
@@ -76,7 +88,7 @@ fn unpack(fetched: Fetched) -> Unit {
 {% endif %}
 {% endfor %}
 {% if family == "float" %}
-    return Unit(item0, item1, item2, item3);
+    return Unit({% for _ in reads %}item{{ loop.index0 }}, {% endfor %});
 {% else %}
 {% with part = "unpack" %}{% include "unpack/" ~ family ~ ".wgsl" %}{% endwith %}
 {% endif %}
@@ -100,9 +112,9 @@ fn {{ w }}_f16(plane: u32, index: u32) -> f32 { return scales_of({{ w }}_u16(pla
 
 fn {{ w }}_fetch(base: u32, row: u32, unit: u32) -> Fetched {
     let n = row * args.units + unit;
-    // In the encodings with blocks of 256, the block and the unit within it.
-    let block = n / 8u;
-    let g = n % 8u;
+    // Where a block has several units, the block and the unit within it.
+    let block = n / {{ block_units }}u;
+    let g = n % {{ block_units }}u;
 {% for plane in range(planes) %}
     let p{{ plane }} = base + args.plane{{ plane }};
 {% endfor %}
@@ -124,6 +136,8 @@ fn {{ w }}_fetch(base: u32, row: u32, unit: u32) -> Fetched {
 fn {{ w }}_quad{{ i }}(unit: Unit) -> vec4f {
 {% if encoding == "F32" %}
     return {{ w }}_in_row(unit.start, unit.column + {{ 4 * i }}u);
+{% elif encoding == "F8_E4M3" %}
+    return from_e4m3(unit.part{{ i // 4 }}[{{ i % 4 }}]);
 {% elif family == "float" %}
     return from_{{ encoding | lower }}(unit.part{{ i // 2 }}.{{ "zw" if i % 2 else "xy" }});
 {% else %}

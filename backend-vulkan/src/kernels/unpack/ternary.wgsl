@@ -15,6 +15,8 @@ fn digits(words: vec4u, places: vec4u) -> vec4u {
     let words = select({{ w }}_u128(p0, 3u * block + select(2u, 1u, early)), vec4u({{ w }}_u32(p1, block)), g == 7u);
     let high = digits(words, select(vec4u(place + u32(!early)), vec4u(0u, 1u, 2u, 3u), g == 7u));
     return centred(Levels(low, high), vec2f({{ w }}_f16(p2, block)), 1.0);
-{% elif encoding == "TQ2_0" %}
+{% elif encoding in ["TQ2_0", "Q2_0"] %}
     return centred(two_bits(item0), vec2f(scales_of(item1).x), 1.0);
+{% elif encoding == "Q1_0" %}
+    return centred(one_bit(item0), vec2f(2.0 * scales_of(item1).x), 0.5);
 {% endif %}
