@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_gguf::{FileError, Gguf};
+use plimsoll_gguf::{Error, FileError, Gguf};
 
 use crate::quant::{bits, canonical, is_draft, is_model};
 use crate::{Hub, Listing, Quant, RepoName};
@@ -22,8 +22,8 @@ pub struct Choice {
 
 impl Hub {
     /// The model that `name` means. It is [`Listing::gguf`]'s, except that files are passed over whose header shows
-    /// them to be draft heads, MTP blocks, projectors, adapters or importance matrices. A file that `name` spells out
-    /// is taken whatever it is.
+    /// them to be draft heads, MTP blocks, projectors, adapters or importance matrices. So are files in a fork's
+    /// types, if there is another. A file that `name` spells out is taken whatever it is.
     ///
     /// `None` leaves the safetensors, if there are any. If the hub cannot be reached, what is cached comes first.
     pub fn choose(&self, listing: &Listing, name: &RepoName) -> Option<Choice> {
@@ -35,15 +35,23 @@ impl Hub {
         if listing.is_from_cache() {
             candidates.sort_by_cached_key(|own| (own.is_auxiliary, !self.has(listing, &own.quant.files)));
         }
-        candidates.into_iter().find_map(|Candidate { quant, .. }| {
+        let mut of_a_fork = None;
+        for Candidate { quant, is_auxiliary } in candidates {
+            if is_auxiliary && of_a_fork.is_some() {
+                break;
+            }
             let choice = choice(quant);
-            let is_model = match &choice.header {
-                Ok(file) => file.header().check_is_model().is_ok(),
+            match &choice.header {
+                Ok(file) if file.header().check_is_model().is_ok() => return Some(choice),
+                Err(FileError { error: Error::ForkEncoding { .. }, .. }) => {
+                    of_a_fork = of_a_fork.or(Some(choice))
+                }
                 // The error is the caller's to report. Trying the next file would let a failed request pick the model.
-                Err(_) => is_model(&choice.quant.files[0].path),
-            };
-            is_model.then_some(choice)
-        })
+                Err(_) if is_model(&choice.quant.files[0].path) => return Some(choice),
+                _ => {}
+            }
+        }
+        of_a_fork
     }
 
     /// The header of one of the listing's models: from the cache, with its weights, or else by Range requests.

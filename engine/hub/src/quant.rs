@@ -7,9 +7,9 @@ use plimsoll_gguf::shard_names;
 use crate::choice::{Candidate, mark_neighbours};
 use crate::{Listing, RemoteFile};
 
-const FLOATS: [&str; 7] = ["BF16", "F16", "F32", "FP16", "FP32", "MXFP4", "NVFP4"];
+const FLOATS: [&str; 9] = ["BF16", "F8", "F16", "F32", "FP8", "FP16", "FP32", "MXFP4", "NVFP4"];
 /// What may follow an underscore in a quant's name, besides one digit.
-const SUFFIXES: [&str; 10] = ["K", "S", "M", "L", "XS", "XXS", "XL", "XXL", "NL", "MOE"];
+const SUFFIXES: [&str; 11] = ["K", "S", "M", "L", "XS", "XXS", "XL", "XXL", "NL", "MOE", "E4M3"];
 /// In a path, these mark a file for speculative decoding.
 const DRAFT_WORDS: [&str; 7] = ["dflash", "draft", "drafter", "dspark", "eagle", "eagle3", "mtp"];
 
@@ -129,7 +129,7 @@ pub(crate) fn label(name: &str) -> Option<String> {
 
 fn starts_a_quant(word: &str) -> bool {
     FLOATS.contains(&word)
-        || ["Q", "IQ", "TQ"].iter().any(|kind| word.strip_prefix(kind).is_some_and(is_digit))
+        || ["Q", "IQ", "TQ", "PQ", "PTQ"].iter().any(|kind| word.strip_prefix(kind).is_some_and(is_digit))
 }
 
 fn is_digit(word: &str) -> bool {
@@ -138,6 +138,7 @@ fn is_digit(word: &str) -> bool {
 
 pub(crate) fn canonical(quant: &str) -> String {
     match quant.to_ascii_uppercase().as_str() {
+        "F8" | "FP8" | "FP8_E4M3" => "F8_E4M3".into(),
         "FP16" => "F16".into(),
         "FP32" => "F32".into(),
         other => other.into(),

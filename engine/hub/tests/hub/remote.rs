@@ -99,3 +99,25 @@ fn an_empty_file_or_a_web_page_is_called_what_it_is() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+/// Prism's repositories have Q2_0 in groups of 128 under the plain name, and llama.cpp's beside it.
+#[test]
+fn a_file_in_a_forks_type_is_chosen_only_if_there_is_no_other() {
+    let tensor = TensorSpec::new("t", &[1024, 32], Encoding::Q2_0).unwrap();
+    let mut writer = Writer::new(Vec::new(), &Metadata::new(), &[tensor]).unwrap();
+    writer.write_data(&[0; 512 * 18]).unwrap();
+    let standard = writer.finish().unwrap();
+    let forked = standard[..standard.len() - 256 * (2 * 18 - 34)].to_vec();
+    let files = [("m-Q2_0.gguf", forked), ("m-Q2_0_g64.gguf", standard)];
+    let chosen = |count: usize, suffix: &str| {
+        let world = World::new();
+        world.mock.publish(REPO, files[..count].iter().cloned());
+        let choice = world.hub().choose(&world.list().unwrap(), &name(&format!("{REPO}{suffix}"))).unwrap();
+        choice.header.map(|_| choice.quant.files[0].path.clone()).map_err(|error| error.to_string())
+    };
+    for suffix in ["", ":q2_0"] {
+        assert_eq!(chosen(2, suffix).unwrap(), "m-Q2_0_g64.gguf");
+        assert!(chosen(1, suffix).unwrap_err().contains("Prism's Q2_0 with groups of 128"));
+    }
+    assert!(chosen(2, ":m-Q2_0.gguf").is_err());
+}
