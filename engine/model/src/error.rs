@@ -45,6 +45,11 @@ pub enum Error {
         /// The file's other such keys.
         others: Vec<String>,
     },
+    /// This key says that the weights are stored in another basis, as in Prism's Bonsai 2.
+    #[error(
+        "rotated weights, which the metadata key {0:?} declares, are not supported; use a file without a rotation"
+    )]
+    Rotated(String),
     /// A tensor of a staged layer has no place in its graph.
     #[error("the tensor {0:?} is not supported, and the model's results would be wrong without it")]
     UnknownTensor(String),
@@ -88,8 +93,16 @@ pub enum Error {
 impl Error {
     /// Whether the file is sound, and has something that is not built here.
     pub fn is_unsupported(&self) -> bool {
-        use Error::{Architecture, Feature, ProjectorType, UnknownKey, UnknownTensor};
-        matches!(self, Architecture(_) | Feature(_) | ProjectorType(_) | UnknownKey { .. } | UnknownTensor(_))
+        use Error::{Architecture, Feature, ProjectorType, Rotated, UnknownKey, UnknownTensor};
+        matches!(
+            self,
+            Architecture(_)
+                | Feature(_)
+                | ProjectorType(_)
+                | Rotated(_)
+                | UnknownKey { .. }
+                | UnknownTensor(_)
+        )
     }
 }
 

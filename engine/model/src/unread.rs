@@ -75,6 +75,9 @@ const NEUTRAL: [(&str, &[f32]); 25] = [
 const TRANSFORMS: [&str; 4] = ["hadamard", "rotation", "quarot", "spinquant"];
 const LABELS: [&str; 3] = ["general.", "tokenizer.", "quantize."];
 
+/// The ends of the tensors for rounding a matrix's input to FP4 or FP8, or a KV cache to FP8. Neither is done here.
+const ROUNDING_SCALES: [&str; 3] = [".input_scale", ".k_scale", ".v_scale"];
+
 /// Whether `value`, or each of its elements, is one of `numbers`. False is 0.
 pub(crate) fn is_among(value: Value<'_>, numbers: &[f32]) -> bool {
     match value {
@@ -133,9 +136,14 @@ pub(crate) fn check_keys(keys: Keys<'_>, is_inert: impl Fn(&str, Value<'_>) -> b
             && words.split(['.', '_']).any(|word| TRANSFORMS.contains(&word))
     };
     let prefix = format!("{}.", keys.architecture);
-    let mut unknown = keys.header.metadata().filter(|&(key, value)| match key.strip_prefix(&prefix) {
-        Some(rest) => !keys.was_read(key) && !is_inert(rest, value),
-        None => is_transform(key),
+    // Removing such a key is no remedy, since the weights would then give nonsense.
+    if let Some((key, _)) =
+        keys.header.metadata().find(|(key, _)| !key.starts_with(&prefix) && is_transform(key))
+    {
+        return Err(Error::Rotated(key.into()));
+    }
+    let mut unknown = keys.header.metadata().filter(|&(key, value)| {
+        key.strip_prefix(&prefix).is_some_and(|rest| !keys.was_read(key) && !is_inert(rest, value))
     });
     let Some((key, value)) = unknown.next() else { return Ok(()) };
     let others = unknown.map(|(key, _)| key.into()).collect();
@@ -182,9 +190,8 @@ pub(crate) fn check_tensors<'a>(
             model.derived.iter().filter_map(|(_, derived)| derived.table()).map(|table| table.name()),
         );
     }
-    // An `input_scale` is for rounding a matrix's input to four bits, which is not done here.
-    let is_unknown =
-        |name: &&str| !staged.contains(name) && !name.ends_with(".input_scale") && !is_spare(name);
+    let is_for_rounding = |name: &str| ROUNDING_SCALES.iter().any(|end| name.ends_with(end));
+    let is_unknown = |name: &&str| !staged.contains(name) && !is_for_rounding(name) && !is_spare(name);
     match file.tensors().iter().map(|tensor| tensor.name()).find(is_unknown) {
         Some(name) => Err(Error::UnknownTensor(name.into())),
         None => Ok(()),

@@ -9,6 +9,7 @@ mod damage;
 mod diffusion;
 mod drafting;
 mod encoders;
+mod encodings;
 mod endings;
 mod engine;
 mod estimator;

@@ -134,9 +134,14 @@ fn keys_that_change_nothing_are_let_through() {
             "",
             "quantize.imatrix.file=a general.rotation=b mradermacher.quantized_on=c",
         );
-        for tensor in
-            ["blk.0.ffn_up.input_scale", "v.blk.0.ln1.weight", "mtp.fc.weight", "blk.4.attn_twist.weight"]
-        {
+        for tensor in [
+            "blk.0.ffn_up.input_scale",
+            "blk.0.attn_k.k_scale",
+            "blk.0.attn_v.v_scale",
+            "v.blk.0.ln1.weight",
+            "mtp.fc.weight",
+            "blk.4.attn_twist.weight",
+        ] {
             contents = with_tensor(contents, tensor);
         }
         assert!(logits(&contents, "") == logits(&spec.contents(), ""), "{model}: {keys}");
