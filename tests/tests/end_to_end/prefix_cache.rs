@@ -250,3 +250,13 @@ fn choices_on_one_stem_are_scored_once() {
         }
     }
 }
+
+#[test]
+fn cached_prefixes_have_their_indexers_keys_compressed_entries_and_last_tokens() {
+    for (seed, name) in (0..).zip(crate::sparse::NAMES) {
+        let spec = seeded(name);
+        let clients = Clients::new(&spec, "-c 320 -ub 48 -np 3 -ctxcp 1 --cache-ram 32");
+        let share = converse(clients, load(&spec, &[]).0, seed);
+        assert!(share > 0.45, "{name}: {share}");
+    }
+}

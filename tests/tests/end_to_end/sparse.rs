@@ -11,7 +11,7 @@ use crate::sandbox::{Sandbox, token_ids};
 
 /// How their names in the gallery start.
 pub const FAMILIES: [&str; 5] = ["qwen4exp", "glm-dsa", "glm5-next", "deepseek4", "inkling2"];
-const NAMES: [&str; 6] =
+pub const NAMES: [&str; 6] =
     ["qwen4exp", "glm-dsa-extras", "glm5-next-extras", "deepseek4", "deepseek41-extras", "inkling2"];
 
 fn spec(name: &str) -> Spec {

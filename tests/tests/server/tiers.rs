@@ -38,12 +38,19 @@ fn assert_hit(server: &Server, seed: u64, cold: &Value, what: &str) -> Value {
     answer
 }
 
-/// Dense, windowed and recurrent, and with an MTP block, each with its name and its flags.
-fn kinds() -> [(Sandbox, &'static str, &'static str); 4] {
+/// Dense, windowed, recurrent, compressed with n-grams, and with an MTP block, each with its name and its flags.
+fn kinds() -> [(Sandbox, &'static str, &'static str); 5] {
     let plain = |architecture| (Sandbox::new(&spec(architecture)), architecture, "");
     let sandbox = Sandbox::empty();
     with_mtp(("qwen35", 0), false).write(&sandbox.path("m.gguf")).unwrap();
-    [plain("llama"), plain("gemma3"), plain("qwen35"), (sandbox, "MTP", "--mtp")]
+    let (_, compressed) = Spec::gallery().into_iter().find(|(name, _)| name == "deepseek41").unwrap();
+    [
+        plain("llama"),
+        plain("gemma3"),
+        plain("qwen35"),
+        (Sandbox::new(&compressed), "deepseek41", ""),
+        (sandbox, "MTP", "--mtp"),
+    ]
 }
 
 fn spec(architecture: &'static str) -> Spec {
