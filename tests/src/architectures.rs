@@ -8,6 +8,7 @@ mod glm5;
 mod inkling2;
 mod lfm2;
 mod llama;
+mod mamba;
 mod qwen;
 mod qwen4;
 mod streams;
@@ -38,9 +39,11 @@ struct Header<'a> {
     prefix: String,
 }
 
-pub(crate) fn header(spec: &Spec) -> (Metadata, Vec<TensorSpec>) {
+/// `keys` are set before the architecture's own.
+pub(crate) fn header(spec: &Spec, keys: &str) -> (Metadata, Vec<TensorSpec>) {
     let mut header = Header::new(spec);
     header.common_keys();
+    header.keys(keys);
     if header.is("bert nomic-bert modern-bert") {
         header.bert();
         return (header.metadata, header.tensors);

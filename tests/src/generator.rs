@@ -179,7 +179,12 @@ impl Spec {
     /// # Panics
     /// If the sizes are not whole blocks of the encoding.
     pub fn contents(&self) -> Contents {
-        let (mut metadata, tensors) = architectures::header(self);
+        self.contents_with("")
+    }
+
+    /// The same with further keys, which a family's tensors follow.
+    pub(crate) fn contents_with(&self, keys: &str) -> Contents {
+        let (mut metadata, tensors) = architectures::header(self, keys);
         let special = ["<unk>", "<s>", "</s>", "<|user|>", "<|assistant|>"].map(|text| (text.to_owned(), 3));
         let bytes = (0..=255).map(|byte| (format!("<0x{byte:02X}>"), 6));
         let words = ["▁", "a", "b", "▁a", "ab", "é"].map(|text| (text.to_owned(), 1));

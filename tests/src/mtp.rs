@@ -8,10 +8,11 @@ use crate::{Contents, Spec};
 pub fn with_mtp((architecture, experts): (&'static str, u32), own: bool) -> Contents {
     // With its extras, GLM 5's last block would have no indexer.
     let is_glm5 = ["glm-dsa", "glm5-next"].contains(&architecture);
-    let mut contents =
-        Spec { architecture, experts, extras: !is_glm5, tied: !own && !is_glm5, ..Spec::llama() }.contents();
-    contents.tensors.retain(|tensor| !tensor.name().starts_with("blk.3.hc_"));
-    contents.metadata.set(format!("{architecture}.nextn_predict_layers"), 1u32);
+    let spec = Spec { architecture, experts, extras: !is_glm5, tied: !own && !is_glm5, ..Spec::llama() };
+    let mut contents = spec.contents_with("nextn_predict_layers=1");
+    contents
+        .tensors
+        .retain(|tensor| !["blk.3.hc_", "blk.3.nextn."].iter().any(|own| tensor.name().starts_with(own)));
     if is_glm5 {
         // Past the top-k, llama.cpp's MTP blocks and these do not read the same positions.
         contents.metadata.set(format!("{architecture}.attention.indexer.top_k"), 128u32);

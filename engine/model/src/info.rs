@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use plimsoll_gguf::{Gguf, Header, Tensor};
+use plimsoll_gguf::{Gguf, Header, Tensor, Value};
 use plimsoll_placement::Role;
 
 use crate::{Model, Options, architectures, describe, pooling, unread};
@@ -91,7 +91,7 @@ pub struct ModelInfo {
     pub moe_blocks: u32,
     /// The routed experts in an MoE block.
     pub experts: u32,
-    /// The router's top-k.
+    /// The router's top-k, or the largest if it differs by layer.
     pub experts_used: u32,
     /// The caches of each block but the MTP blocks; `None` if the model cannot be run. A shared KV layer has none.
     pub caches: Option<Vec<Vec<CacheShape>>>,
@@ -135,7 +135,10 @@ impl ModelInfo {
             }),
             moe_blocks: moe_blocks.len() as u32,
             experts: number("expert_count"),
-            experts_used: number("expert_used_count"),
+            experts_used: match header.get(&format!("{name}.expert_used_count")) {
+                Ok(Some(Value::Array(each))) => each.iter().filter_map(Value::to).max().unwrap_or(0),
+                _ => number("expert_used_count"),
+            },
             caches: model.map(caches),
         }
     }

@@ -136,7 +136,7 @@ impl<'a> Params<'a> {
             logit_scale: 1.0 / keys.factor("logit_scale")?.unwrap_or(1.0),
             ..Self::plain(keys, width)
         };
-        keys.of_layer("expert_used_count", 0, Some(0), experts.min(1)..=experts)?;
+        keys.of_layer("expert_used_count", 0, Some(0), 0..=experts)?;
         (architecture.configure)(&mut params)?;
         params.read_stated()?;
         Ok(params)

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use plimsoll_gguf::Tensor;
+use plimsoll_gguf::{Tensor, Value};
 use plimsoll_placement::{Bytes, Part, SlotClass};
 
 use crate::Error;
@@ -11,11 +11,12 @@ use crate::names::{experts_in, stem};
 
 /// Each tensor adds a placing for every GPU. Real blocks have two, three or six.
 const MOST_TENSORS: usize = 16;
+const USED: &str = "expert_used_count";
 const SPILL_ORDER: [&str; 4] = ["ffn_down_", "ffn_up_", "ffn_gate_up_", "ffn_gate_"];
 
 /// Prices the tensors of blocks, and collects the classes of their experts.
 pub(crate) struct Experts {
-    /// The experts that one token is routed to; 0 in a dense model.
+    /// The experts that one token is routed to, in the layer with the most; 0 in a dense model.
     pub(crate) used: u64,
     pub(crate) classes: Vec<SlotClass>,
     /// A class's index, by the size of its slot and the experts in a tensor.
@@ -31,7 +32,16 @@ impl Experts {
             Some(most) if most > MOST => {
                 return Err(keys.absurd("expert_count", format_args!("at most {MOST}"), most));
             }
-            Some(most) => keys.require("expert_used_count", 1..=most)?,
+            Some(most) => match keys.get(USED)? {
+                Some(Value::Array(_)) => keys
+                    .per_block(USED, blocks.len())?
+                    .into_iter()
+                    .flatten()
+                    .max()
+                    .unwrap_or(0)
+                    .clamp(1, most),
+                _ => keys.require(USED, 1..=most)?,
+            },
         };
         Ok(Self { used, classes: Vec::new(), by_shape: HashMap::new(), ubatch: ubatch.into() })
     }

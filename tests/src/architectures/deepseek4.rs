@@ -53,7 +53,7 @@ fn keys(h: &mut Header<'_>) {
     if extras && is_v41 && blocks > 3 {
         h.keys("attention.indexer.candidate_block_size=4 attention.indexer.candidate_top_k_blocks=5");
         h.key("attention.indexer.candidate_source_layer", 3i32);
-    } else if extras && !is_v41 {
+    } else if extras && !is_v41 && blocks > 1 {
         h.keys("nextn_predict_layers=1");
     }
 }

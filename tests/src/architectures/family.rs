@@ -2,7 +2,7 @@
 
 use plimsoll_gguf::{Encoding, Metadata, TensorSpec, Value};
 
-use super::{Header, deepseek4, gemma, glm5, inkling2, lfm2, llama, qwen, qwen4};
+use super::{Header, deepseek4, gemma, glm5, inkling2, lfm2, llama, mamba, qwen, qwen4};
 use crate::{Shape, Spec};
 
 pub(crate) const FAMILIES: &[Family] = &[
@@ -12,6 +12,8 @@ pub(crate) const FAMILIES: &[Family] = &[
     inkling2::FAMILY,
     lfm2::FAMILY,
     llama::FAMILY,
+    mamba::GRANITE,
+    mamba::NEMOTRON,
     qwen::FAMILY,
     qwen4::FAMILY,
 ];

@@ -1,11 +1,17 @@
 //! Qwen3-Next, and the shapes of Qwen 3 and Qwen 3.5.
 
 use super::Header;
-use super::family::{Family, USUAL};
+use super::family::{Family, USUAL, variants};
 use crate::{Shape, Spec};
 
-pub(super) const FAMILY: Family =
-    Family { architectures: &["qwen3next"], keys, block, shapes: SHAPES, ..USUAL };
+pub(super) const FAMILY: Family = Family {
+    architectures: &["qwen3next"],
+    models: || variants("qwen3next", Spec::mixtral()),
+    keys,
+    block,
+    shapes: SHAPES,
+    ..USUAL
+};
 
 /// With extras, three value heads share a key head, and the DeltaNet's projections are one, as in the first files.
 fn keys(h: &mut Header<'_>) {

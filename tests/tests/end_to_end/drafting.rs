@@ -10,8 +10,15 @@ use plimsoll_tests::{Contents, Spec, floats, with_mtp};
 use crate::library::{host, settings};
 use crate::sandbox::{Sandbox, token_ids, token_list};
 
-const WITH_MTP: [(&str, u32); 5] =
-    [("qwen35", 0), ("qwen35moe", 6), ("glm-dsa", 6), ("glm5-next", 6), ("glm4moe", 6)];
+const WITH_MTP: [(&str, u32); 7] = [
+    ("qwen35", 0),
+    ("qwen35moe", 6),
+    ("glm-dsa", 6),
+    ("glm5-next", 6),
+    ("glm4moe", 6),
+    ("qwen3next", 6),
+    ("nemotron_h_moe", 6),
+];
 
 /// Prompt lookup is off unless `flags` turn it on, so that each source of drafts is seen alone.
 pub fn load(model: &Contents, drafter: Option<&Contents>, flags: &[(&str, &str)]) -> Result<Engine, Error> {
@@ -157,15 +164,24 @@ fn the_mtp_block_follows_the_model_back_and_forth() {
     }
 }
 
-/// `PLIMSOLL_ORACLE_MTP` names `oracle/mtp.c`, built. llama.cpp has no graph for GLM's block.
+/// `PLIMSOLL_ORACLE_MTP` names `oracle/mtp.c`, built.
 #[test]
 fn the_mtp_block_proposes_what_llama_cpps_does() {
     let Some(oracle) = env::var_os("PLIMSOLL_ORACLE_MTP") else {
         return eprintln!("skipped: PLIMSOLL_ORACLE_MTP is not set; .ci/oracle builds it");
     };
-    for (family, own) in WITH_MTP[..4].iter().flat_map(|&family| [(family, false), (family, true)]) {
+    for (family, own) in WITH_MTP.iter().flat_map(|&family| [(family, false), (family, true)]) {
+        // In llama.cpp, Nemotron's block has its own last norm and no tables. That is a LayerNorm there, and an RMSNorm
+        // here and in vLLM, so a near tie can go the other way.
+        let is_nemotron = family.0 == "nemotron_h_moe";
+        if is_nemotron && !own {
+            continue;
+        }
+        let bound = if is_nemotron { 0.3 } else { 0.002 };
         let sandbox = Sandbox::empty();
-        let model = with_mtp(family, own);
+        let mut model = with_mtp(family, own);
+        let is_table = |name: &str| name.contains(".embed_tokens.") || name.contains(".shared_head_head.");
+        model.tensors.retain(|tensor| !(is_nemotron && is_table(tensor.name())));
         model.write(&sandbox.path("m.gguf")).unwrap();
         let output = Command::new(&oracle)
             .arg(sandbox.path("m.gguf"))
@@ -178,7 +194,7 @@ fn the_mtp_block_proposes_what_llama_cpps_does() {
         assert_eq!(logits.len(), 80 * 267);
         for (position, (row, token)) in logits.chunks(267).zip(found).enumerate() {
             let best = row.iter().copied().fold(f32::MIN, f32::max);
-            assert!(best - row[token as usize] < 0.002, "{family:?} {own} at {position}");
+            assert!(best - row[token as usize] < bound, "{family:?} {own} at {position}");
         }
     }
 }

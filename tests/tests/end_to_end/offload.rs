@@ -43,8 +43,9 @@ fn tensor_parallelism_splits_each_layer_by_the_shares() {
             let error = relative_error(&logits, &expected);
             assert!(error < 1e-4 && plan["tensor_parallel"] == true, "{name} {flags}: {error}");
             // MLA layers stay whole, and two key heads, or a small state, do not split so.
-            let whole =
-                ["qwen35", "lfm2", "deepseek2", "gemma4"].iter().any(|family| name.starts_with(family));
+            let whole = ["qwen35", "qwen3next", "lfm2", "deepseek2", "gemma4", "granitehybrid", "nemotron_h"]
+                .iter()
+                .any(|family| name.starts_with(family));
             let whole = whole || crate::sparse::FAMILIES.iter().any(|family| name.starts_with(family));
             assert!(whole || bytes(&plan, 1, "kv") == 3 * bytes(&plan, 2, "kv"), "{name}: {plan}");
         }

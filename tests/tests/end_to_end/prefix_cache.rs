@@ -62,7 +62,8 @@ fn converse(mut clients: Clients, mut cold: plimsoll_engine::Engine, seed: u64) 
 
 #[test]
 fn cached_prefixes_give_the_logits_of_a_cold_run_wherever_they_were_kept() {
-    for (seed, architecture) in (0..).zip(["llama", "gemma3", "qwen35", "lfm2", "gpt-oss", "deepseek2"]) {
+    let architectures = ["llama", "gemma3", "qwen35", "lfm2", "gpt-oss", "deepseek2", "nemotron_h"];
+    for (seed, architecture) in (0..).zip(architectures) {
         let spec = Spec::gallery().into_iter().find(|(_, spec)| spec.architecture == architecture).unwrap().1;
         let share = |flags: &str| converse(Clients::new(&spec, flags), load(&spec, &[]).0, seed);
         let tight = share("-c 320 -ub 48 -np 3 -ctxcp 1 --cache-ram 0");

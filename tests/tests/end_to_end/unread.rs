@@ -89,6 +89,7 @@ fn a_known_key_is_refused_where_it_would_not_be_honoured() {
         ("qwen35", "ssm.v_head_reordered=false"),
         ("gemma3", "attention.causal=false"),
         ("gemma2", "attention.causal=false"),
+        ("granitehybrid", "attention.causal=false"),
         ("lfm2", "attention.causal=false"),
         ("qwen35", "attention.causal=false"),
         ("deepseek2-moe", "attention.causal=false"),

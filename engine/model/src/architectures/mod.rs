@@ -11,14 +11,17 @@ mod gemma4;
 mod glm4_moe;
 mod glm5;
 mod gpt_oss;
+mod granite_hybrid;
 mod inkling2;
 mod lfm2;
 mod llama;
 mod minimax_m2;
 mod mistral3;
 mod muse_glimmer;
+mod nemotron_h;
 mod qwen;
 mod qwen35;
+mod qwen3_next;
 mod qwen4;
 mod smollm3;
 
@@ -85,6 +88,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("glm5next", glm5::GLM5_NEXT),
     ("gpt-oss", gpt_oss::GPT_OSS),
     ("granite", llama::GRANITE),
+    ("granitehybrid", granite_hybrid::GRANITE_HYBRID),
     ("granitemoe", llama::GRANITE),
     ("inkling2", inkling2::INKLING2),
     ("lfm2", lfm2::LFM2),
@@ -96,6 +100,8 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("mistral3", mistral3::MISTRAL3),
     ("modern-bert", bert::MODERN_BERT),
     ("muse-glimmer", muse_glimmer::MUSE_GLIMMER),
+    ("nemotron_h", nemotron_h::NEMOTRON_H),
+    ("nemotron_h_moe", nemotron_h::NEMOTRON_H),
     ("nomic-bert", bert::NOMIC_BERT),
     ("phi3", llama::PHI3),
     ("qwen2", qwen::QWEN2),
@@ -104,6 +110,7 @@ pub(crate) const ARCHITECTURES: &[(&str, Architecture)] = &[
     ("qwen35", qwen35::QWEN35),
     ("qwen35moe", qwen35::QWEN35),
     ("qwen3moe", qwen::QWEN3),
+    ("qwen3next", qwen3_next::QWEN3_NEXT),
     ("qwen3vl", qwen::QWEN3),
     ("qwen3vlmoe", qwen::QWEN3),
     ("qwen4exp", qwen4::QWEN4),

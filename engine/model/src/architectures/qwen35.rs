@@ -31,7 +31,7 @@ fn block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     ffn_sublayer(b, x)
 }
 
-fn attention_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
+pub(super) fn attention_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let x = attention_sublayer(b, x, gated_attention)?;
     ffn_sublayer(b, x)
 }

@@ -5,6 +5,7 @@ mod attention;
 mod compressed;
 mod ffn;
 mod indexer;
+mod mamba;
 mod mla;
 pub(crate) mod ngrams;
 mod norm;
@@ -17,9 +18,12 @@ pub(crate) use attention::{Gqa, apply_rope, attention};
 pub(crate) use compressed::{CompressedAttention, Compressor};
 pub(crate) use ffn::{dense_ffn, experts, ffn, ffn_sublayer, plain_ffn, router_weights, top_k};
 pub(crate) use indexer::{Indexer, Selection, at_block_start};
+pub(crate) use mamba::mamba2;
 pub(crate) use mla::{low_rank_queries, mla};
 pub(crate) use norm::{grouped_rms_norm, layer_norm, rms_norm, rms_norm_groups};
-pub(crate) use recurrent::{Convolution, delta_net, gated_delta_net, gated_short_conv, kimi_delta_attention};
+pub(crate) use recurrent::{
+    Convolution, DeltaRule, delta_net, gated_delta_net, gated_short_conv, kimi_delta_attention,
+};
 
 use crate::architectures::Outputs;
 use crate::builder::Builder;

@@ -68,8 +68,8 @@ pub(crate) fn gated_delta_net(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId
 /// The same with any activation of the output's gate.
 pub(crate) fn delta_net(b: &mut Builder<'_>, x: ValueId, activation: Activation) -> Result<ValueId> {
     let layer = DeltaNet::read(b, activation)?;
-    let DeltaNet { size, key_heads, heads, .. } = layer;
-    let step = layer.output.column_step(size);
+    let DeltaRule { size, key_heads, heads, .. } = layer.rule;
+    let step = layer.rule.output.column_step(size);
     if b.options.tensor_split.is_none() || !key_heads.is_multiple_of(step) || !heads.is_multiple_of(key_heads)
     {
         let qkv = layer.convolved(b, x, &(0..2 * key_heads + heads))?;
@@ -94,53 +94,75 @@ pub(crate) fn delta_net(b: &mut Builder<'_>, x: ValueId, activation: Activation)
     b.sum(parts)
 }
 
-struct DeltaNet {
-    size: u32,
-    key_heads: u32,
-    heads: u32,
+/// The part of Gated DeltaNet that does not depend on how its input projections are stored.
+pub(crate) struct DeltaRule {
+    pub(crate) size: u32,
+    pub(crate) key_heads: u32,
+    pub(crate) heads: u32,
+    pub(crate) convolution: Convolution,
+    pub(crate) output: Matrix,
     activation: Activation,
-    convolution: Convolution,
+}
+
+impl DeltaRule {
+    /// `activation` is that of the output's gate.
+    pub(crate) fn read(b: &Builder<'_>, activation: Activation) -> Result<Self> {
+        let count = |key: &str| b.params.keys.get(key, None, 1..=MOST_HEADS);
+        let size = count("ssm.state_size")?;
+        let key_heads = count("ssm.group_count")?;
+        let heads = count("ssm.time_step_rank")?;
+        let convolution =
+            Convolution::read(b, "ssm_conv1d", "ssm.conv_kernel", (2 * key_heads + heads) * size)?;
+        let output = b.matrix("ssm_out", heads * size, b.params.width, 0)?;
+        Ok(Self { size, key_heads, heads, convolution, output, activation })
+    }
+
+    /// What the value heads `own` add to the result. `qkv` has them, after `key_heads` queries and keys.
+    pub(crate) fn apply(
+        &self,
+        b: &mut Builder<'_>,
+        [qkv, gate, decay, strength]: [ValueId; 4],
+        own: &Range<u32>,
+        key_heads: u32,
+    ) -> Result<ValueId> {
+        let rates = b.vector(b.name("ssm_a", "").trim_end_matches('.'), self.heads, own.clone())?;
+        let state = b.state(own.len() as u32, self.size * self.size)?;
+        let epsilon = b.params.epsilon;
+        let mixed = b.op(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon })?;
+        let up = Some(rms_norm_groups(b, mixed, "ssm_norm", self.size)?);
+        let gated = b.op(Op::Gate { gate, up, activation: self.activation })?;
+        b.project(gated, self.output.columns(own, self.size), None)
+    }
+}
+
+struct DeltaNet {
+    rule: DeltaRule,
     to_qkv: Matrix,
     to_gate: Matrix,
     to_decay: Matrix,
     to_strength: Matrix,
-    output: Matrix,
 }
 
 impl DeltaNet {
     fn read(b: &Builder<'_>, activation: Activation) -> Result<Self> {
         let width = b.params.width;
-        let count = |key: &str| b.params.keys.get(key, None, 1..=MOST_HEADS);
-        let size = count("ssm.state_size")?;
-        let key_heads = count("ssm.group_count")?;
-        let heads = count("ssm.time_step_rank")?;
+        let rule @ DeltaRule { size, key_heads, heads, .. } = DeltaRule::read(b, activation)?;
         let channels = (2 * key_heads + heads) * size;
         let bias = b.tensor(&b.name("ssm_dt", "bias"), &[heads])?;
         let [to_qkv, to_gate] =
             b.matrices("attn_qkv_gate", [("attn_qkv", channels), ("attn_gate", heads * size)], width, 0)?;
         let [to_strength, to_decay] =
             b.matrices("ssm_beta_alpha", [("ssm_beta", heads), ("ssm_alpha", heads)], width, 0)?;
-        Ok(Self {
-            size,
-            key_heads,
-            heads,
-            activation,
-            convolution: Convolution::read(b, "ssm_conv1d", "ssm.conv_kernel", channels)?,
-            to_qkv,
-            to_gate,
-            to_decay: to_decay.with_bias(bias),
-            to_strength,
-            output: b.matrix("ssm_out", heads * size, width, 0)?,
-        })
+        Ok(Self { rule, to_qkv, to_gate, to_decay: to_decay.with_bias(bias), to_strength })
     }
 
     /// Some of the heads, where those of the queries, the keys and the values are numbered in that order.
     fn convolved(&self, b: &mut Builder<'_>, x: ValueId, heads: &Range<u32>) -> Result<ValueId> {
-        let raw = b.project(x, self.to_qkv.rows(heads, self.size), None)?;
-        self.convolution.activated(b, raw, heads.start * self.size)
+        let raw = b.project(x, self.to_qkv.rows(heads, self.rule.size), None)?;
+        self.rule.convolution.activated(b, raw, heads.start * self.rule.size)
     }
 
-    /// What the value heads `own` add to the result. `qkv` has them, after `key_heads` queries and keys.
+    /// As [`DeltaRule::apply`], with the other projections.
     fn mix(
         &self,
         b: &mut Builder<'_>,
@@ -149,16 +171,10 @@ impl DeltaNet {
         own: &Range<u32>,
         key_heads: u32,
     ) -> Result<ValueId> {
-        let gate = b.project(x, self.to_gate.rows(own, self.size), None)?;
+        let gate = b.project(x, self.to_gate.rows(own, self.rule.size), None)?;
         let decay = b.project(x, self.to_decay.rows(own, 1), None)?;
         let strength = b.project(x, self.to_strength.rows(own, 1), None)?;
-        let rates = b.vector(b.name("ssm_a", "").trim_end_matches('.'), self.heads, own.clone())?;
-        let state = b.state(own.len() as u32, self.size * self.size)?;
-        let epsilon = b.params.epsilon;
-        let mixed = b.op(Op::DeltaRule { qkv, decay, strength, rates, state, key_heads, epsilon })?;
-        let up = Some(rms_norm_groups(b, mixed, "ssm_norm", self.size)?);
-        let gated = b.op(Op::Gate { gate, up, activation: self.activation })?;
-        b.project(gated, self.output.columns(own, self.size), None)
+        self.rule.apply(b, [qkv, gate, decay, strength], own, key_heads)
     }
 }
 
