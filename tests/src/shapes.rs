@@ -5,10 +5,10 @@ use std::fs::File;
 use std::path::Path;
 
 use plimsoll_gguf::Encoding::{self, F32, Q4_K, Q6_K, Q8_0};
-use plimsoll_gguf::{Error, TensorSpec, Writer};
+use plimsoll_gguf::{Error, Metadata, TensorSpec, Writer};
 
-use crate::Contents;
 use crate::architectures::{self, FAMILIES};
+use crate::{Contents, set_keys};
 
 /// A tensor is drawn from this many distinct runs of blocks, which is far quicker than encoding all of it.
 const POOL: usize = 1024;
@@ -24,7 +24,7 @@ pub struct Shape {
     pub(crate) vocabulary: u32,
     /// Whether the embedding is also the LM head.
     pub(crate) tied: bool,
-    /// The keys under the architecture's name, as [`set_keys`](crate::set_keys) takes them.
+    /// The keys under the architecture's name, as [`set_keys`] takes them.
     pub(crate) keys: &'static str,
     /// The keys that differ in the model for timing, which has a few layers and fits in about a gigabyte.
     pub(crate) cut: &'static str,
@@ -63,6 +63,10 @@ impl Mix {
 }
 
 impl Shape {
+    /// The flags that plan for a CPU alone, for a CUDA card and for a Vulkan one. Each has room for any shape.
+    pub const MACHINES: [&str; 3] =
+        ["--ram 2000G -dev none", "--ram 2000G --gpu cuda:2000G", "--ram 2000G --gpu vulkan:2000G"];
+
     /// Every family's shapes.
     pub fn all() -> impl Iterator<Item = &'static Self> {
         FAMILIES.iter().flat_map(|family| family.shapes)
@@ -75,13 +79,20 @@ impl Shape {
 
     /// Writes a few layers. The vocabulary is cut in proportion, so that the LM head keeps its share of the work.
     pub fn write_cut(&self, mix: Mix, path: &Path) -> Result<(), Error> {
-        let blocks = |cut: &str| {
-            let metadata = architectures::shape_header(self, cut, self.vocabulary).0;
-            let count = metadata.get(&format!("{}.block_count", self.architecture));
-            count.and_then(|count| count.to()).unwrap_or(1u32)
-        };
-        let per_layer = (self.vocabulary / blocks("") + 4) / 8 * 8;
-        write_random(&self.contents(self.cut, per_layer * blocks(self.cut), mix), path)
+        let per_layer = (self.vocabulary / self.layers() + 4) / 8 * 8;
+        write_random(&self.contents(self.cut, per_layer * self.layers_with(self.cut), mix), path)
+    }
+
+    /// The whole model's blocks, less the MTP blocks that it states.
+    pub fn layers(&self) -> u32 {
+        self.layers_with("")
+    }
+
+    fn layers_with(&self, cut: &str) -> u32 {
+        let mut metadata = Metadata::new();
+        set_keys(&mut metadata, "", &format!("{} {cut}", self.keys));
+        let count = |key: &str| metadata.get(key).and_then(|count| count.to()).unwrap_or(0u32);
+        count("block_count") - count("nextn_predict_layers")
     }
 
     fn contents(&self, cut: &str, vocabulary: u32, mix: Mix) -> Contents {

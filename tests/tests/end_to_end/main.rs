@@ -37,6 +37,7 @@ mod prefix_cache;
 mod projectors;
 mod same_bits;
 mod scheduling;
+mod shapes;
 mod sharing;
 mod sparse;
 mod stored;
