@@ -14,7 +14,7 @@ use crate::params::Params;
 use crate::{Error, Model, Result, Stage, Task};
 
 /// Keys that change nothing, whatever their value.
-const INERT: [&str; 20] = [
+const INERT: [&str; 21] = [
     // They repeat what the tensors' shapes say.
     "vocab_size",
     "feed_forward_length",
@@ -35,6 +35,8 @@ const INERT: [&str; 20] = [
     "rope.dimension_sections",
     "n_deepstack_layers",
     "deepstack_mapping",
+    // It can only change what the MTP block proposes.
+    "attention.indexer.index_share_mtp",
     // They describe the model's training, or its use.
     "rope.scaling.finetuned",
     "classifier.output_labels",
@@ -105,7 +107,11 @@ fn changes_nothing(params: &Params<'_>, key: &str, value: Value<'_>) -> bool {
         "rope.freq_base_swa" => params.swa.is_none(),
         "classifier.pooling_type" => !params.is_reranker,
         "classifier.activation" => !params.is_reranker || value.to() == Some("tanh"),
-        "embedding_length_out" => is(params.width),
+        // DeepSeek V4's is the width of all its streams, which its MTP block takes.
+        "embedding_length_out" => {
+            let streams = params.keys.find::<u32>("hyper_connection.count").ok().flatten();
+            is(params.width) || streams.is_some_and(|streams| is(params.width.saturating_mul(streams)))
+        }
         "tensor_data_layout" => value.to() == Some("Meta AI original pth"),
         "hidden_activation" => matches!(
             (params.activation, value.to()),

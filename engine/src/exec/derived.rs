@@ -1,11 +1,14 @@
 //! Feeds the sides that follow from a step's tokens and their positions.
 
 use plimsoll_backend_api::Step;
+use plimsoll_gguf::Tensor;
 use plimsoll_model::{Derived, Model, Side};
 
 use crate::Result;
 use crate::exec::executor::{Executor, Extras};
 use crate::exec::runtime::Runtime;
+use crate::exec::upload::Uploader;
+use crate::plan::files::File;
 
 /// Above any weight that a router can give an expert, and small enough to leave those weights their order.
 const FIXED_EXPERT: f32 = 1e6;
@@ -16,12 +19,42 @@ pub(crate) struct DerivedSide {
     how: Derived,
 }
 
-pub(crate) fn derived_sides(model: &Model) -> Vec<DerivedSide> {
+pub(crate) fn derived_sides(model: &Model, file: File, uploader: &Uploader) -> Result<Vec<DerivedSide>> {
     let sized = |(side, how): &(Side, Derived)| {
         let (_, shape) = model.sides.iter().find(|(fed, _)| fed == side)?;
         Some(DerivedSide { side: *side, width: shape.width as usize, how: how.clone() })
     };
-    model.derived.iter().filter_map(sized).collect()
+    let all = Vec::from_iter(model.derived.iter().filter_map(sized));
+    for DerivedSide { width, how, .. } in &all {
+        if let Derived::HashedExperts(table) = how {
+            check_experts(table, *width, file, uploader)?;
+        }
+    }
+    Ok(all)
+}
+
+/// Each row of a table for hash routing must name different ones of `count` experts.
+fn check_experts(table: &Tensor, count: usize, file: File, uploader: &Uploader) -> Result<()> {
+    const ROWS: usize = 256;
+    let used = table.shape()[0] as usize;
+    let values = table.values() as usize;
+    for start in (0..values).step_by(ROWS * used) {
+        let mut rows = vec![0u32; (ROWS * used).min(values - start)];
+        uploader.read(file, table, size_of::<u32>() * start, bytemuck::cast_slice_mut(&mut rows))?;
+        for row in rows.chunks_mut(used) {
+            row.sort_unstable();
+            let repeated = row.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+            let problem = match (repeated, row[used - 1]) {
+                (Some(expert), _) => {
+                    format!("names expert {expert} twice for a token, which is not supported")
+                }
+                (None, last) if last as usize >= count => format!("names expert {} of {count}", last as i32),
+                _ => continue,
+            };
+            return Err(uploader.invalid(file, table, &problem));
+        }
+    }
+    Ok(())
 }
 
 impl Executor {
@@ -76,13 +109,9 @@ impl Executor {
                             step.tokens[row].into(),
                             bytemuck::cast_slice_mut(&mut experts),
                         )?;
-                        for expert in experts {
-                            let offset = values.get_mut(expert as usize).filter(|offset| **offset == 0.0);
-                            let problem = || {
-                                format!("names expert {expert} twice for a token, or there is no such expert")
-                            };
-                            *offset.ok_or_else(|| uploader.invalid(self.file, table, &problem()))? =
-                                FIXED_EXPERT;
+                        // The table was checked at the load, but its file may have been written since.
+                        for expert in experts.into_iter().filter(|&expert| (expert as usize) < *width) {
+                            values[expert as usize] = FIXED_EXPERT;
                         }
                     }
                     _ => unreachable!("{side:?} is not derived here"),

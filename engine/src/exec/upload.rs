@@ -42,7 +42,7 @@ impl Uploader {
     }
 
     /// Reads whole blocks, and checks them.
-    fn read(&self, file: File, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(&self, file: File, tensor: &Tensor, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let shard = self.files.of(file, tensor);
         let read = shard.mapping.file().read_exact_at(bytes, tensor.range().start + offset as u64);
         read.map_err(|error| shard.failed(error))?;

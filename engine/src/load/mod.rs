@@ -260,7 +260,7 @@ impl Loader {
         let results = list.results.iter().map(|&(at, shape)| (self.locate(at), shape.width as usize));
         Ok(Executor {
             long_rope,
-            derived: derived_sides(model),
+            derived: derived_sides(model, *file, &Uploader::new(self.files.clone(), false))?,
             ngrams,
             kind: *kind,
             file: *file,

@@ -131,7 +131,7 @@ const SHAPES: &[Shape] = &[
         architecture: "deepseek4",
         vocabulary: 129_280,
         tied: false,
-        keys: "block_count=43 nextn_predict_layers=1 context_length=1048576 embedding_length=4096 \
+        keys: "block_count=43 nextn_predict_layers=1 context_length=1048576 embedding_length=4096 embedding_length_out=16384 \
             attention.head_count=64 attention.head_count_kv=1 attention.key_length=512 attention.value_length=512 \
             attention.q_lora_rank=1024 attention.output_group_count=8 attention.output_lora_rank=1024 \
             attention.sliding_window=128 attention.layer_norm_rms_epsilon=1e-6 \

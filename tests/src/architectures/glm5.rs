@@ -148,7 +148,7 @@ const SHAPES: &[Shape] = &[
             expert_shared_count=1 expert_gating_func=2 expert_weights_norm=true expert_weights_scale=2.5 \
             swiglu_clamp_exp=10.0 ssm.conv_kernel=4 kda.head_dim=128 kda.gate_lower_bound=-5.0 \
             attention.indexer.head_count=32 attention.indexer.key_length=128 attention.indexer.top_k=2048 \
-            attention.indexer.kpool=4 attention.indexer.kpool_select_tail=true \
+            attention.indexer.kpool=4 attention.indexer.kpool_select_tail=true attention.indexer.index_share_mtp=true \
             hyper_connection.count=4 hyper_connection.sinkhorn_iterations=20 hyper_connection.epsilon=1e-6",
         cut: "block_count=3 nextn_predict_layers=0 attention.head_count_kv=[0*2,1] leading_dense_block_count=0 \
             expert_count=12",

@@ -56,7 +56,8 @@ fn has_indexer(params: &Params<'_>, layer: u32) -> Result<bool> {
 
 /// The positions that an indexer chooses together.
 fn block_size(params: &Params<'_>) -> Result<u32> {
-    params.keys.get("attention.indexer.kpool", Some(1), 1..=PAGE_TOKENS)
+    const KEY: &str = "attention.indexer.kpool";
+    Indexer::stride(params, KEY, params.keys.get(KEY, Some(1), 1..=PAGE_TOKENS)?)
 }
 
 fn plain_block(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {

@@ -64,7 +64,7 @@ fn add_ngrams(b: &mut Builder<'_>, x: ValueId, embeddings: ValueId) -> Result<Va
 
 fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let mut gqa = Gqa::read(b)?;
-    let block = b.count(RATIOS, Some(0), 0..=PAGE_TOKENS)?;
+    let block = Indexer::stride(b.params, RATIOS, b.count(RATIOS, Some(0), 0..=PAGE_TOKENS)?)?;
     let indexer = Indexer::read(b, block.max(1))?;
     if block > 0 {
         gqa.selection = Some(Selection { blocks: select(b, x, indexer, block)?, block, tail: true });

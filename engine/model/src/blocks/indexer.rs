@@ -4,7 +4,7 @@ use plimsoll_backend_api::graph::{Cache, CacheId, MAX_SELECTED, Op, ValueId};
 use plimsoll_gguf::Encoding;
 
 use crate::builder::Builder;
-use crate::params::MOST_HEADS;
+use crate::params::{MOST_HEADS, Params};
 use crate::rope::Rope;
 use crate::{Derived, Result, Side};
 
@@ -51,6 +51,12 @@ pub(crate) struct Indexer {
 }
 
 impl Indexer {
+    /// The positions for each entry, as `key` gives them. They must divide a page.
+    pub(crate) fn stride(params: &Params<'_>, key: &str, stride: u32) -> Result<u32> {
+        let fits = stride == 0 || stride.is_power_of_two();
+        fits.then_some(stride).ok_or_else(|| params.keys.wrong(key, stride, "a power of two".into()))
+    }
+
     /// The model's top-k counts `block` for each entry.
     pub(crate) fn read(b: &Builder<'_>, block: u32) -> Result<Self> {
         const TOP_K: &str = "attention.indexer.top_k";

@@ -182,7 +182,9 @@ impl DeltaNet {
 pub(crate) fn kimi_delta_attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
     let width = b.params.width;
     let size = b.params.keys.get("kda.head_dim", None, 1..=MOST_HEADS)?;
-    let floor = b.params.keys.find::<f32>("kda.gate_lower_bound")?.filter(|floor| floor.is_finite());
+    let floor =
+        b.params.keys.get("kda.gate_lower_bound", Some(f32::NEG_INFINITY), f32::NEG_INFINITY..=0.0)?;
+    let floor = floor.is_finite().then_some(floor);
     let heads = b.count("attention.head_count", None, 1..=MOST_HEADS)?;
     let inner = heads * size;
     let to_qkv =
