@@ -23,7 +23,7 @@ pub enum NotAModel {
     ControlVector,
     /// A head such as EAGLE's, which proposes tokens from another model's hidden states.
     #[error(
-        "this is a draft head for speculative decoding, not a model, and it cannot be used here; name the model that it drafts for"
+        "this is a draft head for speculative decoding, not a model; name the model that it drafts for, and give this file to --model-draft"
     )]
     DraftHead,
     /// A model's multi-token prediction block, without the model.

@@ -35,6 +35,8 @@ pub struct DraftPlacement {
     pub device: usize,
     /// How many those are, with the output as one. The rest are on the host.
     pub layers: u32,
+    /// Whether `--mtp` is given too. As in llama.cpp, the draft model's file must then be the MTP head.
+    pub is_mtp: bool,
 }
 
 /// What a request loads and does beside its model.
@@ -95,14 +97,11 @@ impl Settings {
 
     /// `devices` are the picked ones, and `main` is where the draft model and the projector go unless something says otherwise.
     pub(crate) fn companions(&self, devices: &[Device], main: usize) -> Result<Companions, SettingsError> {
-        let mtp = self.mtp == Some(true);
+        let mtp = self.mtp == Some(true) && !is_named(&self.draft_model);
         let is_causal = !self.workload.diffusion && !self.workload.keeps_no_prefixes;
         let lookup = self.prompt_lookup.unwrap_or(is_causal);
         let draft_model =
             is_named(&self.draft_model).then(|| self.draft_placement(devices, main)).transpose()?;
-        if mtp && draft_model.is_some() {
-            return Err(SettingsError::value("--mtp", "on", "off, since there is a draft model"));
-        }
         if self.workload.diffusion && (mtp || lookup || draft_model.is_some()) {
             let flag = if mtp {
                 "--mtp"
@@ -138,6 +137,6 @@ impl Settings {
                 found.ok_or_else(|| no_device(name, DeviceSetting::DraftDevice, devices))?
             }
         };
-        Ok(DraftPlacement { device, layers: layers.unwrap_or(u32::MAX) })
+        Ok(DraftPlacement { device, layers: layers.unwrap_or(u32::MAX), is_mtp: self.mtp == Some(true) })
     }
 }

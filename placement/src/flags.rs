@@ -99,7 +99,7 @@ flags! {
     ["stream-experts"] "" "auto|on|off" "" "Read experts from the file as needed [default: when nothing else fits]"
         |s, text| put(&mut s.stream_experts, text.parse());
     ["model-draft", "spec-draft-model"] "-md" "MODEL" "SPEC_DRAFT_MODEL MODEL_DRAFT"
-        "A draft model for speculative decoding, with the same vocabulary"
+        "A draft model with the same vocabulary, or a draft head such as EAGLE-3, for speculative decoding"
         |s, text| put(&mut s.draft_model, Ok(text.into()));
     ["device-draft", "spec-draft-device"] "-devd" "ID|none" "" "The draft model's device [default: the main GPU]"
         |s, text| put(&mut s.draft_device, Ok(text.into()));

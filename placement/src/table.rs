@@ -365,6 +365,17 @@ impl Table {
         }
     }
 
+    /// Charges `device` for a copy of some of the output's weights, wherever the output is on another.
+    ///
+    /// # Panics
+    /// If the request has no such device.
+    pub fn add_copy_of_output(&mut self, request: &Request, device: usize, bytes: Bytes) {
+        let choices = self.stages.last_mut().into_iter().flat_map(|output| &mut output.choices);
+        for choice in choices.filter(|choice| request.stage_device(choice.placing, None) != device) {
+            choice.charges[device].weights += bytes;
+        }
+    }
+
     pub(crate) fn shared_cache_size(&self, device: usize, id: usize, context: u32) -> Bytes {
         self.shared_caches[device][id].map_or(Bytes::ZERO, |cache| cache.at(context))
     }

@@ -211,6 +211,9 @@ impl Contents {
         if let (Encoding::I32, &[used, _]) = (tensor.encoding(), tensor.shape()) {
             return (0..tensor.values()).map(|at| ((at / used * 5 + at % used) % 6) as f32).collect();
         }
+        if tensor.name() == "d2t" {
+            return (0..tensor.values()).map(|logit| ((8 * logit + 3) % VOCABULARY) as f32).collect();
+        }
         let (size, centre) = match tensor.shape() {
             _ if tensor.name().ends_with("_clip.weight") => (0.5, 1.0),
             _ if ["_ape.", "engram_gate.", "_res_query."].iter().any(|part| tensor.name().contains(part)) => {
@@ -238,9 +241,14 @@ impl Contents {
 
     /// Writes the whole model.
     pub fn write(&self, path: &Path) -> Result<(), Error> {
+        self.write_with(path, |tensor| self.values(tensor))
+    }
+
+    /// The same with other values.
+    pub fn write_with(&self, path: &Path, values: impl Fn(&TensorSpec) -> Vec<f32>) -> Result<(), Error> {
         let mut writer = Writer::new(File::create(path)?, &self.metadata, &self.tensors)?;
         for tensor in &self.tensors {
-            writer.write_data(&encode(tensor.encoding(), &self.values(tensor)))?;
+            writer.write_data(&encode(tensor.encoding(), &values(tensor)))?;
         }
         writer.finish().map(drop)
     }

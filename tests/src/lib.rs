@@ -5,6 +5,7 @@ mod adapters;
 mod agreement;
 mod architectures;
 mod divergence;
+mod draft_heads;
 mod generator;
 mod images;
 mod mtp;
@@ -20,6 +21,7 @@ pub use adapters::AdapterSpec;
 pub use agreement::{Agreed, Agreement, Divergences, Finding, Mode};
 pub use architectures::set_keys;
 pub use divergence::{allowed_divergence, divergence};
+pub use draft_heads::{HeadPair, assert_heads_agree};
 pub use generator::{Contents, Spec, VOCABULARY};
 pub use images::{assert_projectors_agree, logits_after_text};
 pub use mtp::with_mtp;
@@ -49,6 +51,9 @@ pub fn noise(rng: &mut fastrand::Rng, count: usize, size: f32) -> Vec<f32> {
 pub fn encode(encoding: Encoding, values: &[f32]) -> Vec<u8> {
     if encoding == Encoding::I32 {
         return values.iter().flat_map(|&x| (x as i32).to_le_bytes()).collect();
+    }
+    if encoding == Encoding::I64 {
+        return values.iter().flat_map(|&value| (value as i64).to_le_bytes()).collect();
     }
     let mut bytes = vec![0; values.len() / encoding.block_values() * encoding.block_bytes()];
     encoding.codec().expect("a codec").encode(values, &mut bytes);

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
-use plimsoll_engine::{Cause, InvalidRequest, Problem};
+use plimsoll_engine::{Cause, InvalidRequest, OptionError, Problem};
 use plimsoll_guard::Plan;
 use plimsoll_placement::SettingsError;
 use serde::{Deserialize, Serialize};
@@ -254,7 +254,10 @@ impl From<plimsoll_engine::Error> for Error {
                 return Self::past_context("prompt", format_args!("{needed} tokens"), context as usize);
             }
             Companion { what, error } => return Self::from(*error).about(what),
-            Model(plimsoll_model::Error::NoMtp) => return Self::field("mtp", error),
+            Model(plimsoll_model::Error::NoMtp)
+            | plimsoll_engine::Error::Option(OptionError::MtpWithDraftModel) => {
+                return Self::field("mtp", error);
+            }
             // The model has loaded, so the request that met this is not a bad one.
             NotFinite => Kind::Failed,
             _ => match error.blame() {

@@ -21,12 +21,14 @@ pub struct Source {
     pub base: Option<Box<Source>>,
     /// Whether a folder or a repository stands for its model's vision projector.
     pub is_projector: bool,
+    /// Whether a folder or a repository that has no model stands for its draft head.
+    pub is_draft: bool,
 }
 
 impl Source {
     /// A path, or else a repository.
     pub fn named(name: impl Into<String>) -> Self {
-        Self { name: name.into(), on_hub: false, base: None, is_projector: false }
+        Self { name: name.into(), on_hub: false, base: None, is_projector: false, is_draft: false }
     }
 
     /// A repository, even if a folder has the same name.
@@ -36,7 +38,7 @@ impl Source {
 
     /// As the placement field `field` means it.
     pub(crate) fn in_field(self, field: &str) -> Self {
-        Self { is_projector: field == "mmproj", ..self }
+        Self { is_projector: field == "mmproj", is_draft: field == "draft_model", ..self }
     }
 }
 
@@ -132,7 +134,8 @@ fn resolve_adapter(resolver: &Resolver, Source { name, on_hub, .. }: &Source) ->
 }
 
 pub(crate) fn resolve(resolver: &Resolver, source: &Source) -> Result<Resolved> {
-    let Source { name, on_hub, is_projector, .. } = source;
+    let Source { name, on_hub, is_projector, is_draft, .. } = source;
+    let resolver = if *is_draft { &resolver.for_drafts() } else { resolver };
     let resolver = if *is_projector { &resolver.for_projectors() } else { resolver };
     let resolved = if *on_hub { resolver.resolve_on_hub(name) } else { resolver.resolve(name) };
     let resolved = resolved.map_err(server_error(Kind::NotFound))?;

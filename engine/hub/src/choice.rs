@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use plimsoll_gguf::{Error, FileError, Gguf};
+use plimsoll_gguf::{Error, FileError, Gguf, NotAModel};
 
 use crate::quant::{bits, canonical, is_draft, is_model};
 use crate::{Hub, Listing, Quant, RepoName};
@@ -27,6 +27,16 @@ impl Hub {
     ///
     /// `None` leaves the safetensors, if there are any. If the hub cannot be reached, what is cached comes first.
     pub fn choose(&self, listing: &Listing, name: &RepoName) -> Option<Choice> {
+        self.choose_as(listing, name, &Ok(()))
+    }
+
+    /// The same among its draft heads.
+    pub fn choose_draft_head(&self, listing: &Listing, name: &RepoName) -> Option<Choice> {
+        self.choose_as(listing, name, &Err(NotAModel::DraftHead))
+    }
+
+    /// `kind` is what the wanted file's header says when it is asked whether it is a model.
+    fn choose_as(&self, listing: &Listing, name: &RepoName, kind: &Result<(), NotAModel>) -> Option<Choice> {
         let choice = |quant: Quant| Choice { header: self.header(listing, &quant), quant };
         if name.file().is_some() {
             return listing.gguf(name).map(choice);
@@ -42,7 +52,7 @@ impl Hub {
             }
             let choice = choice(quant);
             match &choice.header {
-                Ok(file) if file.header().check_is_model().is_ok() => return Some(choice),
+                Ok(file) if file.header().check_is_model() == *kind => return Some(choice),
                 Err(FileError { error: Error::ForkEncoding { .. }, .. }) => {
                     of_a_fork = of_a_fork.or(Some(choice))
                 }

@@ -6,9 +6,10 @@ use plimsoll_placement::Role;
 
 use crate::architectures::{self, ARCHITECTURES, Architecture};
 use crate::builder::{Builder, Shared};
+use crate::draft_head::give_layer_input;
 use crate::keys::{Keys, Reads};
 use crate::params::Params;
-use crate::{Error, ImageOptions, Model, Options, Pooling, Result, Task, blocks, unread};
+use crate::{Error, ImageOptions, Model, Options, Pooling, Result, Side, Task, blocks, unread};
 
 /// The values of `general.architecture` that can be described.
 pub fn architectures() -> impl Iterator<Item = &'static str> {
@@ -43,7 +44,8 @@ fn build(
         return Err(Error::Feature(format!("a diffusion model of the architecture {name:?}")));
     }
     let is_encoder = params.task == Task::Encoder;
-    let all_states = if is_encoder { params.pooling == Pooling::Mean } else { options.all_states };
+    let all_states = options.all_states || options.features.contains(&Side::LayerInput(params.blocks));
+    let all_states = if is_encoder { params.pooling == Pooling::Mean } else { all_states };
     let options = &Options { all_states, ..options.clone() };
     params.read_long_rope(file, options)?;
     let mut shared = Shared::default();
@@ -57,6 +59,7 @@ fn build(
         let mut b = Builder::new(file, &params, options, Some(layer), &mut shared);
         b.narrows = layer + 1 == params.blocks && !options.all_states;
         let x = b.input(shape)?;
+        give_layer_input(&mut b, x, layer)?;
         let x = (architecture.block)(&mut b, x)?;
         let x = blocks::add_deepstack(&mut b, x)?;
         shape = b.shape(x);
@@ -65,6 +68,7 @@ fn build(
 
     let mut b = Builder::new(file, &params, options, None, &mut shared);
     let x = b.input(shape)?;
+    give_layer_input(&mut b, x, params.blocks)?;
     let outputs = (architecture.head)(&mut b, x)?;
     stages.push(b.finish_head(outputs)?);
 

@@ -18,7 +18,7 @@ pub enum Error {
     /// The projector is of another type.
     #[error("the projector type {0:?} cannot be run; these can: {known}", known = crate::projector_types().collect::<Vec<_>>().join(", "))]
     ProjectorType(String),
-    /// The projector was made for another model.
+    /// The projector or the draft head was made for another model.
     #[error("it belongs to another model: {0}")]
     Mismatch(String),
     /// A LoRA adapter cannot be applied to the model.

@@ -26,12 +26,14 @@ pub struct Source {
     pub transposed: bool,
     /// The adapter whose file has the tensor, if that is not the model's own.
     pub adapter: Option<usize>,
+    /// Whether a draft head borrows the tensor from its target's file.
+    pub is_targets: bool,
 }
 
 impl Source {
     /// Part of one matrix, as the file has it.
     pub(crate) fn new(tensor: Tensor, rows: Range<u32>, columns: Range<u32>) -> Self {
-        Self { tensor, rows, columns, routed: false, transposed: false, adapter: None }
+        Self { tensor, rows, columns, routed: false, transposed: false, adapter: None, is_targets: false }
     }
 }
 
@@ -47,6 +49,8 @@ pub enum Side {
     Values(u32),
     /// Fed: for each token, the final hidden state from which it was predicted.
     HiddenStates,
+    /// The hidden states that enter this layer, for a draft head. The layer past the last is the output.
+    LayerInput(u32),
     /// Fed: for each token, a position for each pair of RoPE.
     Positions,
     /// Fed: for each token, how many later ones it sees.

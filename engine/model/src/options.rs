@@ -2,7 +2,7 @@
 
 use plimsoll_gguf::Encoding;
 
-use crate::Adapter;
+use crate::{Adapter, Side};
 
 /// The choices that change a model's graphs.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +19,8 @@ pub struct Options {
     pub context: Option<u32>,
     /// Whether the output stage also gives [`Output::AllStates`](crate::Output::AllStates).
     pub all_states: bool,
+    /// The sides that it gives for a [draft head](crate::head_features), as far as it has them.
+    pub features: Vec<Side>,
     /// How it takes images.
     pub images: ImageOptions,
     /// The LoRA adapters to apply. [`Source::adapter`](crate::Source::adapter) is an index of this list.
@@ -59,6 +61,7 @@ impl Default for Options {
             tensor_split: None,
             context: None,
             all_states: false,
+            features: Vec::new(),
             images: ImageOptions::default(),
             adapters: Vec::new(),
         }

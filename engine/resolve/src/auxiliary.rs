@@ -46,7 +46,8 @@ impl Auxiliary {
         let mut entries = Vec::new();
         for (role, name) in [(Role::DraftModel, &settings.draft_model), (Role::Projector, &settings.mmproj)] {
             let Some(name) = name.as_deref().filter(|name| !name.is_empty()) else { continue };
-            let resolver = if role == Role::Projector { &resolver.for_projectors() } else { resolver };
+            let resolver =
+                if role == Role::Projector { resolver.for_projectors() } else { resolver.for_drafts() };
             let entry = resolver
                 .resolve(name)
                 .and_then(|resolved| Ok(Entry { role, header: resolved.header()?, resolved }));

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use plimsoll_gguf::Gguf;
+use plimsoll_gguf::{Gguf, NotAModel};
 
 use crate::{Error, Result};
 
@@ -48,6 +48,12 @@ pub(crate) fn projector_beside(model: &Path) -> Option<PathBuf> {
     let folder = model.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     let projector = projector(folder)?;
     (name(&only_model(folder).ok()??) == first_shard(model)).then_some(projector)
+}
+
+/// The one GGUF file in `folder`, if that is a draft head.
+pub(crate) fn only_draft_head(folder: &Path) -> Option<PathBuf> {
+    let [path] = ggufs(folder).try_into().ok()?;
+    (Gguf::open(&path).ok()?.header().check_is_model() == Err(NotAModel::DraftHead)).then_some(path)
 }
 
 /// The one model in `folder`, told by its header from the projectors and draft heads beside it. `None` if the folder

@@ -15,6 +15,8 @@ pub struct Resolver {
     pub(crate) home: Option<Home>,
     /// What a folder or a repository stands for.
     pub(crate) component: Component,
+    /// Whether one that has no model stands for its draft head.
+    pub(crate) takes_draft_heads: bool,
     #[cfg(feature = "hub")]
     pub(crate) hub: crate::hub::Options,
 }
@@ -30,9 +32,16 @@ impl Resolver {
         Self {
             home,
             component: Component::Model,
+            takes_draft_heads: false,
             #[cfg(feature = "hub")]
             hub: crate::hub::Options::default(),
         }
+    }
+
+    /// A resolver for which a folder or a repository that has no model means its draft head.
+    #[must_use]
+    pub fn for_drafts(&self) -> Self {
+        Self { takes_draft_heads: true, ..self.clone() }
     }
 
     /// A path, or else a repository or a URL. What is on disk wins over a repository of the same name.
@@ -45,8 +54,9 @@ impl Resolver {
             _ if path.as_os_str().is_empty() => return Err(Error::EmptyName),
             Ok(found) if found.is_dir() => {
                 let projector = (self.component == Component::Projector).then(|| folder::projector(path));
-                let file =
-                    projector.flatten().map_or_else(|| folder::only_model(path), |own| Ok(Some(own)))?;
+                let head = || self.takes_draft_heads.then(|| folder::only_draft_head(path)).flatten();
+                let companion = projector.flatten().or_else(head);
+                let file = companion.map_or_else(|| folder::only_model(path), |own| Ok(Some(own)))?;
                 file.map_or_else(|| Location::Checkpoint(path.into()), Location::File)
             }
             Ok(_) => Location::File(path.into()),

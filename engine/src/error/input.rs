@@ -182,6 +182,9 @@ pub enum OptionError {
     /// The settings name a draft model, and [`Files`](crate::Files) has none.
     #[error("the settings name a draft model, and its file was not given")]
     NoDraftModelFile,
+    /// `--mtp` came with a draft model that is no MTP head.
+    #[error("--mtp must be off beside this draft model: only Gemma 4's assistant stands in for an MTP block")]
+    MtpWithDraftModel,
     /// The settings name a projector, and [`Files`](crate::Files) has none.
     #[error("the settings name a projector, and its file was not given")]
     NoProjectorFile,

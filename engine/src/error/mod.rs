@@ -150,7 +150,7 @@ pub enum Cause {
 impl Error {
     /// What it is to be blamed on.
     pub fn blame(&self) -> Cause {
-        use plimsoll_model::Error::{Adapter, CacheType, NoMtp};
+        use plimsoll_model::Error::{Adapter, CacheType, Mismatch, NoMtp};
         use plimsoll_text::Error::{Invalid, Refused, TooLarge};
         match self {
             Self::Companion { error, .. } => error.blame(),
@@ -182,7 +182,7 @@ impl Error {
             | Self::WrongProjector(_)
             | Self::Request(_)
             | Self::NoTemplate
-            | Self::Model(NoMtp | CacheType(_))
+            | Self::Model(NoMtp | CacheType(_) | Mismatch(_))
             | Self::Text(Refused(_) | Invalid { .. } | TooLarge { .. }) => Cause::Request,
             Self::Model(Adapter { problem, .. }) if problem.is_mismatch() => Cause::Request,
             Self::Estimate(error) if error.is_bad_setting() => Cause::Request,

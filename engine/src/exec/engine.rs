@@ -74,16 +74,18 @@ impl Engine {
         admitted: &Admitted<Layout>,
         plan: Plan,
         suppressed: Vec<u32>,
-    ) -> Self {
+    ) -> Result<Self> {
         let model = executors.remove(0);
         let drafts =
             |executor: &mut Executor| matches!(executor.kind, Some(Companion::DraftModel | Companion::Mtp));
         let drafter = executors.extract_if(.., drafts).next();
-        let main = &admitted.priced().components[0];
+        let components = &admitted.priced().components;
+        let drafter = drafter.map(|own| Drafter::new(own, &components[1], &loaded.runtime.uploader));
+        let main = &components[0];
         // What is left is a projector's tower and merger, or nothing.
         let projector = main.vision.clone().zip(executors.try_into().ok());
-        Self {
-            drafter: drafter.map(Drafter::new),
+        Ok(Self {
+            drafter: drafter.transpose()?,
             vision: projector.map(|(config, parts)| Vision::new(config, parts, model.limits.sequences)),
             diffusion: main.model.diffusion.clone(),
             info: admitted.priced().info.clone(),
@@ -95,7 +97,7 @@ impl Engine {
             model,
             plan,
             load_id: fastrand::u64(1..),
-        }
+        })
     }
 
     /// Takes all its memory. Every later call then fails, for want of a sequence.
@@ -212,7 +214,9 @@ impl Engine {
     /// Marks a sequence's present length as a point that a model with SWA layers or recurrent state can go back to.
     /// A sequence keeps its last few, as many as the plan's `checkpoints`.
     pub fn checkpoint(&mut self, sequence: u32) -> Result<()> {
-        self.model.checkpoint(&mut self.loaded.runtime.devices, sequence, false)
+        let devices = &mut self.loaded.runtime.devices;
+        self.model.checkpoint(devices, sequence, false)?;
+        self.drafter.as_mut().map_or(Ok(()), |drafter| drafter.checkpoint(devices, sequence))
     }
 
     /// Whether the model has SWA layers or recurrent state, and so can go back only to a
@@ -283,20 +287,6 @@ impl Engine {
         };
         let before = tokens[..count].iter().rposition(|&token| token != next);
         before.map_or_else(|| tokens.iter().take_while(|&&token| token == next).count(), |last| last + 1)
-    }
-
-    /// Up to `count` tokens that the plan's draft model or MTP block expects to follow `history`, which is the
-    /// sequence with at least one token more. Without either, there are none.
-    pub fn draft(&mut self, sequence: u32, history: &[u32], count: usize) -> Result<Vec<u32>> {
-        self.len(sequence)?;
-        let Some(drafter) = self.drafter.as_mut().filter(|_| count > 0) else { return Ok(Vec::new()) };
-        let proposed = drafter.propose(&mut self.loaded.runtime, sequence, history, count)?;
-        Ok(proposed.into_iter().take_while(|&token| token < self.model.vocabulary).collect())
-    }
-
-    /// What drafting a token adds to a step of 1, if there is a draft model or an MTP block.
-    pub(crate) fn drafter_cost(&self) -> Option<f64> {
-        self.drafter.as_ref().map(|drafter| drafter.executor.seconds / self.model.seconds)
     }
 
     pub(crate) fn looks_up(&self) -> bool {

@@ -29,6 +29,8 @@ pub(crate) struct Extras<'a> {
     pub(crate) rows: &'a [u32],
     /// For stages with window attention, the tokens in each window.
     pub(crate) windows: &'a [u32],
+    /// Whether a draft head only fills its cache.
+    pub(crate) only_fills: bool,
 }
 
 /// One buffer of pages or of recurrent state.
@@ -44,12 +46,15 @@ pub(crate) struct Executor {
     pub(crate) kind: Option<Companion>,
     pub(crate) file: File,
     pub(crate) actions: Vec<Action>,
+    pub(crate) fill_actions: Vec<Action>,
     pub(crate) pages: Pages,
     pub(crate) long_rope: Option<RopeFactors>,
     pub(crate) derived: Vec<DerivedSide>,
     pub(crate) ngrams: Option<NGramTable>,
     pub(crate) caches: Vec<CacheBuffer>,
     pub(crate) fed: Vec<(Side, DeviceAddress)>,
+    /// Where each side is made or fed, with the values in a row.
+    pub(crate) sides: Vec<(Side, (DeviceAddress, usize))>,
     pub(crate) host_tables: Vec<(Side, Tensor)>,
     /// The outputs of the last stage, each with the values in a row.
     pub(crate) results: Vec<(Output, (DeviceAddress, usize))>,
@@ -163,8 +168,9 @@ impl Executor {
         }
         let pages = self.pages.extend(&spans)?;
         let step = Step { tokens: &tokens, spans: &spans, outputs: &outputs, pages: &pages };
+        let actions = if extras.only_fills { &self.fill_actions } else { &self.actions };
         let fed = self.feed_derived(runtime, &step, extras);
-        if let Err(error) = fed.and_then(|()| runtime.step(&self.actions, &step, extras)) {
+        if let Err(error) = fed.and_then(|()| runtime.step(actions, &step, extras)) {
             // A sequence that cannot even go back is emptied.
             let back = |span: &Span| {
                 drop(self.fork(&mut runtime.devices, span.sequence, span.sequence, span.position))
@@ -193,6 +199,11 @@ impl Executor {
     /// Where a side is written for the next step.
     pub(crate) fn fed(&self, side: Side) -> DeviceAddress {
         self.fed.iter().find(|(fed, _)| *fed == side).expect("the model is fed that side").1
+    }
+
+    /// Where a side starts, whether it is fed or a stage makes it, and the values in a row of it.
+    pub(crate) fn side(&self, side: Side) -> (DeviceAddress, usize) {
+        self.sides.iter().find(|(own, _)| *own == side).expect("the model has that side").1
     }
 
     /// Feeds `rows` rows of each side that comes from a host table. `weights` says which of the table's rows make
@@ -237,7 +248,8 @@ impl Executor {
 
     pub(crate) fn greedy(&self, devices: &mut Devices, row: usize) -> Result<u32> {
         let (device, address) = self.logits(row)?;
-        let found = devices.all[device].call(|device| device.argmax(address, self.vocabulary))?;
+        let logits = self.width(Output::Logits) as u32;
+        let found = devices.all[device].call(|device| device.argmax(address, logits))?;
         if found.finite { Ok(found.index) } else { Err(Error::NotFinite) }
     }
 

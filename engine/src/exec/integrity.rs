@@ -68,9 +68,9 @@ impl WeightFiles {
         &self.0[&file][tensor.shard()]
     }
 
-    /// The shards of the model and of its adapters, which together decide what its KV cache holds.
-    pub(crate) fn of_main_model(&self) -> impl Iterator<Item = &Mapping> {
-        let own = self.0.iter().filter(|(file, _)| matches!(file, File::Model | File::Adapter(_)));
+    /// The shards of the files that are `wanted`.
+    pub(crate) fn shards(&self, wanted: impl Fn(File) -> bool) -> impl Iterator<Item = &Mapping> {
+        let own = self.0.iter().filter(move |(file, _)| wanted(**file));
         own.flat_map(|(_, shards)| shards).map(|shard| &shard.mapping)
     }
 

@@ -6,7 +6,7 @@ pub(crate) mod allocations;
 pub(crate) mod derived;
 pub(crate) mod devices;
 pub(crate) mod diffusion;
-mod draft;
+pub(crate) mod draft;
 pub(crate) mod embed;
 pub(crate) mod encode;
 pub(crate) mod engine;

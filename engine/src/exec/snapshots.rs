@@ -15,7 +15,7 @@ impl Engine {
         }
         self.vision.iter_mut().for_each(|vision| vision.fork(sequence, snapshot));
         if let Some(drafter) = &mut self.drafter {
-            drafter.snapshot(devices, sequence, snapshot)?;
+            drafter.snapshot(devices, &self.model, sequence, snapshot)?;
         }
         Ok(Some(snapshot))
     }
@@ -35,7 +35,7 @@ impl Engine {
         self.model.pages.trim(snapshot, pages);
         if let Some(drafter) = &mut self.drafter {
             drafter.executor.pages.trim(snapshot, pages);
-            drafter.forget_state(snapshot);
+            drafter.forget_features(snapshot);
         }
     }
 

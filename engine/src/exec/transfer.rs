@@ -1,8 +1,8 @@
 //! Copies a prefix out of the KV pools as bytes, and rebuilds a sequence from those.
 //!
 //! A prefix is a record for each whole page and, if the model needs checkpoints, one for all else that it needs to go
-//! on. The bytes are laid out as the backends have them. An MTP block's follow the model's in each record, after a
-//! byte that says whether they are there, since it could not compute them again. A draft model can.
+//! on. The bytes are laid out as the backends have them. Those of an MTP block or a draft head follow the model's in each
+//! record, after a byte that says whether they are there, since it could not compute them again. A draft model can.
 
 use std::io::{self, Read, Write};
 
@@ -46,7 +46,7 @@ impl Record {
     fn units(self, pages: &Pages, sequence: u32) -> Vec<Unit> {
         match self {
             Self::Page(index) => pages.page_units(sequence, index),
-            Self::Checkpoint(_) => pages.checkpoint_units(sequence),
+            Self::Checkpoint(_) => pages.checkpoint_units(sequence, self.end()),
         }
     }
 
@@ -110,26 +110,28 @@ impl Executor {
 }
 
 impl Engine {
-    /// The MTP block, if it has kept up with a sequence and so has its share of every record.
-    fn mtp_of(&self, sequence: u32) -> Option<&Executor> {
-        let mtp = &self.drafter.as_ref().filter(|drafter| drafter.is_mtp())?.executor;
-        (mtp.pages.len(sequence) == self.model.pages.len(sequence)).then_some(mtp)
+    /// The MTP block or the draft head, if it has kept up with a sequence and so has its share of every record.
+    fn follower_of(&self, sequence: u32) -> Option<&Executor> {
+        let follower = &self.drafter.as_ref().filter(|drafter| drafter.follows())?.executor;
+        let len = self.model.pages.len(sequence)?;
+        let own = follower.pages.len(sequence)?;
+        (own == len || follower.pages.resumable(sequence, len) == len).then_some(follower)
     }
 
     /// The bytes that [`export`](Self::export) writes.
     pub(crate) fn record_bytes(&self, sequence: u32, record: Record) -> u64 {
-        let executors = [&self.model].into_iter().chain(self.mtp_of(sequence));
+        let executors = [&self.model].into_iter().chain(self.follower_of(sequence));
         1 + executors.flat_map(|own| own.pieces(sequence, record)).map(|(_, bytes)| bytes).sum::<u64>()
     }
 
     /// Writes one record of a sequence or a snapshot. A checkpoint's length is that of the sequence.
     pub(crate) fn export(&mut self, sequence: u32, record: Record, out: &mut dyn Write) -> Result<()> {
-        let has_mtp = self.mtp_of(sequence).is_some();
+        let has_follower = self.follower_of(sequence).is_some();
         let devices = &mut self.loaded.runtime.devices;
         self.model.export(devices, sequence, record, out)?;
-        out.write_all(&[has_mtp.into()]).map_err(failed)?;
-        let mtp = self.drafter.as_ref().filter(|_| has_mtp);
-        mtp.map_or(Ok(()), |mtp| mtp.executor.export(devices, sequence, record, out))
+        out.write_all(&[has_follower.into()]).map_err(failed)?;
+        let follower = self.drafter.as_ref().filter(|_| has_follower);
+        follower.map_or(Ok(()), |follower| follower.executor.export(devices, sequence, record, out))
     }
 
     /// Begins to rebuild sequence `to`, with the first `pages` pages of `from`, which may be itself. They hold no image.
@@ -139,12 +141,12 @@ impl Engine {
         self.vision.iter_mut().for_each(|vision| vision.clear(to));
         let Some(drafter) = &mut self.drafter else { return Ok(()) };
         let len = pages as u32 * PAGE_TOKENS;
-        if !drafter.is_mtp() {
+        if !drafter.follows() {
             return drafter.executor.fork(&mut self.loaded.runtime.devices, from, to, len).map(drop);
         }
         let known = drafter.executor.len(from)?.min(len);
         drafter.executor.pages.keep_pages(from, to, (known / PAGE_TOKENS) as usize);
-        drafter.forget_state(to);
+        drafter.forget_features(to);
         Ok(())
     }
 
@@ -156,12 +158,13 @@ impl Engine {
         }
         let devices = &mut self.loaded.runtime.devices;
         self.model.import(devices, sequence, record, from)?;
-        let mut has_mtp = [0];
-        from.read_exact(&mut has_mtp).map_err(failed)?;
-        if let Some(mtp) = self.drafter.as_mut().filter(|drafter| drafter.is_mtp() && has_mtp == [1])
-            && record.allocate(&mut mtp.executor.pages, sequence)
+        let mut has_follower = [0];
+        from.read_exact(&mut has_follower).map_err(failed)?;
+        if let Some(follower) =
+            self.drafter.as_mut().filter(|drafter| drafter.follows() && has_follower == [1])
+            && record.allocate(&mut follower.executor.pages, sequence)
         {
-            mtp.executor.import(devices, sequence, record, from)?;
+            follower.executor.import(devices, sequence, record, from)?;
         }
         Ok(true)
     }
@@ -169,11 +172,11 @@ impl Engine {
     /// Says which tokens a rebuilt sequence holds, and whether they were computed with LongRoPE's long factors.
     pub(crate) fn end_import(&mut self, sequence: u32, tokens: &[u32], is_long: bool) -> Result<()> {
         self.model.long_rope.iter_mut().for_each(|rope| rope.set(sequence, tokens, is_long));
-        let is_lost = self.mtp_of(sequence).is_none();
-        let Some(mtp) = self.drafter.as_mut().filter(|drafter| drafter.is_mtp()) else { return Ok(()) };
-        mtp.executor.long_rope.iter_mut().for_each(|rope| rope.set(sequence, tokens, is_long));
-        if is_lost || (mtp.executor.pages.needs_checkpoints() && !self.model.pages.needs_checkpoints()) {
-            mtp.executor.fork(&mut self.loaded.runtime.devices, sequence, sequence, 0)?;
+        let is_lost = self.follower_of(sequence).is_none();
+        let Some(follower) = self.drafter.as_mut().filter(|drafter| drafter.follows()) else { return Ok(()) };
+        follower.executor.long_rope.iter_mut().for_each(|rope| rope.set(sequence, tokens, is_long));
+        if is_lost || (follower.executor.pages.needs_checkpoints() && !self.model.pages.needs_checkpoints()) {
+            follower.executor.fork(&mut self.loaded.runtime.devices, sequence, sequence, 0)?;
         }
         Ok(())
     }

@@ -90,6 +90,15 @@ impl Uploader {
         Ok(())
     }
 
+    /// The ids in a tensor of `I64`, each of which must be below `vocabulary`.
+    pub(crate) fn token_ids(&self, file: File, tensor: &Tensor, vocabulary: u32) -> Result<Vec<u32>> {
+        let mut bytes = vec![0; tensor.bytes() as usize];
+        self.read(file, tensor, 0, &mut bytes)?;
+        let ids = bytes.as_chunks().0.iter().map(|&id| i64::from_le_bytes(id));
+        let beyond = |id: i64| self.invalid(file, tensor, &format!("names the token {id}, of {vocabulary}"));
+        ids.map(|id| u32::try_from(id).ok().filter(|&id| id < vocabulary).ok_or_else(|| beyond(id))).collect()
+    }
+
     /// Gathers a run of each of the tensor's rows, for each chunk of the weight's.
     fn upload_transposed(
         &self,

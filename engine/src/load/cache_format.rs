@@ -4,6 +4,7 @@ use plimsoll_guard::Admitted;
 use plimsoll_placement::Companion;
 
 use crate::exec::executor::Executor;
+use crate::plan::component::Component;
 use crate::plan::layout::Layout;
 
 /// Two loads of one file with equal formats can use each other's pages and checkpoints. The context, the number of
@@ -17,7 +18,8 @@ pub(super) fn cache_format(admitted: &Admitted<Layout>, executors: &[Executor]) 
     ];
     lines.extend(request.adapters.iter().map(|lora| format!("an adapter at {}", lora.scale)));
     // Nothing of a draft model's or a projector's is kept.
-    for executor in executors.iter().filter(|own| matches!(own.kind, None | Some(Companion::Mtp))) {
+    let is_kept = |own: &Component| matches!(own.kind, None | Some(Companion::Mtp)) || own.head.is_some();
+    for (executor, _) in executors.iter().zip(&admitted.priced().components).filter(|(_, own)| is_kept(own)) {
         lines.push(format!("{:?}", executor.kind));
         for cache in &executor.caches {
             let target = &admitted.priced().targets[cache.start.0];

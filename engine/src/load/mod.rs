@@ -108,7 +108,7 @@ pub(crate) fn load(
         tables,
         paces: request.rates(),
     };
-    Ok(Engine::new(Loaded { runtime, allocations, lease }, executors, &admitted, plan, suppressed))
+    Engine::new(Loaded { runtime, allocations, lease }, executors, &admitted, plan, suppressed)
 }
 
 /// What other processes can now see as used need no longer be held against them.
@@ -229,7 +229,8 @@ impl Loader {
         let request = admitted.request();
         let layout = admitted.priced();
         let placement = admitted.placement();
-        let Component { kind, file, model, limits, stage_io, pools, .. } = &layout.components[number];
+        let component @ Component { kind, file, model, limits, stage_io, pools, .. } =
+            &layout.components[number];
         let identity: Vec<u32> = (0..stage_io.experts).collect();
         for &buffer in list.scratch.iter().flatten().filter(|_| !identity.is_empty()) {
             self.devices.write(self.locate((buffer, stage_io.identity)), bytemuck::cast_slice(&identity))?;
@@ -248,7 +249,7 @@ impl Loader {
         let pools = model.pools.iter().zip(pools).map(|(pool, pages)| (pool.window, pages.at(context)));
         let recurrent = caches.iter().any(|cache| cache.pool.is_none());
         let stages = layout.chosen(number, placement);
-        let (seconds, row_share) = step_cost(request, &stages);
+        let (seconds, row_share) = step_cost(request, &stages[component.fill_stages()..]);
         let factors = |rope| {
             RopeFactors::read(rope, *file, &Uploader::new(self.files.clone(), false), limits.sequences)
         };
@@ -267,9 +268,15 @@ impl Loader {
             pages: Pages::new(pools, context, limits.sequences, request.checkpoints, recurrent),
             caches,
             fed: list.fed.iter().map(|&(side, at)| (side, self.locate(at))).collect(),
+            sides: list
+                .sides
+                .iter()
+                .map(|&(side, at, shape)| (side, (self.locate(at), shape.width as usize)))
+                .collect(),
             host_tables: model.host_tables.clone(),
             results: model.outputs.iter().copied().zip(results).collect(),
             actions: self.bind(&list.tasks)?,
+            fill_actions: self.bind(&list.fill_tasks)?,
             limits: *limits,
             vocabulary: model.vocabulary,
             seconds,

@@ -1,20 +1,15 @@
-//! The components of one load: the main model, and any MTP block, draft model, vision tower and patch merger.
+//! The components of one load: the main model, and any MTP block, draft model, draft head, vision tower and patch merger.
 
 use plimsoll_backend_api::{Encoding, Limits, PAGE_TOKENS};
-use plimsoll_gguf::{Array, Gguf};
-use plimsoll_model::{Options, Task, describe, describe_mtp};
-use plimsoll_placement::{
-    self as placement, CacheType, Companion, DraftPlacement, HOST, Location, Placing, Role, Units,
-};
+use plimsoll_model::{DraftHead, Options, Task, describe, describe_mtp};
+use plimsoll_placement::{self as placement, CacheType, Companion, HOST, Location, Placing, Role, Units};
 
-use crate::error::{OptionError, TaskError, VocabularyMismatch};
+use crate::Result;
+use crate::error::OptionError;
+use crate::plan::draft::Draft;
 use crate::plan::files::{File, Files};
 use crate::plan::projector::VisionConfig;
 use crate::plan::stage_io::StageIo;
-use crate::{Error, Result};
-
-/// Models of one family pad their vocabularies differently, by up to this many tokens.
-const MOST_PADDING: usize = 128;
 
 /// Where a component's stages go.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,6 +18,8 @@ pub(crate) enum DevicePolicy {
     Planned,
     /// Its last `layers` stages on a device, and the others on the host.
     Fixed { device: usize, layers: usize },
+    /// Its inputs on the host, and the rest on one device.
+    Whole { device: usize },
     /// Its input on the host, and the rest with the main model's output.
     WithOutput,
 }
@@ -38,6 +35,8 @@ pub(crate) struct Component {
     pub(crate) sharded: Option<plimsoll_model::Model>,
     /// How the main model takes images.
     pub(crate) vision: Option<VisionConfig>,
+    /// What more there is to a draft head than its graphs.
+    pub(crate) head: Option<DraftHead>,
     pub(crate) limits: Limits,
     pub(crate) stage_io: StageIo,
     /// For each pool, its number of pages.
@@ -64,14 +63,19 @@ impl Component {
         };
         let stage_io = StageIo::new(&model, &limits);
         let pools = model.pools.iter().map(pages).collect();
-        Self { kind, file, policy, model, sharded: None, vision: None, limits, stage_io, pools }
+        Self { kind, file, policy, model, sharded: None, vision: None, head: None, limits, stage_io, pools }
+    }
+
+    /// How many of its first stages only fill its cache, in steps of their own.
+    pub(crate) fn fill_stages(&self) -> usize {
+        self.head.as_ref().map_or(0, |head| head.fill_stages)
     }
 
     /// The stage of the main model with whose choices this component is priced.
     pub(crate) fn anchor(&self) -> Option<Role> {
         match self.policy {
             DevicePolicy::Planned => None,
-            DevicePolicy::Fixed { .. } => Some(Role::Input),
+            DevicePolicy::Fixed { .. } | DevicePolicy::Whole { .. } => Some(Role::Input),
             DevicePolicy::WithOutput => Some(Role::Output),
         }
     }
@@ -83,7 +87,8 @@ impl Component {
                 let offloaded = self.model.stages.len() - index <= layers;
                 Placing::new(Location::Device(if offloaded { device } else { HOST }), 0)
             }
-            DevicePolicy::WithOutput if index == 0 => Placing::HOST,
+            _ if self.model.stages[index].role == Role::Input => Placing::HOST,
+            DevicePolicy::Whole { device } => Placing::new(Location::Device(device), 0),
             _ => anchor,
         }
     }
@@ -105,6 +110,8 @@ pub(crate) fn components(files: Files<'_>, request: &placement::Request) -> Resu
     let mut options = plain.clone();
     options.adapters = files.scaled_adapters(request)?;
     options.all_states = request.companions.mtp;
+    let draft = Draft::of(files, request)?;
+    options.features = draft.map_or(Ok(Vec::new()), |draft| draft.features())?;
     let projector = request
         .companions
         .projector
@@ -140,51 +147,12 @@ pub(crate) fn components(files: Files<'_>, request: &placement::Request) -> Resu
             request,
         ));
     }
-    if let Some(DraftPlacement { device, layers, .. }) = request.companions.draft_model {
-        let file = files.draft_model.ok_or(OptionError::NoDraftModelFile)?;
-        let model = describe(file, &plain).map_err(|error| Error::of("the draft model", error))?;
-        match model.task {
-            Task::Causal => {}
-            Task::Encoder => return Err(TaskError::EncoderAsDraft.into()),
-            _ => return Err(TaskError::DiffusionAsDraft.into()),
-        }
-        check_vocabularies(files.model, file)?;
-        let policy = DevicePolicy::Fixed { device, layers: (layers as usize).min(model.stages.len() - 1) };
-        components.push(Component::new(
-            Some(Companion::DraftModel),
-            File::DraftModel,
-            policy,
-            model,
-            limits,
-            request,
-        ));
+    if let Some(draft) = draft {
+        components.push(draft.component(&components[0], &plain, request)?);
     }
     if let Some((vision, device)) = vision.as_ref().zip(request.companions.projector) {
         components.extend(vision.components(device, request)?);
     }
     components[0].vision = vision;
     Ok(components)
-}
-
-/// A draft model is of use only if each token id means to it what it means to the main model.
-pub(crate) fn check_vocabularies(model: &Gguf, drafter: &Gguf) -> Result<()> {
-    let tokens = |file| {
-        Gguf::header(file).require::<Array<'_>>("tokenizer.ggml.tokens").map_err(plimsoll_model::Error::from)
-    };
-    let own = tokens(model)?;
-    let other = tokens(drafter).map_err(|error| Error::of("the draft model", error))?;
-    let differ = |how| Err(Error::DraftVocabulary(how));
-    if own.len().abs_diff(other.len()) > MOST_PADDING {
-        return differ(VocabularyMismatch::Size { draft: other.len(), model: own.len() });
-    }
-    // The last few are the padding, or special tokens that one of the two was tuned with.
-    let compared = own.len().min(other.len()) - MOST_PADDING.min(own.len().min(other.len()) / 100);
-    match own.iter().zip(other.iter()).take(compared).enumerate().find(|(_, (own, other))| own != other) {
-        Some((id, pair)) => {
-            let [model, draft] =
-                [pair.0, pair.1].map(|token| token.to::<&str>().unwrap_or_default().to_owned());
-            differ(VocabularyMismatch::Token { id, draft, model })
-        }
-        None => Ok(()),
-    }
 }

@@ -1,46 +1,51 @@
 //! Prices a load that the engine cannot run, from its headers alone.
 
-use plimsoll_estimate::{is_diffusion, projector, tabulate};
+use plimsoll_estimate::{add_draft_head, is_diffusion, projector, tabulate};
 use plimsoll_gguf::Gguf;
 use plimsoll_model::Task;
-use plimsoll_placement::{self as placement, Bytes, Charge, Companion, HOST, Table};
+use plimsoll_placement::{self as placement, Bytes, Charge, Companion, DraftPlacement, HOST, Table};
 
+use crate::Result;
 use crate::error::OptionError;
-use crate::plan::component::check_vocabularies;
+use crate::plan::draft::{Draft, in_draft};
 use crate::plan::files::Files;
-use crate::{Error, Result};
 
 /// The estimator also knows diffusion models that cannot be run.
 pub(crate) fn estimated_task(model: &Gguf) -> Option<Task> {
     if is_diffusion(model) { Some(Task::Diffusion) } else { Task::of(model) }
 }
 
-/// A draft model or a projector is charged where it would live.
+/// A draft model, a draft head or a projector is charged where it would live.
 pub(crate) fn estimate(files: Files<'_>, request: &placement::Request) -> Result<Table> {
     let mut table = tabulate(files.model, request)?;
     add_adapters(&mut table, files, request)?;
-    if let Some(drafter) = request.companions.draft_model {
-        let file = files.draft_model.ok_or(OptionError::NoDraftModelFile)?;
-        let alone =
-            tabulate(file, &request.on_host()).map_err(|error| Error::of("the draft model", error))?;
-        check_vocabularies(files.model, file)?;
-        let offloaded = (drafter.layers as usize).min(alone.stages().len() - 1);
-        let (first, last) = alone.stages().split_at(if drafter.device == HOST {
-            0
-        } else {
-            alone.stages().len() - offloaded
-        });
-        for (device, stages) in [(HOST, first), (drafter.device, last)] {
-            let mut charge = Charge::default();
-            stages.iter().for_each(|stage| charge.add(&stage.choices[0].charges[0]));
-            table.accompany(Companion::DraftModel, device, &charge);
+    if let Some(draft) = Draft::of(files, request)? {
+        match draft.is_head() {
+            true => add_draft_head(&mut table, [files.model, draft.file], draft.placement.device, request)
+                .map_err(in_draft)?,
+            false => add_draft_model(&mut table, draft, request)?,
         }
+        draft.check_vocabulary()?;
     }
     if let Some(device) = request.companions.projector {
         let charge = projector(files.projector.ok_or(OptionError::NoProjectorFile)?, request);
         table.accompany(Companion::Projector, device, &charge);
     }
     Ok(table)
+}
+
+fn add_draft_model(table: &mut Table, draft: Draft<'_>, request: &placement::Request) -> Result<()> {
+    let alone = tabulate(draft.file, &request.on_host()).map_err(in_draft)?;
+    let DraftPlacement { device, layers, .. } = draft.placement;
+    let offloaded = (layers as usize).min(alone.stages().len() - 1);
+    let (first, last) =
+        alone.stages().split_at(if device == HOST { 0 } else { alone.stages().len() - offloaded });
+    for (device, stages) in [(HOST, first), (device, last)] {
+        let mut charge = Charge::default();
+        stages.iter().for_each(|stage| charge.add(&stage.choices[0].charges[0]));
+        table.accompany(Companion::DraftModel, device, &charge);
+    }
+    Ok(())
 }
 
 /// Each tensor is charged to the stage that its name puts it in.

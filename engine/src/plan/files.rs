@@ -39,7 +39,7 @@ pub(crate) enum File {
 impl File {
     /// The file that has a weight of the component which was described from this one.
     pub(crate) fn holding(self, source: &Source) -> Self {
-        source.adapter.map_or(self, Self::Adapter)
+        source.adapter.map_or(if source.is_targets { Self::Model } else { self }, Self::Adapter)
     }
 }
 

@@ -9,17 +9,18 @@ use std::sync::Arc;
 use plimsoll_backend_api::host::{Plugin, Plugins};
 use plimsoll_gguf::Tensor;
 use plimsoll_guard::Priced;
-use plimsoll_model::{ModelInfo, Source, Stage};
+use plimsoll_model::{ModelInfo, Stage};
 use plimsoll_placement::{
     self as placement, Bytes, Charge, Choice, Location, Placement, Placing, Role, Table,
 };
 
 use crate::plan::component::{Component, DevicePolicy, components};
 use crate::plan::cut::{Cut, Cutter, Supported, Target};
+use crate::plan::draft::check_head_caches;
 use crate::plan::files::{File, Files};
 use crate::plan::locate::Locator;
 use crate::plan::offload::OffloadMode;
-use crate::plan::price::{Buffers, Pricer};
+use crate::plan::price::{Buffers, Part, Pricer};
 use crate::{Error, Result};
 
 /// One stage of one component in one placing.
@@ -130,7 +131,7 @@ fn target(plugins: &Plugins, request: &placement::Request, device: &placement::D
 }
 
 /// The tensors that are used of the model's file, and the parts of any file that are used more than once.
-fn tensor_uses(components: &[Component]) -> (HashSet<&str>, Vec<(File, &Source)>) {
+fn tensor_uses(components: &[Component]) -> (HashSet<&str>, Vec<Part<'_>>) {
     let mut staged = HashSet::new();
     let mut parts = HashSet::new();
     let mut shared = Vec::new();
@@ -139,11 +140,10 @@ fn tensor_uses(components: &[Component]) -> (HashSet<&str>, Vec<(File, &Source)>
         // No two stages use the same part of an adapter.
         for source in sources.filter(|source| source.adapter.is_none()) {
             let name = source.tensor.name();
-            staged.extend((*file == File::Model).then_some(name));
-            if !parts.insert((*file, name, &source.rows, &source.columns))
-                && !shared.contains(&(*file, source))
-            {
-                shared.push((*file, source));
+            let part = Part::of(*file, source);
+            staged.extend((file.holding(source) == File::Model).then_some(name));
+            if !parts.insert(part.clone()) && !shared.contains(&part) {
+                shared.push(part);
             }
         }
     }
@@ -189,6 +189,9 @@ impl<'a> Placer<'a> {
                     component.placing(index, anchor),
                     &mut charges,
                 )?);
+            }
+            if component.head.is_some() {
+                check_head_caches(&charges)?;
             }
             if let Some(kind) = component.kind {
                 choice.accompany(kind, charges);

@@ -5,6 +5,7 @@
 pub(crate) mod blueprint;
 pub(crate) mod component;
 pub(crate) mod cut;
+mod draft;
 pub(crate) mod estimate;
 pub(crate) mod files;
 pub(crate) mod images;

@@ -1,5 +1,7 @@
 //! Gives the weights and caches of a cut stage their buffers, and charges each device for them.
 
+use std::ops::Range;
+
 use plimsoll_backend_api::ALIGNMENT;
 use plimsoll_backend_api::graph::{Op, Weight};
 use plimsoll_model::{Source, Stage};
@@ -14,6 +16,7 @@ use crate::plan::files::File;
 use crate::plan::offload::{Offload, OffloadMode};
 
 /// The ids for the caches that stages share: the main model has the first 32, and each further component 8.
+/// A draft head may take all the other 32, as no component after it has any.
 fn cache_id(component: usize, own: u8) -> u8 {
     if component == 0 { own } else { 24 + 8 * component as u8 + own }
 }
@@ -46,10 +49,21 @@ pub(crate) struct Buffers {
     pub(crate) touched: Vec<Bytes>,
 }
 
+/// Rows and columns of a tensor in one of the load's files, whichever component uses them.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Part<'a>(File, &'a str, [&'a Range<u32>; 2], bool);
+
+impl<'a> Part<'a> {
+    /// `file` is the component's own.
+    pub(crate) fn of(file: File, source: &'a Source) -> Self {
+        Self(file.holding(source), source.tensor.name(), [&source.rows, &source.columns], source.transposed)
+    }
+}
+
 pub(crate) struct Pricer<'a> {
     pub(crate) request: &'a placement::Request,
     /// The parts of tensors that are used more than once.
-    pub(crate) shared: Vec<(File, &'a Source)>,
+    pub(crate) shared: Vec<Part<'a>>,
     pub(crate) classes: Vec<(Weight, SlotClass)>,
     pub(crate) gpu_classes: Vec<(Weight, GpuSlotClass)>,
 }
@@ -135,7 +149,7 @@ impl Pricer<'_> {
             && self.request.host_memory != HostMemory::Resident
             && can_map(source, bytes);
         let shared =
-            self.shared.iter().take(64).position(|other| *other == (file, source)).map(|id| id as u8);
+            self.shared.iter().take(64).position(|other| *other == Part::of(file, source)).map(|id| id as u8);
         if !mapped && !source.routed && shared.is_none() {
             return Residence::Packed(pack(packed, bytes));
         }

@@ -4,6 +4,7 @@
 use super::PAGE;
 use super::draft_lengths::{Offer, draft_lengths};
 use super::lookup::{History, Lookup};
+use crate::exec::draft::DraftCost;
 use crate::exec::step_cost::StepCost;
 use crate::{DraftCounts, Engine, Feed, Logits, Result};
 
@@ -14,7 +15,7 @@ const MEMORY: f64 = 0.85;
 /// A drafter that does not pay is tried again after so many chances, which double up to the second number.
 const RETRY: (u32, u32) = (4, 128);
 
-/// The recent record of a draft model or an MTP block.
+/// The recent record of a draft model, a draft head or an MTP block.
 #[derive(Clone, Copy, Debug)]
 struct Record {
     /// The tokens that were kept, and those that were judged: all up to the first that was not.
@@ -35,11 +36,12 @@ impl Record {
         self.kept / (self.judged + 0.5)
     }
 
-    /// How many tokens to propose, if each adds `cost` to a step of 1: as many as give most tokens for the time.
-    fn length(&mut self, cost: f64, most: usize) -> usize {
+    /// How many tokens to propose, if a draft adds `cost` to a step of 1: as many as give most tokens for the time.
+    fn length(&mut self, cost: DraftCost, most: usize) -> usize {
         let chance = self.chance();
         let pace = |count: usize| {
-            (0..=count).map(|kept| chance.powi(kept as i32)).sum::<f64>() / (1.0 + cost * count as f64)
+            let time = if count > 0 { 1.0 + cost.fixed + cost.token * count as f64 } else { 1.0 };
+            (0..=count).map(|kept| chance.powi(kept as i32)).sum::<f64>() / time
         };
         let best = (0..=most).rev().max_by(|&a, &b| pace(a).total_cmp(&pace(b))).unwrap_or(0);
         if best > 0 || most == 0 {
@@ -187,7 +189,8 @@ impl Speculator {
         if let Some(cost) = engine.drafter_cost().filter(|_| most > 0 && !prefers_lookup) {
             let StepCost { row, cache, .. } = engine.model.step_cost(history.len());
             let plain = 1.0 + cache + row - engine.model.row_share;
-            let length = self.drafter.length((row + cost) / plain, most);
+            let cost = DraftCost { fixed: cost.fixed / plain, token: (row + cost.token) / plain };
+            let length = self.drafter.length(cost, most);
             draft.tokens = engine.draft(sequence, &history.to_vec(), length)?;
             draft.is_drafters = !draft.tokens.is_empty();
         }
@@ -231,7 +234,7 @@ mod tests {
         let mut tokens = 0;
         let mut time = 0.0;
         while tokens < 500 {
-            let proposed = record.length(cost, 12);
+            let proposed = record.length(DraftCost { fixed: 0.0, token: cost }, 12);
             let kept = (0..proposed).take_while(|_| rng.f64() < chance).count();
             if proposed > 0 {
                 record.add(proposed, kept);
@@ -250,5 +253,11 @@ mod tests {
             }
         }
         assert!(time(0.8, 0.2) < 0.65 && time(1.0, 0.05) < 0.15);
+    }
+
+    #[test]
+    fn a_cost_for_the_whole_block_makes_drafts_longer_or_stops_them() {
+        let length = |fixed| Record::new(0.9).length(DraftCost { fixed, token: 0.1 }, 12);
+        assert!(length(0.0) < length(1.0) && length(3.0) == 0);
     }
 }

@@ -3,6 +3,7 @@
 #![warn(missing_debug_implementations, unreachable_pub)]
 
 mod caches;
+mod draft_head;
 mod error;
 mod experts;
 mod family;
@@ -14,6 +15,7 @@ mod sparse;
 mod stages;
 mod summary;
 
+pub use draft_head::add_draft_head;
 pub use error::Error;
 pub use names::role;
 pub use projector::projector;

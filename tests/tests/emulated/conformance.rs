@@ -44,6 +44,13 @@ fn waves_of_64_with_mfma_conform() {
 }
 
 #[test]
+fn every_draft_head_agrees_with_the_cpu() {
+    if on("mma") {
+        plimsoll_tests::assert_heads_agree(&load("emulated"), "Emulated0");
+    }
+}
+
+#[test]
 fn every_projector_agrees_with_the_cpu() {
     if on("mma") {
         plimsoll_tests::assert_projectors_agree(&load("emulated"), "Emulated0");

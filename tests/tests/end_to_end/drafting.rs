@@ -23,12 +23,15 @@ const WITH_MTP: [(&str, u32); 7] = [
 /// Prompt lookup is off unless `flags` turn it on, so that each source of drafts is seen alone.
 pub fn load(model: &Contents, drafter: Option<&Contents>, flags: &[(&str, &str)]) -> Result<Engine, Error> {
     let sandbox = Sandbox::empty();
-    let open = |contents: &Contents, name: &str| {
-        contents.write(&sandbox.path(name)).unwrap();
-        Gguf::open(sandbox.path(name)).unwrap()
-    };
-    let model = open(model, "m.gguf");
-    let drafter = drafter.map(|contents| open(contents, "d.gguf"));
+    model.write(&sandbox.path("m.gguf")).unwrap();
+    drafter.iter().for_each(|drafter| drafter.write(&sandbox.path("d.gguf")).unwrap());
+    load_from(&sandbox, flags)
+}
+
+/// The same for the sandbox's `m.gguf`, and its `d.gguf` if it has one.
+pub fn load_from(sandbox: &Sandbox, flags: &[(&str, &str)]) -> Result<Engine, Error> {
+    let model = Gguf::open(sandbox.path("m.gguf")).unwrap();
+    let drafter = Gguf::open(sandbox.path("d.gguf")).ok();
     let mut files = Files::from(&model);
     let mut settings = settings(flags);
     settings.prompt_lookup.get_or_insert(false);
@@ -40,7 +43,7 @@ pub fn load(model: &Contents, drafter: Option<&Contents>, flags: &[(&str, &str)]
 }
 
 /// The prompt and `count` more tokens, and the steps that they took.
-fn generate(engine: &mut Engine, temperature: f32, count: usize) -> (Vec<u32>, DraftCounts, usize) {
+pub fn generate(engine: &mut Engine, temperature: f32, count: usize) -> (Vec<u32>, DraftCounts, usize) {
     let mut sampling = Sampling::default();
     sampling.temperature = temperature;
     sampling.seed = Some(7);

@@ -7,6 +7,8 @@ mod clients;
 mod commands;
 mod damage;
 mod diffusion;
+mod draft_head_logits;
+mod draft_heads;
 mod drafting;
 mod encoders;
 mod encodings;

@@ -14,7 +14,7 @@ const SERVING: &str = "-np 4 -ctxcp 2 --cache-ram 0";
 
 /// Conversations that grow, fork and go back, with answers that are cut off, in a pool that holds only a few. Every
 /// prompt's logits must be those of `cold`, which caches nothing. Returns the share of tokens that were reused.
-fn converse(mut clients: Clients, mut cold: plimsoll_engine::Engine, seed: u64) -> f64 {
+pub fn converse(mut clients: Clients, mut cold: plimsoll_engine::Engine, seed: u64) -> f64 {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut talks = vec![random_tokens(&mut rng, 70); 6];
     let mut asked = 0;

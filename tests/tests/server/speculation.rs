@@ -78,5 +78,6 @@ fn a_draft_model_is_judged_from_its_header_and_fetched_with_its_model() {
         json!([])
     );
     server.load(json!({ "draft_model": "absent.gguf" })).fails(404, "draft_model: absent.gguf");
+    server.load(json!({ "draft_model": "some/draft", "mtp": true })).fails(400, "mtp: ");
     server.load(json!({ "draft_model": "", "mtp": true })).fails(400, "mtp: ");
 }

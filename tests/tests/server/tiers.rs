@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use plimsoll_engine::{Host, Input, Model, Plugins, Request};
-use plimsoll_tests::{Spec, with_mtp};
+use plimsoll_tests::{HeadPair, Spec, with_mtp};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -105,6 +105,22 @@ fn the_folder_outlives_an_unload_a_new_worker_and_a_restart() {
         let server = Server::start(&sandbox, &format!("m.gguf -c 1024 -np 3 --budget CPU=1G {flags}"));
         (0..).zip(&cold).for_each(|(seed, cold)| drop(assert_hit(&server, seed, cold, what)));
     }
+}
+
+#[test]
+fn a_draft_heads_share_of_the_folder_serves_only_that_head() {
+    let sandbox = Sandbox::empty();
+    HeadPair::seeded("eagle3").write(&sandbox.path(""));
+    fs::create_dir(sandbox.path("other")).unwrap();
+    fs::copy(sandbox.path("d.gguf"), sandbox.path("other/d.gguf")).unwrap();
+    let start = |head: &str| Server::start(&sandbox, &format!("{FLAGS} -md {head} -cram 0 --cache-dir kv"));
+    let server = start("d.gguf");
+    let cold = ask(&server, 0);
+    stop(server, Signal::TERM);
+    let server = start("d.gguf");
+    assert_hit(&server, 0, &cold, "the same head");
+    stop(server, Signal::TERM);
+    assert_eq!(cached(&ask(&start("other"), 0)), 0);
 }
 
 #[test]

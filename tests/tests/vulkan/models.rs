@@ -32,6 +32,12 @@ fn a_model_agrees_on_two_devices() {
 }
 
 #[test]
+#[ignore = "slow"]
+fn every_draft_head_agrees_with_the_cpu() {
+    with_devices(1).inspect(|(plugin, device)| plimsoll_tests::assert_heads_agree(plugin, &device.id));
+}
+
+#[test]
 fn every_projector_agrees_with_the_cpu() {
     with_devices(1).inspect(|(plugin, device)| plimsoll_tests::assert_projectors_agree(plugin, &device.id));
 }

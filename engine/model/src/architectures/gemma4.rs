@@ -106,7 +106,9 @@ fn attention(b: &mut Builder<'_>, x: ValueId) -> Result<ValueId> {
         gqa.shares_cache = true;
         return attend_over_shared_kv(b, x, &gqa, source);
     }
-    gqa.shares_cache = source == Some(layer) && (first_shared..params.blocks).any(|other| is_alike(&other));
+    let has_readers = (first_shared..params.blocks).any(|other| is_alike(&other))
+        || b.options.features.contains(&Side::Keys(gqa.pool()));
+    gqa.shares_cache = source == Some(layer) && has_readers;
     attend_over_own_kv(b, x, &gqa)
 }
 

@@ -45,7 +45,9 @@ impl Repository {
             // A model's file may have a projector inside.
             _ => {
                 let choice = hub.choose(&listing, &name).map(|own| in_usual_type(&hub, &listing, &name, own));
-                choice.map(|choice| (choice.quant, choice.header)).unzip()
+                let head =
+                    || resolver.takes_draft_heads.then(|| hub.choose_draft_head(&listing, &name)).flatten();
+                choice.or_else(head).map(|choice| (choice.quant, choice.header)).unzip()
             }
         };
         let defer_signals = resolver.hub.defer_signals.unwrap_or(|work| work());

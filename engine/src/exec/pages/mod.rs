@@ -1,6 +1,7 @@
 //! The paged KV cache: which pages of each pool belong to which sequence, and each sequence's checkpoints.
 //!
-//! Sequences may share pages. A sequence writes only past the end of every other that has the same page.
+//! Sequences may share pages. A sequence writes only past the end of every other that has the same page, unless it is
+//! [rewound](Pages::rewind).
 
 mod snapshots;
 
@@ -198,6 +199,17 @@ impl Pages {
             }
         }
         Ok(all)
+    }
+
+    /// Lets a sequence's next step, which must follow at once, store its last position again in place. False if it has
+    /// none, or if that is in a whole page that is shared, where another sequence may have gone on.
+    pub(crate) fn rewind(&mut self, sequence: u32) -> bool {
+        let index = sequence as usize;
+        let len = self.sequences[index].len;
+        let is_shared = |pool: &Pool| pool.shared_tail(index, len - 1).is_some();
+        let can = len > 0 && !(len.is_multiple_of(PAGE_TOKENS) && self.pools.iter().any(is_shared));
+        self.sequences[index].len -= u32::from(can);
+        can
     }
 
     /// Makes a sequence's present length a checkpoint, in place of its shortest if it has as many as it may.

@@ -89,9 +89,9 @@ impl Pages {
         full.map(|(number, pool)| (Some(number), pool.tables[sequence as usize][entry])).collect()
     }
 
-    /// What a sequence needs to go on beside its whole pages: a last page that is part full, its windows and its state.
-    pub(crate) fn checkpoint_units(&self, sequence: u32) -> Vec<Unit> {
-        let len = self.sequences[sequence as usize].len;
+    /// What a sequence needs to go on from `len` beside its whole pages: a last page that is part full, its windows and
+    /// its state.
+    pub(crate) fn checkpoint_units(&self, sequence: u32, len: u32) -> Vec<Unit> {
         let mut units = Vec::new();
         for (number, pool) in (0..).zip(&self.pools) {
             let wanted = if pool.window.is_some() { pool.needed(len) } else { entries(len..len) };

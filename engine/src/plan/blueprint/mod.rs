@@ -122,6 +122,8 @@ pub(crate) enum Task<'a> {
 #[derive(Default)]
 pub(crate) struct TaskList<'a> {
     pub(crate) tasks: Vec<Task<'a>>,
+    /// What it does instead in a step that only fills its cache.
+    pub(crate) fill_tasks: Vec<Task<'a>>,
     /// Each device's scratch buffer.
     pub(crate) scratch: Vec<Option<usize>>,
     /// The buffers of its caches.
@@ -130,6 +132,8 @@ pub(crate) struct TaskList<'a> {
     pub(crate) ngrams: Option<[usize; 2]>,
     /// Where the sides that no stage makes are to be written.
     pub(crate) fed: Vec<(Side, BufferOffset)>,
+    /// Where each side is made or fed.
+    pub(crate) sides: Vec<(Side, BufferOffset, Shape)>,
     /// The outputs of the last stage.
     pub(crate) results: Vec<(BufferOffset, Shape)>,
 }

@@ -73,6 +73,11 @@ impl<'a, 'b> Writer<'a, 'b> {
             routers: Vec::new(),
         };
         for (index, (stage, placed)) in stages.iter().enumerate() {
+            if index == component.fill_stages() {
+                writer.list.fill_tasks = std::mem::take(&mut writer.list.tasks);
+                // The other tasks cannot count on the copies that those make.
+                writer.sides.values_mut().for_each(|places| places.truncate(1));
+            }
             let first = writer.list.tasks.len();
             writer.add_stage(index, stage, placed);
             if stage.is_windowed {
@@ -80,6 +85,9 @@ impl<'a, 'b> Writer<'a, 'b> {
                 writer.list.tasks.push(Task::InWindows(own));
             }
         }
+        let sides = component.model.sides.iter();
+        writer.list.sides =
+            sides.filter_map(|&(side, shape)| Some((side, writer.sides.get(&side)?[0], shape))).collect();
         add_guesses(&mut writer.list.tasks, &writer.routers);
         writer.list
     }

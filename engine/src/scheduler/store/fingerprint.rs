@@ -13,7 +13,7 @@ const SAMPLES: u64 = 64;
 
 #[derive(PartialEq)]
 pub(super) struct Fingerprint {
-    /// Of the shards of the model and its adapters, as they were mapped.
+    /// Of the shards of the model, its adapters and its draft head, as they were mapped.
     stamps: Vec<Stamp>,
     weights: Key,
     whole: Key,
@@ -23,7 +23,7 @@ impl Fingerprint {
     /// An adjusted engine keeps the weights that it has read while their stamps stay the same. So they also keep their
     /// `earlier` identity, whatever has become of the file.
     pub(super) fn of(engine: &Engine, earlier: Option<&Self>) -> Self {
-        let shards = Vec::from_iter(engine.loaded.runtime.files.of_main_model());
+        let shards = Vec::from_iter(engine.cached_shards());
         let stamps = Vec::from_iter(shards.iter().map(|shard| shard.stamp()));
         let kept = earlier.filter(|earlier| earlier.stamps == stamps).map(|earlier| earlier.weights);
         // Weights that cannot be identified share records with no other load.
