@@ -114,6 +114,8 @@ pub(super) fn add(cases: &mut Cases) {
         let indexer = Indexer { candidates: Some(candidates), ..plain };
         add(format!("candidates-of-{entries}"), short(), indexer, true);
     }
+    // A backend that keeps a list for each token may need several launches for these.
+    add("530-tokens".into(), ragged(&[[260, 10, 260]]), Indexer { stride: 4, ..plain }, true);
     add("17-sequences".into(), crowd(), Indexer { count: 1, ..plain }, true);
     add("rewound-and-restarted".into(), rewound(), Indexer { stride: 4, count: 3, ..plain }, true);
 
