@@ -67,14 +67,16 @@ pub(crate) fn respell(file: &mut Gguf) {
     match file.architecture.as_str() {
         "gptoss" => gpt_oss(file),
         "glm4moelite" => glm_flash(file),
+        "gemma2" if tokenizer::MARKS.iter().any(|key| file.has(key)) => tokenizer::gemma(file),
         "gemma3" if file.has_tensor_with("dense.0.") => file.rename_architecture("gemma-embedding"),
         "gemma3" => gemma3(file),
         "gemma4" => file.rename_in_blocks(&GEMMA4_TENSORS),
-        "lfm2" => lfm2(file),
+        "lfm2" | "lfm2moe" => lfm2(file),
         "llama" => llama(file),
         "mistral3" => mistral3(file),
+        "nemotron_h" | "nemotron_h_moe" => nemotron(file),
         "phi3" => phi3(file),
-        "qwen35" | "qwen35moe" => qwen35(file),
+        "qwen3next" | "qwen35" | "qwen35moe" => qwen35(file),
         "qwen3vl" | "qwen3vlmoe" => qwen3_vl(file),
         "deepseek2" | "gpt-oss" | "qwen2" | "qwen3" | "qwen3moe" => {}
         _ => return,
@@ -172,6 +174,15 @@ fn mistral3(file: &mut Editor<'_>) {
     file.remove_if(".rope.scaling.mscale", |weight| weight.to::<f32>().is_some());
 }
 
+/// It does not state the width of latent experts.
+fn nemotron(file: &mut Editor<'_>) {
+    file.rename_in_blocks(&[("ffn_latent_in", "ffn_latent_down"), ("ffn_latent_out", "ffn_latent_up")]);
+    let first = file.file.tensors().iter().find(|tensor| tensor.name().ends_with(".ffn_latent_down.weight"));
+    if let Some(latent) = first.and_then(|tensor| file.dimension(tensor.name(), 1)) {
+        file.fill(".moe_latent_size", latent);
+    }
+}
+
 /// It writes LongRoPE's factors even where there are none, and knows of no partial rotary dimensions.
 fn phi3(file: &mut Editor<'_>) {
     let heads = file.get::<u32>(".attention.head_count");
@@ -190,10 +201,10 @@ fn phi3(file: &mut Editor<'_>) {
 
 fn qwen35(file: &mut Editor<'_>) {
     const KV_HEADS: &str = ".attention.head_count_kv";
-    // Both hold in every other file. One that denies either keeps its key, and is refused by it.
-    for key in [".ssm.v_head_reordered", ".rope.mrope_interleaved"] {
-        file.remove_if(key, |flag| flag == Value::Bool(true));
-    }
+    // These hold in every other file. One that differs keeps its key, and is refused by it.
+    let is_reordered = file.architecture != "qwen3next";
+    file.remove_if(".ssm.v_head_reordered", |flag| flag == Value::Bool(is_reordered));
+    file.remove_if(".rope.mrope_interleaved", |flag| flag == Value::Bool(true));
     // A recurrent layer has 0 there.
     let counts = file.get::<Array<'_>>(KV_HEADS).and_then(|all| all.iter().map(Value::to).collect());
     let counts: Vec<u32> = counts.unwrap_or_default();

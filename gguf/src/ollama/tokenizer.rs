@@ -10,7 +10,7 @@ const TOKENS: &str = "tokenizer.ggml.tokens";
 /// Keys that no other converter writes.
 pub(super) const MARKS: [&str; 2] = ["tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"];
 
-/// Gemma 3's turns. Ollama keeps its template outside the file. A system message opens the user's turn.
+/// Gemma 2's and 3's turns. Ollama keeps its template outside the file. A system message opens the user's turn.
 const GEMMA_TEMPLATE: &str = "{{ bos_token }}{% for turn in messages %}\
     {% if loop.first or messages[loop.index0 - 1].role != 'system' %}\
     {{ '<start_of_turn>' + ('model' if turn.role == 'assistant' else 'user') + '\\n' }}{% endif %}\
@@ -34,9 +34,9 @@ pub(super) fn respell(file: &mut Editor<'_>) {
     let usual = match file.architecture.as_str() {
         "gptoss" | "gpt-oss" => "gpt-4o",
         "glm4moelite" => "glm4",
-        "lfm2" => "lfm2",
-        "mistral3" => "tekken",
-        "qwen2" | "qwen3" | "qwen3moe" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
+        "lfm2" | "lfm2moe" => "lfm2",
+        "mistral3" | "nemotron_h" | "nemotron_h_moe" => "tekken",
+        "qwen2" | "qwen3" | "qwen3moe" | "qwen3next" | "qwen3vl" | "qwen3vlmoe" => "qwen2",
         "qwen35" | "qwen35moe" => "qwen35",
         "llama" if has_token(file, "<|start_header_id|>") => "llama-bpe",
         "llama" if has_token(file, "[TOOL_CALLS]") => "tekken",
@@ -50,6 +50,10 @@ pub(super) fn gemma3(file: &mut Editor<'_>) {
     if let Some(rows) = file.dimension("token_embd.weight", 1) {
         file.truncate(TOKENS, rows as usize);
     }
+    gemma(file);
+}
+
+pub(super) fn gemma(file: &mut Editor<'_>) {
     let has_turns = has_token(file, "<start_of_turn>");
     if has_turns || MARKS.iter().any(|key| file.has(key)) {
         file.fill("tokenizer.ggml.add_space_prefix", false);

@@ -51,7 +51,7 @@ impl Rewritten {
 }
 
 /// The seeded model, its keys in the usual file, Ollama's architecture, its keys in place of those, and its tensors.
-const CASES: [(&str, &str, &str, &str, &str); 15] = [
+const CASES: [(&str, &str, &str, &str, &str); 18] = [
     (
         "gemma3",
         "rope.freq_base=1e6 attention.layer_norm_rms_epsilon=1e-6",
@@ -117,6 +117,21 @@ const CASES: [(&str, &str, &str, &str, &str); 15] = [
         "exp_probs_b.bias>exp_probs_b",
     ),
     ("lfm2", "", "lfm2", "feed_forward_length=288", "token_embd_norm>output_norm"),
+    ("lfm2moe", "", "lfm2moe", "", "token_embd_norm>output_norm"),
+    (
+        "nemotron_h_moe-extras",
+        "",
+        "nemotron_h_moe",
+        "moe_latent_size=-",
+        "ffn_latent_down>ffn_latent_in ffn_latent_up>ffn_latent_out",
+    ),
+    (
+        "qwen3next",
+        "",
+        "qwen3next",
+        "full_attention_interval=- attention.head_count_kv=[0,2,0,2] norm_top_k_prob=true ssm.v_head_reordered=false",
+        "ssm_dt.bias>ssm_dt",
+    ),
     ("llama", "", "llama", "attention.head_dim=32 rope.dimension_count=40", ""),
     (
         "qwen3moe-moe",
@@ -215,6 +230,8 @@ fn its_tokenizers_get_their_usual_labels() {
         ("glm4moelite", "a", "glm4"),
         ("mistral3", "a", "tekken"),
         ("lfm2", "a", "lfm2"),
+        ("nemotron_h_moe", "a", "tekken"),
+        ("qwen3next", "a", "qwen2"),
         ("qwen3vl", "a", "qwen2"),
         ("qwen35", "a", "qwen35"),
         ("llama", "<|start_header_id|>", "llama-bpe"),
@@ -369,4 +386,14 @@ fn its_file_is_its_own_projector() {
             .map(|flag| sandbox.json(&format!("run both.gguf {flag} --image a.png -p a -n 4 --temp 0")));
         assert_eq!(named["tokens"], own["tokens"]);
     }
+}
+
+#[test]
+fn its_gemma_2_has_no_space_in_front() {
+    let mut contents = seeded("gemma2");
+    contents
+        .metadata
+        .set("tokenizer.ggml.add_padding_token", false)
+        .remove("tokenizer.ggml.add_space_prefix");
+    assert_eq!(header(&contents).header().get("tokenizer.ggml.add_space_prefix").unwrap(), Some(false));
 }

@@ -99,7 +99,7 @@ impl Mamba {
         let steps = b.project(x, self.to_steps.rows(own, heads / groups), None)?;
         let rates = self.own_part(b, "ssm_a", heads, own)?;
         let skips = self.own_part(b, "ssm_d", heads, own)?;
-        let state = b.state(b.shape(steps).width, inner / heads * state_size)?;
+        let state = b.state(b.shape(steps).width, (inner / heads).saturating_mul(state_size))?;
         let groups = own.len() as u32;
         let up = Some(b.op(Op::SelectiveScan { xbc, steps, rates, skips, state, groups, state_size })?);
         let gated = b.op(Op::Gate { gate, up, activation: Activation::Silu })?;
