@@ -390,7 +390,7 @@ fn its_file_is_its_own_projector() {
 
 #[test]
 fn its_gemma_2_has_no_space_in_front() {
-    let mut contents = seeded("gemma2");
+    let mut contents = seeded("gemma2").contents();
     contents
         .metadata
         .set("tokenizer.ggml.add_padding_token", false)
