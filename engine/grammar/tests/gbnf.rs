@@ -111,7 +111,7 @@ fn an_error_has_its_line_and_its_cause() {
         ("root ::= []", "line 1: a character class matches nothing"),
         ("root ::= .{3,2}", "line 1: {3,2} counts backwards"),
         ("root ::= <nothing>", "line 1: \"<nothing>\" is not one token of this model"),
-        ("root ::= <[4000000000]>", "line 1: there is no token 4000000000: the model has 302"),
+        ("root ::= <[4000000000]>", "line 1: there is no token 4000000000: the model has 313"),
         (
             "root ::= \"a\" </s>",
             "line 1: that token ends the turn, which happens by itself where the grammar ends",
