@@ -126,7 +126,7 @@ const CASES: [(&str, &str, &str, &str, &str); 18] = [
         "ffn_latent_down>ffn_latent_in ffn_latent_up>ffn_latent_out",
     ),
     (
-        "qwen3next",
+        "qwen3next-extras",
         "",
         "qwen3next",
         "full_attention_interval=- attention.head_count_kv=[0,2,0,2] norm_top_k_prob=true ssm.v_head_reordered=false",

@@ -16,7 +16,12 @@ fn check(fault: &str, only: &[&str], complete: bool) -> Report {
 #[test]
 fn a_backend_that_rounds_to_f16_conforms() {
     let matmuls = ["MatMul/", "Attention/", "chain/feed", "chain/experts", "chain/model", "DeltaRule/"];
-    let report = check("f16", &matmuls, true);
+    let mut options = Options::default();
+    options.only = matmuls.map(Into::into).into();
+    // That one is a row op, which must keep `f32`.
+    let names = case_names(&options);
+    let names = names.iter().map(String::as_str).filter(|name| !name.starts_with("StreamAttention/"));
+    let report = check("f16", &Vec::from_iter(names), true);
     assert!(report.is_clean(), "{report}");
 }
 
