@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "host.h"
+#include "batch.h"
 
 enum { CONTEXT = 512, DRAFTED = 3, MOST_FEATURES = 4096, NAME = 64 };
 
@@ -135,8 +135,8 @@ int main(int argc, char **argv) {
         (void)fputs("usage: heads TARGET HEAD TOKEN...\n", stderr);
         return EXIT_FAILURE;
     }
-    struct llama_model *target = load_on_host(argv[1]);
-    struct llama_model *head = load_on_host(argv[2]);
+    struct llama_model *target = load_with_mtp(argv[1]);
+    struct llama_model *head = load_with_mtp(argv[2]);
     if (!target || !head) {
         return EXIT_FAILURE;
     }

@@ -1,11 +1,11 @@
 // What the programs that print llama.cpp's logits share: a model on the host, on one thread, that only reports errors.
+// It also compiles with b9222, for `.ci/convert`.
 
 #ifndef PLIMSOLL_ORACLE_HOST_H
 #define PLIMSOLL_ORACLE_HOST_H
 
 #include <llama.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 enum { DECIMAL = 10 };
 
@@ -15,16 +15,20 @@ static inline void report(enum ggml_log_level level, const char *message, void *
     }
 }
 
-// NULL if the file does not load.
-static inline struct llama_model *load_on_host(const char *file) {
+// Starts the library.
+static inline struct llama_model_params host_params(void) {
     static ggml_backend_dev_t none[1];
     llama_log_set(report, stderr);
     llama_backend_init();
     struct llama_model_params on_host = llama_model_default_params();
     on_host.devices = none;
     on_host.n_gpu_layers = 0;
-    on_host.load_mtp = true;
-    return llama_model_load_from_file(file, on_host);
+    return on_host;
+}
+
+// NULL if the file does not load.
+static inline struct llama_model *load_on_host(const char *file) {
+    return llama_model_load_from_file(file, host_params());
 }
 
 static inline struct llama_context_params plain_context(uint32_t tokens) {
@@ -33,14 +37,6 @@ static inline struct llama_context_params plain_context(uint32_t tokens) {
     plain.n_threads = plain.n_threads_batch = 1;
     plain.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
     return plain;
-}
-
-// Adds a token of sequence 0 whose logits are wanted. Gives its index in the batch, or a negative number.
-static inline int32_t add_token(struct llama_batch_ext *batch, const char *token, llama_pos position) {
-    const int32_t index = llama_batch_ext_add_token(batch, 0, (llama_token)strtol(token, NULL, DECIMAL));
-    const bool sound = index >= 0 && llama_batch_ext_set_pos(batch, index, &position) &&
-                       llama_batch_ext_set_output_logits(batch, index, true);
-    return sound ? index : -1;
 }
 
 // Writes one row of the last step's logits.

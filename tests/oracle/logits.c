@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "host.h"
+#include "batch.h"
 
 enum { CONTEXT = 512, STEP = 16, LEAST_IMAGE_TOKENS = 8, MOST_IMAGE_TOKENS = 4096 };
 

@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "host.h"
+#include "batch.h"
 
 enum { CONTEXT = 512 };
 
@@ -27,7 +27,7 @@ int main(int argc, char **argv) {
         (void)fputs("usage: mtp MODEL TOKEN...\n", stderr);
         return EXIT_FAILURE;
     }
-    struct llama_model *model = load_on_host(argv[1]);
+    struct llama_model *model = load_with_mtp(argv[1]);
     if (!model) {
         return EXIT_FAILURE;
     }
