@@ -464,6 +464,8 @@ ops! {
     }
     /// As [`Op::Attention`], but a token attends only to the blocks of positions that its selection names. A number
     /// that names no whole block up to the token is passed over. With nothing to attend to, the result is zeros.
+    ///
+    /// Here and in the other ops that take them, indices must be distinct and rising, as [`Op::Index`] makes them.
     36 SparseAttention {
         /// The queries.
         1 q: ValueId,
